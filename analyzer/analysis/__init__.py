@@ -1,0 +1,1 @@
+"""Graph to numbers: costs, their roll-up by module, and memory."""

@@ -1,0 +1,204 @@
+"""The numbers of one analysis as plain data, and the questions that can be asked of them."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple
+
+from analyzer.analysis.rollup import roll_up
+from analyzer.errors import AnalysisError, unknown_name
+from analyzer.graph import PHASES
+from handles import TensorSpec
+from handles.records import CONVENTIONS
+
+OPERATOR_METRICS = (*CONVENTIONS, "activations", "bytes")
+MODULE_METRICS = ("params", "trainable_params", "saved_bytes")
+METRICS = (*OPERATOR_METRICS, *MODULE_METRICS)
+
+
+class ModuleRow(NamedTuple):
+    """One module, with figures that are its own and not its children's. Parents come first."""
+
+    name: str
+    parent: int  # index of the owner; -1 for the root
+    kind: str  # the class name
+    calls: int  # entries in the forward pass
+    params: int
+    trainable_params: int
+    saved_bytes: int
+    output_shapes: tuple[tuple[int, ...], ...]  # of its first call
+    output_bytes: int  # of its first call
+
+
+class Entry(NamedTuple):
+    """The summed cost of one operator in one module and phase."""
+
+    module: int
+    operator: str
+    category: str
+    phase: str
+    calls: int
+    macs: int
+    flops: int
+    fvcore: int
+    thop: int
+    activations: int
+    bytes: int
+
+
+class Unknown(NamedTuple):
+    """Calls, in one module, of an operator that has no handle."""
+
+    module: int
+    operator: str
+    calls: int
+
+
+class Moment(NamedTuple):
+    """A point on the curve of memory over the step."""
+
+    bytes: int
+    module: int
+    phase: str
+
+
+@dataclass(frozen=True)
+class Memory:
+    """Bytes of tensor storage. ``peak`` is all that is alive at once, weights and optimizer state included."""
+
+    params: int
+    buffers: int
+    inputs: int
+    outputs: int
+    saved: int
+    gradients: int
+    optimizer: int
+    peak: int
+    peak_module: str
+    device: str
+    timeline: tuple[Moment, ...] = ()
+
+    def __repr__(self) -> str:
+        shown = (f"{name}={value!r}" for name, value in vars(self).items() if name != "timeline")
+        return f"Memory({', '.join(shown)})"
+
+
+@dataclass(frozen=True, repr=False)
+class Counts:
+    modules: tuple[ModuleRow, ...]
+    entries: tuple[Entry, ...]
+    unknown: tuple[Unknown, ...]
+    inputs: tuple[TensorSpec, ...]
+    memory: Memory
+    notes: tuple[str, ...]
+    tracer_used: str
+
+    @property
+    def macs(self) -> int:
+        """Multiply-accumulates of matrix products, convolutions, attention and recurrent gates."""
+        return self.total("macs")
+
+    @property
+    def flops(self) -> int:
+        """Twice ``macs``, plus all other floating-point arithmetic."""
+        return self.total("flops")
+
+    @property
+    def activations(self) -> int:
+        """Output elements of convolutions and matrix products."""
+        return self.total("activations")
+
+    @property
+    def params(self) -> int:
+        """Parameter elements; tied ones count once."""
+        return self.total("params")
+
+    @property
+    def trainable_params(self) -> int:
+        """Parameter elements that require a gradient."""
+        return self.total("trainable_params")
+
+    @property
+    def unknown_ops(self) -> dict[str, int]:
+        """Calls of each operator that has no handle. Empty means that the totals are whole."""
+        return _sum_by((item.operator, item.calls) for item in self.unknown)
+
+    @property
+    def uncalled_modules(self) -> set[str]:
+        """Modules that were never entered, and own no module that was."""
+        entered = roll_up(self._parents, enumerate(row.calls for row in self.modules))
+        return {row.name for row, calls in zip(self.modules, entered) if not calls}
+
+    def total(self, metric: str = "macs", *, module: str = "", phase: str | None = None) -> int:
+        """One module's count, its children included. ``phase=None`` sums all phases."""
+        return self._rolled(metric, phase)[self._find(module)]
+
+    def by_module(self, metric: str = "macs", *, phase: str | None = None) -> dict[str, int]:
+        """Every module's count, its children included; ``""`` is the root."""
+        return dict(zip(self._index, self._rolled(metric, phase)))
+
+    def by_operator(self, metric: str = "macs", *, module: str = "", phase: str | None = None) -> dict[str, int]:
+        """A module's count split by operator, zeros left out."""
+        return self._split("operator", metric, module, phase)
+
+    def by_category(self, metric: str = "macs", *, module: str = "", phase: str | None = None) -> dict[str, int]:
+        """A module's count split by category, zeros left out."""
+        return self._split("category", metric, module, phase)
+
+    def by_phase(self, metric: str = "macs", *, module: str = "") -> dict[str, int]:
+        """A module's count split into forward, backward and recompute, zeros left out."""
+        return self._split("phase", metric, module, None)
+
+    @cached_property
+    def _parents(self) -> list[int]:
+        return [row.parent for row in self.modules]
+
+    @cached_property
+    def _index(self) -> dict[str, int]:
+        return {row.name: index for index, row in enumerate(self.modules)}
+
+    @cached_property
+    def _sums(self) -> dict[tuple[str, str | None], list[int]]:
+        return {}
+
+    def _find(self, module: str) -> int:
+        if module not in self._index:
+            raise unknown_name("module", module, self._index)
+        return self._index[module]
+
+    def _select(self, metric: str, phase: str | None) -> Iterable[tuple[Entry, int]]:
+        if metric in MODULE_METRICS:
+            raise AnalysisError(f"{metric} belongs to modules, not to operators or phases; use by_module({metric!r})")
+        if metric not in METRICS:
+            raise unknown_name("metric", metric, METRICS)
+        if phase is not None and phase not in PHASES:
+            raise unknown_name("phase", phase, PHASES)
+        column = Entry._fields.index(metric)
+        return ((entry, entry[column]) for entry in self.entries if phase in (None, entry.phase))  # type: ignore[misc]
+
+    def _rolled(self, metric: str, phase: str | None) -> list[int]:
+        if (metric, phase) not in self._sums:
+            own: Iterable[tuple[int, int]]
+            if metric in MODULE_METRICS and phase is None:
+                own = enumerate(getattr(row, metric) for row in self.modules)
+            else:
+                own = ((entry.module, amount) for entry, amount in self._select(metric, phase))
+            self._sums[metric, phase] = roll_up(self._parents, own)
+        return self._sums[metric, phase]
+
+    def _split(self, field: str, metric: str, module: str, phase: str | None) -> dict[str, int]:
+        first = self._find(module)
+        stop = first + 1  # a module's descendants follow it without a gap
+        while stop < len(self.modules) and self._parents[stop] >= first:
+            stop += 1
+        chosen = self._select(metric, phase)
+        return _sum_by((getattr(entry, field), n) for entry, n in chosen if n and first <= entry.module < stop)
+
+
+def _sum_by(pairs: Iterable[tuple[str, int]]) -> dict[str, int]:
+    sums: dict[str, int] = {}
+    for key, amount in pairs:
+        sums[key] = sums.get(key, 0) + amount
+    return sums
