@@ -1,0 +1,16 @@
+import pytest
+
+LINES = pytest.StashKey[list]()
+
+
+@pytest.fixture
+def show(request):
+    """A function that adds a line to the summary at the end of the run."""
+    return request.config.stash.setdefault(LINES, []).append
+
+
+def pytest_terminal_summary(terminalreporter, config):
+    if lines := config.stash.get(LINES, []):
+        terminalreporter.section("benchmarks")
+        for line in lines:
+            terminalreporter.write_line(line)
