@@ -7,12 +7,11 @@ from math import prod
 
 from handles.products import fused_steps, product, total
 from handles.records import Cost, TensorSpec
+from handles.resample import blend
 from handles.shapes import reals
 from handles.table import Table
 
 HANDLES = Table()
-
-_BILINEAR_SAMPLE = 7  # four weighted neighbours: 4 products, 3 sums
 
 
 def _terms(x: TensorSpec, weight: TensorSpec, out: TensorSpec, transposed: bool) -> int:
@@ -125,7 +124,7 @@ def deformable(
     x: TensorSpec, weight: TensorSpec, offset: TensorSpec, out: TensorSpec, offset_groups: int, use_mask: bool
 ) -> Cost:
     """A plain convolution with a bias, and 7 flops per bilinear sample (8 with a mask)."""
-    sampling = Cost(flops=(_BILINEAR_SAMPLE + use_mask) * _samples(x, offset, offset_groups))
+    sampling = Cost(flops=(blend(4) + use_mask) * _samples(x, offset, offset_groups))
     # The operator is always handed a bias, zeros if the layer has none, so thop's term for one cannot be told.
     return total(product(_terms(x, weight, out, False), out, passes=1), sampling, category="conv")
 
@@ -135,5 +134,5 @@ def deformable_backward(
     grad: TensorSpec, x: TensorSpec, weight: TensorSpec, offset: TensorSpec, offset_groups: int, use_mask: bool
 ) -> Cost:
     """Twice the forward pass: the kernel makes every gradient."""
-    sampling = Cost(flops=2 * (_BILINEAR_SAMPLE + use_mask) * _samples(x, offset, offset_groups))
+    sampling = Cost(flops=2 * (blend(4) + use_mask) * _samples(x, offset, offset_groups))
     return total(convolution_backward(grad, x, weight, (True, True, True)), sampling, category="conv")

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from math import prod
 
+from handles.activation import GELU, RELU
 from handles.products import fused_steps, product, total
 from handles.records import Cost, TensorSpec
 from handles.shapes import broadcast
@@ -65,7 +66,7 @@ def addmm_activation(
     mat1: TensorSpec, mat2: TensorSpec, out: TensorSpec, beta: complex = 1, alpha: complex = 1, use_gelu: bool = False
 ) -> Cost | None:
     """As `addmm`, and its ReLU or GELU."""
-    return _product(mat1, mat2, out, _scaling(beta, alpha) + (5 if use_gelu else 1))
+    return _product(mat1, mat2, out, _scaling(beta, alpha) + (GELU if use_gelu else RELU))
 
 
 @HANDLES.add("addr")

@@ -6,7 +6,25 @@ import numbers
 from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 
-from handles import conv, einsum, elementwise, free, matmul
+from handles import (
+    activation,
+    attention,
+    conv,
+    einsum,
+    elementwise,
+    fft,
+    free,
+    indexing,
+    linalg,
+    loss,
+    matmul,
+    norm,
+    pooling,
+    recurrent,
+    reduction,
+    regions,
+    resample,
+)
 from handles.names import normalise, out_of_place
 from handles.records import Cost, Op
 from handles.table import Rule, Table
@@ -14,7 +32,25 @@ from handles.table import Rule, Table
 Handle = Callable[[Op], "Cost | int"]
 Decorated = TypeVar("Decorated", bound=Handle)
 
-FAMILIES = (conv, matmul, einsum, elementwise, free)
+FAMILIES = (
+    conv,
+    matmul,
+    einsum,
+    attention,
+    recurrent,
+    norm,
+    activation,
+    pooling,
+    resample,
+    regions,
+    elementwise,
+    reduction,
+    indexing,
+    loss,
+    fft,
+    linalg,
+    free,
+)
 
 BUILT_IN = Table()
 for _family in FAMILIES:
@@ -26,6 +62,7 @@ BY_TAG = {
     "view_copy": Rule(free.movement),
     "inplace_view": Rule(free.view),
     "pointwise": Rule(elementwise.pointwise),
+    "reduction": Rule(reduction.fold),
 }
 
 _registered: dict[str, Handle] = {}
