@@ -5,7 +5,7 @@ from __future__ import annotations
 import io
 import unicodedata
 
-from rich.console import Console, RenderableType
+from rich.console import Console, Group, RenderableType
 
 _UNLIMITED = 1_000_000
 _UNSAFE = frozenset({"Cc", "Cf", "Cs", "Zl", "Zp"})  # controls, direction overrides, surrogates, line separators
@@ -48,5 +48,5 @@ def to_string(renderable: RenderableType, *, width: int = _UNLIMITED) -> str:
         emoji=False,
         highlight=False,
     )
-    console.print(renderable)
+    console.print(Group(renderable))  # a bare Text would lose its justification
     return buffer.getvalue()
