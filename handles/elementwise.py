@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from typing import Any
 
+from handles.names import out_of_place
 from handles.records import Cost, Op, TensorSpec
 from handles.shapes import is_complex, reals
-from handles.table import Table, qualify
+from handles.table import Table
 
 HANDLES = Table()
 
@@ -113,16 +113,19 @@ def cross(out: TensorSpec) -> Cost:
     return Cost(flops=14 * out.numel if is_complex(out) else 3 * reals(out))
 
 
-_LISTED = qualify(f"{_UNARY} {_BOUNDS} add sub mul div abs addcmul addcdiv lerp")
+def _listed(names: str) -> str:
+    return " ".join(f"_foreach_{name}" for name in names.split())
 
 
-@HANDLES.add(" ".join(name.replace("::", "::_foreach_") for name in _LISTED), tensors="self")
-def for_each(op: Op, tensors: Sequence[TensorSpec]) -> Cost:
+@HANDLES.add(_listed(f"{_UNARY} {_BOUNDS} sigmoid tanh"), plain=True)
+@HANDLES.add(_listed("add sub mul div abs addcmul addcdiv lerp"))
+def for_each(op: Op, plain: bool = False) -> Cost:
     """The operator's cost on each tensor of the list."""
-    name = op.name.replace("_foreach_", "").rstrip("_")
+    rule = HANDLES["aten::neg" if plain else out_of_place(op.name).replace("_foreach_", "")]
+    tensors = next(value for value in op.args.values() if isinstance(value, tuple))
     flops = 0
     for index, tensor in enumerate(tensors):
         args = {key: value[index] if isinstance(value, tuple) else value for key, value in op.args.items()}
-        cost = HANDLES[name](Op(name, (tensor,), (tensor,), args))
+        cost = rule(Op(op.name, (tensor,), (tensor,), args))
         flops += cost.flops if cost else 0
     return Cost(flops=flops)

@@ -80,11 +80,11 @@ def bookkeeping() -> Cost:
 @HANDLES.add("""
     clone copy _copy_from _copy_from_and_resize _reshape_copy lift_fresh_copy _pin_memory cat concat concatenate
     stack _stack hstack vstack dstack _chunk_cat block_diag repeat tile repeat_interleave roll flip rot90 tril triu
-    diag_embed fill_diagonal lu_unpack complex pixel_shuffle pixel_unshuffle channel_shuffle native_channel_shuffle im2col
+    diag_embed fill_diagonal complex pixel_shuffle pixel_unshuffle channel_shuffle native_channel_shuffle im2col
     pad constant_pad_nd reflection_pad1d reflection_pad2d reflection_pad3d replication_pad1d replication_pad2d
     replication_pad3d where masked_fill masked_scatter masked_scatter_backward index_copy index_fill nan_to_num
     slice_scatter select_scatter diagonal_scatter as_strided_scatter slice_backward select_backward
-    diagonal_backward _nested_select_backward _nested_sum_backward _sparse_sum_backward one_hot
+    diagonal_backward _nested_select_backward _nested_sum_backward _sparse_sum_backward one_hot lu_unpack
     max_unpool2d max_unpool3d _pack_padded_sequence _pad_packed_sequence pad_sequence _cudnn_rnn_flatten_weight
     to_dense _to_dense _to_sparse _to_sparse_csr _to_sparse_csc _to_sparse_bsr _to_sparse_bsc coalesce _coalesce
     sparse_coo_tensor sparse_compressed_tensor _sparse_coo_tensor_with_dims _sparse_coo_tensor_with_dims_and_tensors
@@ -102,7 +102,10 @@ def movement() -> Cost:
 
 
 @HANDLES.add(FILLS)
-@HANDLES.add("normal bernoulli multinomial poisson binomial _standard_gamma _sample_dirichlet")
+@HANDLES.add("""
+    normal bernoulli multinomial poisson binomial _standard_gamma _sample_dirichlet _philox_key_fold_in
+    _philox_key_split _philox_normal _philox_uniform
+""")
 def creation() -> Cost:
     """Constants and random numbers."""
     return FREE
@@ -115,6 +118,7 @@ def creation() -> Cost:
     __ixor__ __ilshift__ __irshift__ all any _is_all_true _is_any_true count_nonzero nonzero nonzero_static
     nonzero_numpy argwhere argmax argmin sort argsort msort topk kthvalue median nanmedian mode searchsorted bucketize
     _unique _unique2 unique_dim unique_consecutive unique_dim_consecutive histc histogram hash_tensor
+    _histogramdd_bin_edges _histogramdd_from_bin_cts _histogramdd_from_bin_tensors gcd lcm heaviside
 """)
 def logic() -> Cost:
     """Comparisons, logic, sorting, searching and counting."""

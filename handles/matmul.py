@@ -171,6 +171,14 @@ def linear_backward(x: TensorSpec, grad_output: TensorSpec, weight: TensorSpec, 
     return total(*pieces, Cost(flops=output_mask[2] * max(grad_output.numel - features, 0)), category="matmul")
 
 
+@HANDLES.add("mkldnn_linear_backward_input", features="weight")
+@HANDLES.add("mkldnn_linear_backward_weights", features="input")
+def linear_gradient(grad_output: TensorSpec, features: TensorSpec, out: TensorSpec, bias_defined: bool = False) -> Cost:
+    """The forward MACs, for one gradient."""
+    bias = Cost(flops=bias_defined * max(grad_output.numel - grad_output.shape[-1], 0))
+    return total(product(grad_output.numel * features.shape[-1], out), bias, category="matmul")
+
+
 @HANDLES.add("matmul_backward", a="self", b="other")
 @HANDLES.add("_sparse_mm_reduce_impl_backward", a="self", b="weight", mask="output_mask")
 def matmul_backward(a: TensorSpec, b: TensorSpec, mask: Sequence[bool]) -> Cost | None:

@@ -32,7 +32,8 @@ def _neighbours(source: TensorSpec, target: TensorSpec, taps: int, antialias: bo
 
 @HANDLES.add("upsample_nearest2d", taps=1, fvcore=1)
 @HANDLES.add(
-    "upsample_nearest1d upsample_nearest3d _upsample_nearest_exact1d _upsample_nearest_exact2d _upsample_nearest_exact3d",
+    """upsample_nearest1d upsample_nearest3d _upsample_nearest_exact1d _upsample_nearest_exact2d
+    _upsample_nearest_exact3d""",
     taps=1,
 )
 @HANDLES.add("upsample_linear1d", taps=2, thop=5)

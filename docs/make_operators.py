@@ -1,0 +1,70 @@
+"""Write docs/operators.md from the registry. Run from the repository's root: ``python -m docs.make_operators``."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from types import ModuleType
+
+from handles.registry import BY_TAG, FAMILIES
+from handles.table import Rule
+
+PAGE = Path(__file__).with_name("operators.md")
+
+_INTRODUCTION = """\
+# Operators
+
+Every operator that has a built-in handle, with its MACs and flops. [What is counted](counting.md) derives the
+constants, and gives the `fvcore` and `thop` terms. A bare name is in the `aten` namespace, and a name covers all its
+overloads and its in-place spelling.
+
+An operator that is not listed, but that torch builds from others, costs what its pieces do. Any other is unknown until
+you [give it a handle](handles.md).
+
+`python -m docs.make_operators` writes this page from the registry.
+"""
+
+_SHOWN = {
+    "each": "`each` = {}",
+    "last": "`last` = {}",
+    "taps": "`taps` = {}",
+    "thirds": "`thirds` = {}",
+    "fused": "{} more per output",
+}
+
+
+def _summary(documented: object) -> str:
+    return " ".join((documented.__doc__ or "").split())
+
+
+def _cost(rule: Rule) -> str:
+    constants = [text.format(rule.bound[name]) for name, text in _SHOWN.items() if name in rule.bound]
+    if "cell" in rule.bound:
+        cell = rule.bound["cell"]
+        constants.append(f"{cell.forward} flops per hidden unit forward, {cell.backward} backward")
+    return _summary(rule.formula) + (f" Here: {', '.join(constants)}." if constants else "")
+
+
+def _section(family: ModuleType) -> str:
+    rows: dict[str, list[str]] = {}
+    for name, rule in family.HANDLES.items():
+        rows.setdefault(_cost(rule), []).append(f"`{name.removeprefix('aten::')}`")
+    lines = [f"| {', '.join(names)} | {cost} |" for cost, names in rows.items()]
+    head = [f"## handles/{family.__name__.rpartition('.')[2]}.py", "", _summary(family), ""]
+    return "\n".join([*head, "| operators | cost |", "|---|---|", *lines, ""])
+
+
+def page() -> str:
+    tags = [f"| `{tag}` | {_cost(rule)} |" for tag, rule in BY_TAG.items()]
+    by_tag = [
+        "## By tag",
+        "",
+        "For an `aten` operator with no handle under its name.",
+        "",
+        "| tag | cost |",
+        "|---|---|",
+    ]
+    return "\n".join([_INTRODUCTION, *map(_section, FAMILIES), *by_tag, *tags, ""])
+
+
+if __name__ == "__main__":
+    PAGE.write_text(page(), encoding="utf-8")
