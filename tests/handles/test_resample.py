@@ -1,0 +1,82 @@
+from functools import partial
+
+import torch
+import torch.nn.functional as F
+from torchvision import ops
+
+from tests.handles.tables import backward_test, case, table_test
+
+IMAGE, N = (2, 3, 4, 5), 2 * 3 * 8 * 10
+BOXES = torch.tensor([[0.0, 0, 0, 3, 2], [1, 1, 1, 4, 3], [1, 0, 1, 2, 3]])
+
+
+def double(mode, **options):
+    return partial(F.interpolate, scale_factor=2, mode=mode, **options)
+
+
+def sample(mode):
+    return partial(F.grid_sample, mode=mode, align_corners=False)
+
+
+test_forward = table_test(
+    {
+        "nearest": case(double("nearest"), IMAGE, fvcore=N),
+        "nearest_exact": case(double("nearest-exact"), IMAGE),
+        "nearest_1d": case(double("nearest"), (2, 3, 7)),
+        "linear": case(double("linear"), (2, 3, 7), flops=3 * (2 * 3 * 14), thop=5 * (2 * 3 * 14)),
+        "bilinear": case(double("bilinear"), IMAGE, flops=7 * N, fvcore=4 * N, thop=11 * N),
+        "by_size": case(
+            partial(F.interpolate, size=(8, 10), mode="bilinear"), IMAGE, flops=7 * N, fvcore=4 * N, thop=11 * N
+        ),
+        "bicubic": case(double("bicubic"), IMAGE, flops=31 * N, thop=259 * N),
+        "trilinear": case(
+            double("trilinear"), (1, 2, 3, 4, 5), flops=15 * (2 * 6 * 8 * 10), thop=31 * (2 * 6 * 8 * 10)
+        ),
+        "antialiased": case(
+            partial(F.interpolate, size=(2, 5), mode="bilinear", antialias=True),
+            (1, 3, 6, 10),
+            flops=(2 * (2 * 3) * (2 * 2) - 1) * (3 * 2 * 5),
+            thop=11 * (3 * 2 * 5),
+        ),
+        "grid": case(sample("bilinear"), IMAGE, (2, 8, 10, 2), flops=7 * N, fvcore=4 * N),
+        "grid_nearest": case(sample("nearest"), IMAGE, (2, 8, 10, 2), fvcore=4 * N),
+        "grid_bicubic": case(sample("bicubic"), IMAGE, (2, 8, 10, 2), flops=31 * N, fvcore=4 * N),
+        "grid_3d": case(sample("bilinear"), (2, 3, 4, 5, 6), (2, 1, 8, 10, 3), flops=15 * N, fvcore=4 * N),
+        "affine_grid": case(
+            partial(F.affine_grid, size=IMAGE, align_corners=False), (2, 2, 3), flops=4 * (2 * 4 * 5 * 2)
+        ),
+    },
+    category="resample",
+)
+
+test_regions = table_test(
+    {
+        "align": case(
+            partial(ops.roi_align, output_size=(2, 7), sampling_ratio=2), IMAGE, BOXES, flops=8 * 4 * (3 * 3 * 2 * 7)
+        ),
+        "align_adaptive": case(partial(ops.roi_align, output_size=(2, 7)), IMAGE, BOXES, flops=8 * (3 * 3 * 2 * 7)),
+        "align_by_position": case(
+            partial(ops.ps_roi_align, output_size=2, sampling_ratio=3), (2, 20, 4, 5), BOXES, flops=8 * 9 * (3 * 5 * 4)
+        ),
+        "pool": case(partial(ops.roi_pool, output_size=(2, 7)), IMAGE, BOXES, flops=3 * 3 * 2 * 7, category="pooling"),
+        "nms": case(
+            partial(ops.nms, iou_threshold=0.5), (7, 4), (7,), flops=3 * 7 + 12 * (7 * 6 // 2), category="other"
+        ),
+    },
+    category="resample",
+    tracers=("dispatch", "jit"),
+)
+
+test_backward = backward_test(
+    {
+        "nearest": case(double("nearest"), IMAGE, flops=N, fvcore=0),
+        "bilinear": case(double("bilinear"), IMAGE, flops=2 * 4 * N, thop=0),
+        "grid": case(sample("bilinear"), IMAGE, (2, 8, 10, 2), flops=(1 + 2) * 2 * 4 * N),
+        "align": case(
+            partial(ops.roi_align, output_size=(2, 7), sampling_ratio=2),
+            IMAGE,
+            BOXES,
+            flops=(8 * 4 + 1) * (3 * 3 * 2 * 7),
+        ),
+    }
+)
