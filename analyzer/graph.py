@@ -55,12 +55,8 @@ class Site(NamedTuple):
     values: Callable[[], tuple[list[Any], list[Any]]]  # the node's jit inputs and outputs
 
 
-class Event(NamedTuple):
-    """A storage came to life (``nbytes`` > 0) or was freed (< 0)."""
-
-    nbytes: int
-    call: int
-    phase: str
+# A storage came to life (bytes > 0) or was freed (< 0), with the call and the phase that made it.
+Event = tuple[int, int, str]
 
 
 @dataclass
@@ -74,7 +70,7 @@ class Lifetimes:
     gradients: int = 0
     outputs: int = 0  # what the model returned, a cache included
     trained: list[TensorSpec] = field(default_factory=list)  # the parameters that got a gradient
-    saved: dict[int, int] = field(default_factory=dict)  # call -> bytes that it was first to save for backward
+    saved: dict[int, int] = field(default_factory=dict)  # module -> bytes made there and kept for backward
     events: list[Event] = field(default_factory=list)
 
 
@@ -85,7 +81,9 @@ class Graph:
     calls: list[Call]
     nodes: list[Node]
     inputs: tuple[TensorSpec, ...] = ()
-    outputs: dict[int, tuple[TensorSpec, ...]] = field(default_factory=dict)  # call -> the tensors it returned
+    outputs: dict[int, tuple[TensorSpec, ...]] = field(default_factory=dict)  # module -> what its first call gave
     notes: list[str] = field(default_factory=list)
     lifetimes: Lifetimes = field(default_factory=Lifetimes)
+    formulas: dict[Op, Callable[[Op], Any]] = field(default_factory=dict)  # handles that apply to one Op alone
     sites: list[Site] | None = None  # from the jit tracer only
+    tracer_warnings: list[tuple[type[Warning], str]] = field(default_factory=list)

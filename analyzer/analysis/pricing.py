@@ -8,7 +8,7 @@ from collections.abc import Iterable
 from analyzer.errors import AnalysisError, AnalysisWarning
 from analyzer.graph import Graph
 from handles import Cost, Op
-from handles.registry import HandleSet
+from handles.registry import HandleSet, _as_cost as as_cost
 
 _MODULES_NAMED = 3
 
@@ -20,7 +20,8 @@ def price(graph: Graph, handles: HandleSet) -> dict[Op, Cost | None]:
         op = node.op
         if op not in costs:
             try:
-                costs[op] = handles.cost(op)
+                formula = graph.formulas.get(op)
+                costs[op] = handles.cost(op) if formula is None else as_cost(formula(op))
             except Exception as error:
                 module = graph.modules[graph.calls[node.call].module]
                 shapes = ", ".join(str(list(spec.shape)) for spec in op.inputs)

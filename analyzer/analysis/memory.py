@@ -1,0 +1,44 @@
+"""Memory from the lifetimes of storages."""
+
+from __future__ import annotations
+
+from analyzer.analysis.counts import Memory, Moment
+from analyzer.graph import Graph
+
+# Tensors of a parameter's size and dtype that each optimizer keeps for it.
+OPTIMIZER_STATES = {"sgd": 0, "sgd-momentum": 1, "adam": 2, "adamw": 2}
+_TIMELINE_POINTS = 512
+
+
+def memory_of(graph: Graph, optimizer: str | None) -> Memory:
+    lifetimes = graph.lifetimes
+    state = OPTIMIZER_STATES[optimizer] * sum(spec.nbytes for spec in lifetimes.trained) if optimizer else 0
+    alive = lifetimes.params + lifetimes.buffers + lifetimes.inputs + state
+    levels = [(alive, 0, "forward")]
+    for nbytes, call, phase in lifetimes.events:
+        alive += nbytes
+        if nbytes > 0:
+            levels.append((alive, call, phase))
+    # The highest level of each stretch, so that thinning keeps the peak.
+    stretch = -(-len(levels) // _TIMELINE_POINTS)
+    if stretch > 1:
+        levels = [max(levels[start : start + stretch], key=_level) for start in range(0, len(levels), stretch)]
+    timeline = tuple(Moment(level, graph.calls[call].module, phase) for level, call, phase in levels)
+    peak = max(timeline, key=_level)
+    return Memory(
+        params=lifetimes.params,
+        buffers=lifetimes.buffers,
+        inputs=lifetimes.inputs,
+        outputs=lifetimes.outputs,
+        saved=sum(lifetimes.saved.values()),
+        gradients=lifetimes.gradients,
+        optimizer=state,
+        peak=peak.bytes,
+        peak_module=graph.modules[peak.module].name,
+        device=lifetimes.device,
+        timeline=timeline,
+    )
+
+
+def _level(moment: tuple) -> int:
+    return moment[0]

@@ -1,0 +1,51 @@
+"""Sum a graph's costs by module, operator and phase."""
+
+from __future__ import annotations
+
+from collections import Counter
+
+from analyzer.analysis.counts import Entry, ModuleRow, Unknown
+from analyzer.analysis.pricing import price
+from analyzer.graph import Graph
+from handles.names import operator_key
+from handles.registry import HandleSet
+from handles.traffic import bytes_moved
+
+
+def tally(graph: Graph, handles: HandleSet) -> tuple[tuple[Entry, ...], tuple[Unknown, ...]]:
+    """The entries, without operators that are free in every metric, and the unknown operators."""
+    priced = {}
+    for op, cost in price(graph, handles).items():
+        if cost is not None:
+            amounts = (1, cost.macs, cost.flops, cost.fvcore, cost.thop, cost.activations, bytes_moved(op))
+            priced[op] = (operator_key(op.name), cost.category, amounts) if any(amounts[1:]) else None
+    modules = [call.module for call in graph.calls]
+    sums: dict[tuple, tuple[int, ...]] = {}
+    unknown: Counter[tuple[int, str]] = Counter()
+    for op, call, phase, within in graph.nodes:
+        if op not in priced:
+            unknown[modules[call], op.name] += 1
+        elif found := priced[op]:
+            operator, category, amounts = found
+            key = (modules[call], operator, within or category, phase)
+            sums[key] = tuple(map(int.__add__, sums[key], amounts)) if key in sums else amounts
+    entries = tuple(tuple.__new__(Entry, key + amounts) for key, amounts in sums.items())
+    return entries, tuple(Unknown(module, name, calls) for (module, name), calls in unknown.items())
+
+
+def module_rows(graph: Graph) -> tuple[ModuleRow, ...]:
+    calls = Counter(call.module for call in graph.calls[1:])
+    calls[0] = calls[0] or 1  # a method other than forward does not enter the root
+    rows = []
+    for index, (name, parent, kind, parameters) in enumerate(graph.modules):
+        params = trainable = 0
+        for _, spec, requires_grad in parameters:
+            numel = spec.numel
+            params += numel
+            trainable += numel if requires_grad else 0
+        outputs = graph.outputs.get(index, ())
+        shapes = tuple([spec.shape for spec in outputs])
+        nbytes = sum([spec.nbytes for spec in outputs])
+        saved = graph.lifetimes.saved.get(index, 0)
+        rows.append(ModuleRow(name, parent, kind, calls.get(index, 0), params, trainable, saved, shapes, nbytes))
+    return tuple(rows)

@@ -1,0 +1,87 @@
+"""``analyze``: a model and its inputs to a Report."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from torch import Tensor, nn
+
+from analyzer.analysis.memory import OPTIMIZER_STATES, memory_of
+from analyzer.analysis.pricing import warn_unknown
+from analyzer.analysis.tally import module_rows, tally
+from analyzer.errors import AnalysisError, unknown_name
+from analyzer.report import Report
+from analyzer.trace import as_arguments, trace
+from handles.registry import Handle, HandleSet
+
+
+def analyze(
+    model: Any,
+    inputs: Any = (),
+    kwargs: Mapping[str, Any] | None = None,
+    *,
+    tracer: str = "auto",
+    method: str | None = None,
+    handles: Mapping[Any, Handle] | None = None,
+    backward: bool = False,
+    loss: Callable[[Any], Tensor] | None = None,
+    optimizer: str | None = None,
+) -> Report:
+    """Count what one call of ``model`` costs, module by module, without its arithmetic where that can be done.
+
+    >>> import torch
+    >>> report = analyze(torch.nn.Linear(7, 5), torch.ones(3, 7))
+    >>> report.macs, report.params
+    (105, 40)
+
+    Args:
+        model: an ``nn.Module``, with real or meta weights, or an ``ExportedProgram``. It is left as it was.
+        inputs: a tuple of positional arguments; anything else is one argument.
+        kwargs: keyword arguments.
+        tracer: ``"auto"``, ``"dispatch"``, ``"fx"`` or ``"jit"``.
+        method: the name of a method to call in place of ``forward``, such as ``"generate"``.
+        handles: functions from an ``Op`` to a ``Cost`` or MACs, keyed by operator name or by module class.
+        backward: count the backward pass too, and give the memory of a training step.
+        loss: maps the output to a scalar. The default is the output's ``loss``, else the sum of its floating tensors.
+        optimizer: ``"sgd"``, ``"sgd-momentum"``, ``"adam"`` or ``"adamw"``; its state is added to the memory.
+    """
+    if optimizer is not None:
+        given, optimizer = optimizer, str(optimizer).strip().lower().replace("_", "-")
+        if optimizer not in OPTIMIZER_STATES:
+            raise unknown_name("optimizer", given, OPTIMIZER_STATES)
+    if not backward and (loss is not None or optimizer is not None):
+        raise AnalysisError(f"{'optimizer' if loss is None else 'loss'}= is for a training step; add backward=True")
+    if loss is not None and not callable(loss):
+        raise AnalysisError(
+            f"loss= must be a function from the model's output to a scalar, not a {type(loss).__name__}"
+        )
+    handle_set, module_handles = _split(handles)
+    args, kwargs = as_arguments(inputs, kwargs)
+    graph = trace(
+        model,
+        args,
+        kwargs,
+        tracer=tracer,
+        handles=handle_set,
+        method=method,
+        module_handles=module_handles,
+        backward=backward,
+        loss=loss,
+    )
+    entries, unknown = tally(graph, handle_set)
+    if unknown:
+        warn_unknown(((item.operator, graph.modules[item.module].name, item.calls) for item in unknown), stacklevel=2)
+    memory = memory_of(graph, optimizer)
+    return Report(module_rows(graph), entries, unknown, graph.inputs, memory, tuple(graph.notes), graph.tracer)
+
+
+def _split(handles: Mapping[Any, Handle] | None) -> tuple[HandleSet, dict[type, Handle]]:
+    """Those for operators, and those for module classes."""
+    if not isinstance(handles, Mapping):
+        return HandleSet(handles), {}
+    by_class = {key: handle for key, handle in handles.items() if isinstance(key, type) and issubclass(key, nn.Module)}
+    for cls, handle in by_class.items():
+        if not callable(handle):
+            raise TypeError(f"the handle for {cls.__name__} must be a function from an Op to a Cost or an int")
+    return HandleSet({key: handle for key, handle in handles.items() if key not in by_class}), by_class

@@ -1,0 +1,162 @@
+"""Tensors and operator calls as plain records."""
+
+from __future__ import annotations
+
+import dataclasses
+import enum
+from collections.abc import Iterable, Mapping, Sequence
+from functools import lru_cache
+from types import FunctionType, ModuleType
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from handles import Op, TensorSpec
+
+_OPERATORS_KEPT = 8192
+_ATOMS = frozenset({int, float, bool, complex, str, type(None)})
+
+
+@lru_cache(maxsize=128)
+def torch_name(constant: object) -> str:
+    return str(constant).removeprefix("torch.")
+
+
+def spec_of(tensor: Tensor) -> TensorSpec:
+    layout = getattr(tensor, "_standin_layout", None)
+    if layout is not None:
+        return layout.spec
+    with torch._C.DisableTorchFunction():
+        dtype = torch_name(tensor.dtype)
+        if isinstance(tensor, torch.nn.parameter.UninitializedTensorMixin):
+            return TensorSpec((0,), dtype)
+        if tensor.is_nested:
+            return _nested_spec(tensor, dtype)
+        if tensor.layout in (torch.strided, torch._mkldnn):  # type: ignore[attr-defined]
+            return TensorSpec(tuple(tensor.shape), dtype)
+        with torch._C._DisableTorchDispatch():
+            values = tensor._values() if tensor.is_sparse else tensor.values()
+        return TensorSpec(tuple(tensor.shape), dtype, stored=values.numel())
+
+
+def _nested_spec(tensor: Any, dtype: str) -> TensorSpec:
+    with torch._C._DisableTorchDispatch():
+        if tensor.layout == torch.jagged:
+            lengths = tensor._offsets.diff() if tensor._lengths is None else tensor._lengths
+            item, axis = tuple(tensor._values.shape), tensor._ragged_idx - 1
+            parts = tuple((*item[:axis], length, *item[axis + 1 :]) for length in lengths.tolist())
+        else:
+            parts = tuple(map(tuple, tensor._nested_tensor_size().tolist())) if tensor.size(0) else ()
+    padded = (len(parts), *map(max, zip(*parts)))
+    return TensorSpec(padded, dtype, stored=sum(TensorSpec(part).numel for part in parts), parts=parts)
+
+
+def show_specs(specs: Iterable[TensorSpec]) -> str:
+    return ", ".join(f"{spec.dtype}{list(spec.shape)}" for spec in specs)
+
+
+def tensors_in(value: Any, *, objects: bool = False) -> list[Tensor]:
+    """The tensors in nested containers and dataclasses, in order; with ``objects``, in any object's attributes too."""
+    found = []
+    seen = set()
+    pending = [value]
+    while pending:
+        item = pending.pop()
+        if isinstance(item, Tensor):
+            found.append(item)
+        elif type(item) not in _ATOMS and id(item) not in seen:
+            seen.add(id(item))
+            if isinstance(item, (list, tuple)):
+                pending.extend(reversed(item))
+            elif isinstance(item, Mapping):
+                pending.extend(reversed(list(item.values())))
+            elif isinstance(item, (type, torch.nn.Module, ModuleType, FunctionType, enum.Enum)):
+                continue
+            elif dataclasses.is_dataclass(item):
+                pending.extend(getattr(item, field.name, None) for field in reversed(dataclasses.fields(item)))
+            elif objects:
+                pending.extend(reversed(getattr(item, "__dict__", {}).values()))
+    return found
+
+
+def plain(value: Any) -> Any:
+    """An argument as a handle sees it."""
+    if type(value) in _ATOMS or isinstance(value, TensorSpec):
+        return value
+    if isinstance(value, Tensor):
+        return spec_of(value)
+    if isinstance(value, (list, tuple)):
+        return tuple(map(plain, value))
+    if isinstance(value, dict):
+        return {key: plain(item) for key, item in value.items()}
+    if isinstance(value, (torch.dtype, torch.layout, torch.memory_format, torch.device)):
+        return torch_name(value)
+    if isinstance(value, torch.ScriptObject):
+        return plain(packed_weights(value))
+    return None
+
+
+def packed_weights(packed: Any) -> Any:
+    """The weight inside a quantized layer's packed parameters; for a recurrent cell, its two weights."""
+    with torch._C._DisableTorchDispatch(), torch._C.DisableTorchFunction():
+        if packed._has_method("unpack"):
+            return packed.unpack()[0]
+        kind = packed._type().name()
+        if kind == "LinearPackedParamsBase":
+            return packed.__getstate__()[0][0]
+        if kind == "CellParamsBase":
+            _, tensors, _, _, linears = packed.__getstate__()[0]
+            return [packed_weights(linear) for linear in linears] or tensors[:2]
+    return None
+
+
+def specs_in(value: Any) -> list[TensorSpec]:
+    if isinstance(value, TensorSpec):
+        return [value]
+    if isinstance(value, dict):
+        value = tuple(value.values())
+    return [spec for item in value for spec in specs_in(item)] if isinstance(value, tuple) else []
+
+
+class Operator:
+    """What is fixed about one overload of an operator."""
+
+    def __init__(self, func: Any) -> None:
+        schema = func._schema
+        self.func = func
+        self.name: str = schema.name
+        self.parameters = [argument.name for argument in schema.arguments]
+        self.defaults = [plain(arg.default_value) if arg.has_default_value() else None for arg in schema.arguments]
+        aliases = {arg.name: arg.alias_info for arg in schema.arguments if arg.alias_info is not None}
+        self.written = [name for name, alias in aliases.items() if alias.is_write]
+        tags = {tag.name for tag in func.tags}
+        if self.written:
+            tags.add("mutates")
+        elif aliases:
+            tags.add("view")
+        self.tags = frozenset(tags)
+
+    def bind(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
+        """The given arguments by name."""
+        return {**dict(zip(self.parameters, args)), **kwargs}
+
+    def describe(self, args: Sequence[Any], kwargs: Mapping[str, Any], result: Any) -> Op:
+        named = dict(zip(self.parameters, self.defaults))
+        for name, value in self.bind(args, kwargs).items():
+            named[name] = plain(value)
+            if name == "params" and value and isinstance(value[0], torch.ScriptObject):
+                named[name] = tuple(specs_in(named[name]))
+        return Op(self.name, tuple(specs_in(named)), tuple(specs_in(plain(result))), named, tags=self.tags)
+
+
+_operators: dict[int, Operator] = {}
+
+
+def operator_of(func: Any) -> Operator:
+    operator = _operators.get(id(func))
+    if operator is None:
+        if len(_operators) >= _OPERATORS_KEPT:
+            _operators.clear()
+        operator = _operators[id(func)] = Operator(func)
+    return operator

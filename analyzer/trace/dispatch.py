@@ -1,0 +1,116 @@
+"""The dispatch tracer: try the cheapest pass, and start again with more of reality where the model needs it."""
+
+from __future__ import annotations
+
+from analyzer.errors import AnalysisError
+from analyzer.graph import Graph
+from analyzer.trace.job import Job
+from analyzer.trace.passes import Pass, Settings
+from analyzer.trace.process import compiler
+from analyzer.trace.scopes import place
+from analyzer.trace.signals import NeedsAutograd, NeedsValues, WritesWeights
+from analyzer.trace.simulator import Simulator
+
+_NULL_POINTER = ("data pointer", "not allocated")
+
+
+def trace_dispatch(job: Job) -> Graph:
+    settings, notes = Settings(), list[str]()
+    graph = _settle(job, settings, notes, backward=False)
+    if job.backward:
+        _add_backward(graph, _settle(job, settings, notes, backward=True))
+    graph.notes = list(dict.fromkeys(notes + graph.notes))
+    return graph
+
+
+def _settle(job: Job, settings: Settings, notes: list[str], *, backward: bool) -> Graph:
+    while True:
+        had_compiler = compiler() is not None
+        attempt = Pass(job, settings, backward=backward)
+        attempt.run()
+        recorder, graph = attempt.recorder, attempt.graph
+        recorder.scopes.check_threads(graph.modules)
+        if attempt.error is not None and recorder.signal is None and not had_compiler and compiler() is not None:
+            continue  # the model loaded the compiler just now, too late for it to be held off
+        if not _escalate(attempt, settings, notes):
+            break
+    if isinstance(recorder, Simulator) and recorder.asked is not None:
+        notes.append(_assumed(graph, recorder.asked) if settings.assume_ones else _depends(graph, recorder.asked))
+    unfused = recorder.unfused
+    if unfused is None and recorder.autograd:
+        softmaxes = (node for node in graph.nodes if node.op.name == "aten::_safe_softmax")
+        unfused = next((graph.calls[node.call].module for node in softmaxes), None)
+    if unfused is not None and not any(note.startswith("Attention in") for note in notes):
+        notes.append(
+            f"Attention in {place(graph.modules[unfused])} has no fused kernel on {graph.lifetimes.device} for these "
+            "arguments, so its memory includes the whole score matrix."
+        )
+    return graph
+
+
+def _escalate(attempt: Pass, settings: Settings, notes: list[str]) -> bool:
+    """Change ``settings`` so that another pass may succeed. False if this one did; raises if none can."""
+    recorder, graph, error = attempt.recorder, attempt.graph, attempt.error
+    signal = recorder.signal
+    simulator = recorder if isinstance(recorder, Simulator) else None
+    can_be_real = simulator is not None and not simulator.has_meta
+    if isinstance(signal, WritesWeights):
+        settings.private = True
+    elif isinstance(signal, NeedsAutograd) or (not signal and not recorder.autograd and "grad" in str(error or "")):
+        settings.autograd = True
+        notes.append("The forward pass uses autograd itself; what that runs is counted as forward work.")
+    elif isinstance(signal, NeedsValues) and can_be_real:
+        settings.real = True
+        notes.append(_depends(graph, signal))
+    elif isinstance(signal, NeedsValues):
+        if not (signal.branch and simulator and simulator.meta_integers and not settings.assume_ones):
+            raise AnalysisError(
+                f"{_asks(graph, signal)}, and a model or input on the meta device has none. Analyse it with real "
+                "weights and inputs (random ones will do), or with a setting of the model that does not branch on data"
+            )
+        settings.assume_ones = True
+    elif isinstance(error, AnalysisError):
+        raise error
+    elif error is not None:
+        where = recorder.scopes.explain(error, graph.modules, graph.inputs)
+        if not can_be_real:
+            raise AnalysisError(f"{attempt.failed_in} failed in {where}") from error
+        settings.real = True
+        function = attempt.foreign_function()
+        if function and any(words in str(error) for words in _NULL_POINTER):
+            settings.foreign = recorder.scopes.culprit(error), function
+        notes.append(
+            f"The model was run for real, since stand-ins failed in {where.splitlines()[0][:300].rstrip('.')}. "
+            "Work that it does outside torch's operators is not counted."
+        )
+    elif simulator is not None and can_be_real and (simulator.doubt or simulator.subclass):
+        settings.real = True  # the model may have taken a path that it would not take on its own tensors
+    else:
+        return False
+    return True
+
+
+def _asks(graph: Graph, signal: NeedsValues) -> str:
+    return f"{place(graph.modules[signal.module])} needs values for {signal.what} at {signal.line}"
+
+
+def _depends(graph: Graph, signal: NeedsValues) -> str:
+    return f"The count depends on the data: {_asks(graph, signal)}."
+
+
+def _assumed(graph: Graph, signal: NeedsValues) -> str:
+    return (
+        f"The count depends on the data: {_asks(graph, signal)}, and integer inputs on the meta device were taken to "
+        "be all ones (a mask with no padding)."
+    )
+
+
+def _add_backward(graph: Graph, step: Graph) -> None:
+    """Forward counts stay those of whole operators; the training step gives the other phases, and the memory."""
+    first = {module: call for call, (module, _) in reversed(list(enumerate(graph.calls)))}
+    calls = [first.get(module, 0) for module, _ in step.calls]
+    graph.nodes += [node._replace(call=calls[node.call]) for node in step.nodes if node.phase != "forward"]
+    graph.formulas.update(step.formulas)
+    graph.notes += step.notes
+    graph.lifetimes = step.lifetimes
+    graph.lifetimes.events = [(nbytes, calls[call], phase) for nbytes, call, phase in step.lifetimes.events]

@@ -1,0 +1,165 @@
+"""Function modes: what the dispatcher does not show, seen at the level of torch's Python functions.
+
+That one is active also turns the transformer fast paths off, for this thread alone.
+"""
+
+from __future__ import annotations
+
+import types
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._ops import HigherOrderOperator, OpOverload, OpOverloadPacket
+from torch.nn import functional as F
+from torch.overrides import TorchFunctionMode
+
+from analyzer.trace.describe import operator_of
+from analyzer.trace.higher_order import run_higher_order
+from analyzer.trace.modes import unrecorded
+from analyzer.trace.real import RealRecorder
+from analyzer.trace.recorder import Recorder
+from analyzer.trace.sandbox import RealTensors
+from analyzer.trace.signals import NeedsAutograd, WritesWeights, enclosing_function, stack
+from analyzer.trace.simulator import Simulator
+from analyzer.trace.standin import StandIn
+from analyzer.trace.values import swap
+from handles.names import category_within
+
+GRADIENTS = frozenset({torch.autograd.grad, torch.autograd.backward, Tensor.backward})
+ESCAPES = frozenset({Tensor.numpy, Tensor.__array__, Tensor.data_ptr, Tensor.__dlpack__})
+_SET_DATA = torch._C.TensorBase.data.__set__  # type: ignore[attr-defined]
+_SPECIAL = GRADIENTS | ESCAPES | {Tensor.tolist, _SET_DATA, F.scaled_dot_product_attention}
+_ORDINARY = frozenset(
+    {types.FunctionType, types.BuiltinFunctionType, types.MethodDescriptorType, types.MethodWrapperType}
+)
+_AUGMENTED = frozenset(
+    f"__i{name}__" for name in "add sub mul truediv div floordiv mod pow and or xor lshift rshift".split()
+)
+_redispatch = getattr(torch.overrides, "redispatch_function", None)
+
+
+def is_in_place(func: Any) -> bool:
+    name = getattr(func, "__name__", "")
+    return (name.endswith("_") and not name.endswith("__") and name != "requires_grad_") or name in _AUGMENTED
+
+
+def written_by(func: Any, args: tuple, kwargs: dict[str, Any]) -> list[Any]:
+    """The arguments that a torch function may write to."""
+    everything = [*args, *kwargs.values()]
+    if isinstance(func, (OpOverload, OpOverloadPacket)):
+        overloads = [func] if isinstance(func, OpOverload) else [getattr(func, name) for name in func.overloads()]
+        return everything if any(overload._schema.is_mutable for overload in overloads) else []
+    name = getattr(func, "__name__", "")
+    if is_in_place(func) or name == "__setitem__" or kwargs.get("inplace"):
+        return everything[:1]
+    if name in ("embedding", "embedding_bag") and kwargs.get("max_norm") is not None:
+        return everything
+    if func in (F.batch_norm, F.instance_norm) and (kwargs.get("training") or kwargs.get("use_input_stats")):
+        return [*args[1:3], kwargs.get("running_mean"), kwargs.get("running_var")]
+    return [kwargs.get("out")]
+
+
+class Guard(TorchFunctionMode):
+    """Keeps a real run that has no dispatch mode away from the user's tensors."""
+
+    def __init__(self, tensors: RealTensors) -> None:
+        super().__init__()
+        self.tensors = tensors
+        self.wrote = False
+
+    def __torch_function__(self, func: Any, types: Any, args: tuple = (), kwargs: Any = None) -> Any:
+        args, kwargs = swap((args, kwargs or {}), Tensor, self.tensors.redirect)
+        if self.tensors.holds(written_by(func, args, kwargs)):
+            self.wrote = True
+            raise WritesWeights
+        return func(*args, **kwargs)
+
+
+class Watch(TorchFunctionMode):
+    """The dispatch tracer's function mode."""
+
+    def __init__(self, recorder: Recorder) -> None:
+        super().__init__()
+        self._recorder = recorder
+        self._simulated = isinstance(recorder, Simulator)
+        self._quick = self._simulated and not recorder.autograd
+        self.on_category: Callable[[], None] | None = None
+        self.escaped: list[tuple[int, str | None]] = []  # (call, the autograd.Function it happened in)
+        recorder.functions = self
+
+    def __torch_function__(self, func: Any, types: Any, args: tuple = (), kwargs: Any = None) -> Any:
+        if self._quick and type(func) in _ORDINARY and func not in _SPECIAL:
+            return func(*args, **kwargs) if kwargs else func(*args)
+        recorder, kwargs = self._recorder, kwargs or {}
+        if isinstance(func, HigherOrderOperator):
+            return run_higher_order(recorder, func, args, kwargs)
+        if func == _SET_DATA:
+            return self._set_data(*args)
+        if func in GRADIENTS and not recorder.autograd:
+            raise recorder.stop(NeedsAutograd())
+        if func in ESCAPES or func is Tensor.tolist:
+            return self._read(func, args, kwargs)
+        if not self._quick and getattr(func, "__name__", "") not in ("__get__", "__set__"):
+            # A parameter reached through a global must neither get a gradient nor, in a real run, be written.
+            args, kwargs = swap((args, kwargs), Tensor, self._adopt)
+        if func is F.scaled_dot_product_attention and args and args[0].is_nested and not recorder.autograd:
+            return self._nested_attention(args, kwargs)
+        # The norms write their running statistics, though their schemas do not say so.
+        if isinstance(recorder, RealRecorder) and recorder.tensors.holds(written_by(func, args, kwargs)):
+            raise recorder.stop(WritesWeights())
+        return self._with_autograd(func, types, args, kwargs) if recorder.autograd else func(*args, **kwargs)
+
+    def _adopt(self, tensor: Tensor) -> Tensor:
+        return self._recorder.adopt(tensor) if tensor.requires_grad or not self._simulated else tensor
+
+    def _with_autograd(self, func: Any, types: Any, args: tuple, kwargs: dict[str, Any]) -> Any:
+        """With autograd on, the dispatcher shows only an operator's pieces; they keep its category."""
+        recorder = self._recorder
+        if func is F.multi_head_attention_forward and _redispatch is not None:
+            with self:
+                return _redispatch(func, types, args, kwargs)
+        category = None if recorder.category else category_within(getattr(func, "__name__", "").partition(".")[0])
+        if category is None:
+            return func(*args, **kwargs)
+        self._set_category(category)
+        try:
+            return func(*args, **kwargs)
+        finally:
+            self._set_category(None)
+
+    def _set_category(self, category: str | None) -> None:
+        self._recorder.category = category
+        if self.on_category is not None:
+            self.on_category()
+
+    def _set_data(self, tensor: Tensor, new: Tensor) -> None:
+        recorder = self._recorder
+        new = recorder.adopt(new)
+        if isinstance(recorder, Simulator) and isinstance(new, StandIn):
+            recorder.rebind(tensor, new)
+        else:
+            with unrecorded():
+                recorder.adopt(tensor).data = new
+
+    def _read(self, func: Any, args: tuple, kwargs: dict[str, Any]) -> Any:
+        """A real tensor's memory is read. In a simulation it may have been written from a stand-in since."""
+        recorder = self._recorder
+        tensor = recorder.adopt(args[0])
+        if isinstance(tensor, StandIn):
+            return getattr(tensor, func.__name__)(*args[1:], **kwargs)
+        if func in ESCAPES:
+            recorder.escapes += 1
+            self.escaped.append((recorder.scopes.current, enclosing_function(stack())))
+        return func(tensor, *args[1:], **kwargs)
+
+    def _nested_attention(self, args: tuple, kwargs: dict[str, Any]) -> Any:
+        """A jagged tensor takes attention apart before it reaches the dispatcher."""
+        recorder = self._recorder
+        start = len(recorder.nodes)
+        result = F.scaled_dot_product_attention(*args, **kwargs)
+        del recorder.nodes[start:]
+        op = operator_of(torch.ops.aten.scaled_dot_product_attention.default).describe(args, kwargs, result)
+        recorder.record(op)
+        return result

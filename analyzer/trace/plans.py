@@ -1,0 +1,227 @@
+"""What an operator does to layouts and storages, worked out once on meta tensors and remembered."""
+
+from __future__ import annotations
+
+import weakref
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from analyzer.trace.describe import Operator, operator_of, plain
+from analyzer.trace.modes import dispatch_mode
+from analyzer.trace.sandbox import is_dense
+from analyzer.trace.shortcuts import fused_attention, shortcut
+from analyzer.trace.standin import CPU, Layout, StandIn, layout_of
+from analyzer.trace.values import flat_tensors, swap
+from handles import Op
+
+ATTENTION = "aten::scaled_dot_product_attention"
+PLANS_KEPT = 1 << 14
+_META = torch.device("meta")
+COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
+# Arguments whose memory a kernel reads on the host without asking whether there is any.
+_READ_ON_HOST = frozenset({"batch_sizes", "lengths", "tensor_indices_or_sections", "input_lengths", "target_lengths"})
+_LAYOUT_DONORS = frozenset(f"aten::{name}" for name in ("to", "type_as", "expand_as", "view_as", "reshape_as"))
+
+
+class Output(NamedTuple):
+    """A returned tensor: new if ``source`` is negative, else a view of input ``source``, or that input itself."""
+
+    layout: Layout
+    source: int
+    itself: bool
+
+
+class Plan:
+    """Inputs are numbered in the order of the call's tensors."""
+
+    __slots__ = ("fresh", "op", "outputs", "random", "reads", "result", "scratch", "single", "written")
+
+    op: Op
+    result: Any  # what is returned, with an Output in place of each tensor
+    outputs: list[Output]
+    single: Output | None  # the result, where that is one tensor
+    fresh: list[tuple[int, Layout]]
+    written: list[int]
+    reads: int | None  # how many of the leading inputs the values depend on; None if they cannot be computed
+    random: bool
+    scratch: int  # bytes of temporaries inside the operator, above its outputs
+
+
+class NoPlan(Exception):
+    """The result cannot be told from layouts alone."""
+
+
+plans: dict[tuple, Plan] = {}
+
+
+def remember(key: tuple, plan: Plan) -> None:
+    if len(plans) >= PLANS_KEPT:
+        plans.clear()
+    plans[key] = plan
+
+
+def is_composite(func: Any) -> bool:
+    try:
+        return torch._C._dispatch_has_kernel_for_dispatch_key(func.name(), COMPOSITE)
+    except RuntimeError:  # a TorchScript primitive, which the dispatcher does not have
+        return False
+
+
+def attention_is_fused(args: tuple, kwargs: dict[str, Any]) -> bool:
+    """Whether the tensors' device has a fused kernel for this call. The choice reads no values."""
+    with torch._C._DisableTorchDispatch(), torch._C.DisableTorchFunction():
+        try:
+            return torch._fused_sdp_choice(*args, **kwargs) > 0
+        except RuntimeError:
+            return False
+
+
+def on_meta(tensor: StandIn) -> Tensor:
+    layout = tensor._standin_layout
+    if not layout.offset:
+        return torch.empty_strided(layout.shape, layout.strides, dtype=layout.dtype, device=_META)
+    whole = torch.empty(max(layout.nbytes // layout.dtype.itemsize, layout.offset), dtype=layout.dtype, device=_META)
+    return whole.as_strided(layout.shape, layout.strides, layout.offset)
+
+
+def make_plan(
+    operator: Operator,
+    args: tuple,
+    kwargs: dict[str, Any],
+    *,
+    fused: bool = False,
+    known: dict[int, Tensor] | None = None,
+) -> tuple[Plan, list[Tensor]]:
+    """The plan, and the kernel's own results. ``known`` has real tensors to use, by the ``id`` of their stand-ins."""
+    given: list[StandIn] = []
+    metas: list[Tensor] = []
+    devices: list[torch.device] = []
+
+    def convert(value: Any) -> Any:
+        if isinstance(value, torch.device):
+            devices.append(value)
+            return _META
+        if isinstance(value, torch.Generator):
+            return None
+        given.append(value)
+        metas.append(known[id(value)] if known and id(value) in known else on_meta(value))
+        return metas[-1]
+
+    meta_args, meta_kwargs = swap((args, kwargs), (StandIn, torch.device, torch.Generator), convert)  # type: ignore[arg-type]
+    if meta_kwargs.get("pin_memory"):
+        meta_kwargs["pin_memory"] = False
+    if not given and "device" in operator.parameters:
+        meta_kwargs["device"] = _META
+    before = [layout_of(meta) for meta in metas]
+    storages = [meta.untyped_storage()._cdata for meta in metas]
+    result, scratch = _run(operator, meta_args, meta_kwargs, fused)
+
+    plan = Plan()
+    plan.outputs, plan.fresh, plan.scratch = [], [], scratch
+    plan.random = "nondeterministic_seeded" in operator.tags
+    plan.reads = _reads(operator, len(given))
+    device = _result_device(operator, given, devices)
+    returned = flat_tensors(result)
+    for position, tensor in enumerate(returned):
+        if not is_dense(tensor):
+            raise NoPlan
+        layout = layout_of(tensor, device if tensor.is_meta else None)
+        storage = tensor.untyped_storage()
+        source = next((index for index, meta in enumerate(metas) if meta is tensor), -1)
+        itself = source >= 0
+        if not itself and storage._cdata in storages:
+            source = storages.index(storage._cdata)
+        if source >= 0 and devices and given[source]._standin_layout.device != device:  # a move between devices
+            source, itself, layout = -1, False, layout_of(torch.empty_like(tensor), device)
+        elif source >= 0:
+            layout = layout_of(tensor, given[source]._standin_layout.device)
+        if tensor.is_conj() or tensor.is_neg():
+            source, plan.reads = -1, None
+        if source < 0:
+            plan.fresh.append((position, layout))
+        plan.outputs.append(Output(layout, source, itself))
+    outputs = iter(plan.outputs)
+    plan.result = swap(result, Tensor, lambda _: next(outputs))
+    plan.single = plan.result if type(plan.result) is Output else None
+
+    named = operator.bind(meta_args, meta_kwargs) if operator.written else {}
+    targets = {id(tensor) for name in operator.written for tensor in flat_tensors(named.get(name))}
+    plan.written = [index for index, meta in enumerate(metas) if id(meta) in targets]
+    if "inplace_view" in operator.tags and operator.name not in ("aten::set_", "aten::resize_", "aten::resize_as_"):
+        plan.written = []
+    elif operator.name == "aten::set_" or any(layout_of(metas[index]) is not before[index] for index in plan.written):
+        plan.reads = None
+    plan.op = operator.describe(args, kwargs, swap(result, Tensor, plain))
+    return plan, returned
+
+
+def _reads(operator: Operator, inputs: int) -> int:
+    name = operator.name
+    if name.endswith("_like") or name.startswith("aten::new_"):
+        return 0
+    return 1 if name in _LAYOUT_DONORS else inputs
+
+
+def _result_device(operator: Operator, given: list[StandIn], asked: list[torch.device]) -> torch.device:
+    if operator.name in ("aten::to", "aten::type_as") and len(given) == 2:
+        asked.append(given[1]._standin_layout.device)
+    if not asked:
+        return next((tensor._standin_layout.device for tensor in given if tensor._standin_layout.device != CPU), CPU)
+    if asked[0].type in ("cpu", "meta"):
+        return CPU
+    return asked[0] if asked[0].index is not None else torch.empty(0, device=asked[0]).device
+
+
+def _run(operator: Operator, args: tuple, kwargs: dict[str, Any], fused: bool) -> tuple[Any, int]:
+    """The meta result, and the bytes of temporaries that a composite operator needs on top of it."""
+    if fused:
+        named = operator.bind(args, kwargs)
+        result, mask = fused_attention(named), named.get("attn_mask")
+        if result is not None:  # a boolean mask is first made into one that can be added
+            return result, mask.numel() * result.itemsize if mask is not None and mask.dtype == torch.bool else 0
+    result = shortcut(operator, args, kwargs)
+    if result is not None:
+        return result, 0
+    if not _READ_ON_HOST.isdisjoint(operator.parameters):
+        named = operator.bind(args, kwargs)
+        if any(isinstance(named.get(name), Tensor) and named[name].is_meta for name in _READ_ON_HOST):
+            raise NoPlan
+    builtin = operator.name.startswith("aten::")
+    if not builtin and not torch._C._dispatch_has_kernel_for_dispatch_key(operator.func.name(), "Meta"):
+        raise NoPlan  # a catch-all kernel of an extension may read memory
+    if (
+        "view" in operator.tags
+        or not builtin
+        or operator.name.startswith("aten::conv")
+        or not is_composite(operator.func)
+    ):
+        return operator.func(*args, **kwargs), 0
+    meter = _Meter(args)
+    with dispatch_mode(meter):
+        result = operator.func._op_dk(COMPOSITE, *args, **kwargs)
+    return result, meter.peak - meter.alive
+
+
+class _Meter:
+    """A dispatch mode that follows the storages that a composite operator makes and frees."""
+
+    def __init__(self, args: tuple) -> None:
+        self.alive = self.peak = 0
+        self._seen = {tensor.untyped_storage()._cdata for tensor in flat_tensors(args)}
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: tuple = (), kwargs: Any = None) -> Any:
+        result, scratch = _run(operator_of(func), args, kwargs or {}, False)
+        for tensor in flat_tensors(result):
+            storage = tensor.untyped_storage() if is_dense(tensor) else None
+            if storage is not None and storage._cdata not in self._seen:
+                self._seen.add(storage._cdata)
+                self.alive += storage.nbytes()
+                weakref.finalize(storage, self._free, storage._cdata, storage.nbytes())
+        self.peak = max(self.peak, self.alive + scratch)
+        return result
+
+    def _free(self, key: int, nbytes: int) -> None:
+        self._seen.discard(key)
+        self.alive -= nbytes

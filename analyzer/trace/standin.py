@@ -1,0 +1,165 @@
+"""Stand-ins: tensors that have a shape, strides, a dtype and a device, but no memory."""
+
+from __future__ import annotations
+
+import threading
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor
+
+from analyzer.errors import AnalysisError
+from analyzer.trace.describe import show_specs, torch_name
+from analyzer.trace.signals import NeedsValues
+from handles import TensorSpec
+
+CPU = torch.device("cpu")
+_LAYOUTS_KEPT = 1 << 15
+_make_wrapper = Tensor._make_wrapper_subclass
+_forbid_pointer = torch._C._set_throw_on_mutable_data_ptr
+_set_data = torch._C.TensorBase.data.__set__  # type: ignore[attr-defined]
+
+
+class Layout:
+    """All of a dense tensor but its values. Layouts are interned, so that they hash and compare by identity."""
+
+    __slots__ = ("device", "dtype", "nbytes", "offset", "own_bytes", "shape", "spec", "strides")
+
+    def __init__(self, shape: Any, strides: Any, offset: int, dtype: torch.dtype, device: torch.device) -> None:
+        self.shape: tuple[int, ...] = tuple(shape)
+        self.strides: tuple[int, ...] = strides
+        self.offset = offset
+        self.dtype = dtype
+        self.device = CPU if device.type == "meta" else device  # so that fused kernels are chosen as in a real run
+        self.spec = TensorSpec(self.shape, torch_name(dtype))
+        last = offset + sum((size - 1) * stride for size, stride in zip(shape, strides))
+        self.nbytes = (last + 1) * dtype.itemsize if all(shape) else 0  # of storage, up to the last element
+        self.own_bytes = self.spec.numel * dtype.itemsize
+
+
+_layouts: dict[tuple, Layout] = {}
+
+
+def layout_of(tensor: Tensor, device: torch.device | None = None) -> Layout:
+    key = (tensor.size(), tensor.stride(), tensor.storage_offset(), tensor.dtype, device or tensor.device)
+    layout = _layouts.get(key)
+    if layout is None:
+        if len(_layouts) >= _LAYOUTS_KEPT:
+            _layouts.clear()
+        if key[4].type == "meta":
+            layout = layout_of(tensor, CPU)
+        layout = _layouts[key] = layout or Layout(*key)  # type: ignore[arg-type]
+    return layout
+
+
+class Storage:
+    """The memory that a stand-in and its views would share. ``value`` says how to compute it, where that is known."""
+
+    __slots__ = ("nbytes", "value")
+
+    def __init__(self, nbytes: int, value: Any = None) -> None:
+        self.nbytes = nbytes
+        self.value = value
+
+
+class _Running(threading.local):
+    simulator: Any = None
+
+
+running = _Running()
+
+
+def _simulator() -> Any:
+    if running.simulator is None:
+        raise AnalysisError(
+            "this tensor is a stand-in without values, and was used in another thread or after its analysis ended"
+        )
+    return running.simulator
+
+
+class StandIn(Tensor):
+    """The methods here are those that read memory without going through the dispatcher."""
+
+    __slots__ = ("_standin_layout", "_standin_storage")
+    _standin_layout: Layout
+    _standin_storage: Storage
+    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+
+    @classmethod
+    def __torch_dispatch__(cls, func: Any, types: Any, args: tuple = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        if func is torch.ops.aten.detach.default and running.simulator is None:
+            return stand_in(args[0]._standin_layout, args[0]._standin_storage)
+        return _simulator().__torch_dispatch__(func, types, args, kwargs)
+
+    def __repr__(self, **_: Any) -> str:  # type: ignore[override]
+        return f"<stand-in for {show_specs([self._standin_layout.spec])}>"
+
+    def __format__(self, spec: str) -> str:
+        return format(self.item(), spec) if self.dim() == 0 else repr(self)
+
+    def __deepcopy__(self, memo: dict) -> Tensor:
+        return self.detach().clone().requires_grad_(self.requires_grad)
+
+    def item(self) -> Any:
+        return _simulator().value(self, "item()", branch=self.dtype == torch.bool).item()
+
+    def tolist(self) -> Any:
+        return _simulator().value(self, "tolist()").tolist()
+
+    def __bool__(self) -> bool:
+        return bool(_simulator().value(self, "bool()", branch=True))
+
+    def __int__(self) -> int:
+        return int(_simulator().value(self, "int()"))
+
+    def __index__(self) -> int:
+        if self.is_floating_point() or self.is_complex() or self.numel() != 1:  # torch tries this on any tensor
+            raise TypeError("only integer tensors of a single element can be converted to an index")
+        return int(self)
+
+    def __float__(self) -> float:
+        return float(_simulator().value(self, "float()"))
+
+    def __complex__(self) -> complex:
+        return complex(self.item())
+
+    def _raw(self, *args: Any, **kwargs: Any) -> NoReturn:
+        raise _simulator().stop(NeedsValues("the memory of a tensor", raw=True))
+
+    def numpy(self, *, force: bool = False) -> Any:
+        # A copy that cannot be written: a write would not reach the stand-in, and so has to fail.
+        array = _simulator().value(self, "numpy()", raw=True).numpy(force=force).copy()
+        array.flags.writeable = False
+        return array
+
+    data_ptr = __dlpack__ = __reduce_ex__ = _raw  # type: ignore[assignment]
+
+    def __array__(self, dtype: Any = None, copy: Any = None) -> Any:
+        return self.numpy() if dtype is None else self.numpy().astype(dtype)
+
+
+def stand_in(layout: Layout, storage: Storage, requires_grad: bool = False) -> StandIn:
+    tensor: Any = _make_wrapper(
+        StandIn,
+        layout.shape,
+        layout.strides,
+        layout.offset,
+        None,
+        layout.dtype,
+        torch.strided,
+        layout.device,
+        False,
+        requires_grad,
+    )
+    _forbid_pointer(tensor)  # compiled code gets an error, and not a null pointer
+    tensor._standin_layout = layout
+    tensor._standin_storage = storage
+    return tensor
+
+
+def become(tensor: StandIn, layout: Layout, storage: Storage) -> None:
+    """Give a stand-in another layout and storage, as ``squeeze_`` or an assignment to ``data`` does."""
+    with torch._C._DisableTorchDispatch(), torch._C.DisableTorchFunction():
+        _set_data(tensor, stand_in(layout, storage))
+    tensor._standin_layout = layout
+    tensor._standin_storage = storage
