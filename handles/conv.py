@@ -8,7 +8,7 @@ from math import prod
 from handles.products import fused_steps, product, total
 from handles.records import Cost, TensorSpec
 from handles.resample import blend
-from handles.shapes import reals
+from handles.shapes import is_complex, reals
 from handles.table import Table
 
 HANDLES = Table()
@@ -18,6 +18,15 @@ def _terms(x: TensorSpec, weight: TensorSpec, out: TensorSpec, transposed: bool)
     # weight: (c_out, c_in / groups, *kernel), which each output element gathers over;
     # transposed: (c_in, c_out / groups, *kernel), which each input element scatters over
     return (x if transposed else out).numel * prod(weight.shape[1:])
+
+
+def _three_real(terms: int, x: TensorSpec, weight: TensorSpec, out: TensorSpec, bias: TensorSpec | None) -> Cost:
+    # torch convolves the real parts (a), the imaginary parts (b) and their sums (c): a - b + i * (c - a - b)
+    part = TensorSpec(out.shape)
+    plain = product(terms, part)
+    biased = plain if bias is None else product(terms, part, passes=1, thop=part.numel)
+    sums = x.numel + weight.numel + (0 if bias is None else bias.numel) + (3 + 2 + 2) * out.numel
+    return total(biased, plain, biased, Cost(flops=sums), category="conv")
 
 
 @HANDLES.add("""
@@ -42,8 +51,10 @@ def convolution(
     fused: int = 0,
 ) -> Cost:
     """Output elements (input elements, if transposed) x channels of a group x kernel MACs."""
-    biased = bias is not None
-    return product(_terms(x, weight, out, transposed), out, "conv", passes=biased + fused, thop=biased * out.numel)
+    terms, biased = _terms(x, weight, out, transposed), bias is not None
+    if is_complex(out):
+        return _three_real(terms, x, weight, out, bias)
+    return product(terms, out, "conv", passes=biased + fused, thop=biased * out.numel)
 
 
 @HANDLES.add(

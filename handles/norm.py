@@ -54,7 +54,7 @@ def batch_norm(
     """With stored statistics, 2 flops per element; in training, as `layer_norm` with a row for each channel."""
     # (batch, channels, ...)
     if training:
-        return standardise(x, x.shape[1], weight, bias)
+        return standardise(x, x.shape[1] if x.numel else 0, weight, bias)
     size = x.numel
     return Cost(flops=(2 + fused) * size, fvcore=(1 + _present(weight)) * size, thop=2 * size, category="norm")
 

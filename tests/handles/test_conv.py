@@ -64,8 +64,11 @@ test_forward = table_test(
             F.conv1d,
             torch.rand(2, 3, 8, dtype=torch.cfloat),
             torch.rand(5, 3, 2, dtype=torch.cfloat),
-            macs=4 * (2 * 5 * 7 * 3 * 2),
-            activations=2 * 5 * 7,
+            torch.rand(5, dtype=torch.cfloat),
+            macs=3 * (2 * 5 * 7 * 3 * 2),
+            flops=2 * 3 * (2 * 5 * 7 * 3 * 2) + (2 * 3 * 8 + 5 * 3 * 2 + 5) + (2 + 7) * (2 * 5 * 7),
+            thop=3 * (2 * 5 * 7 * 3 * 2) + 2 * (2 * 5 * 7),
+            activations=3 * (2 * 5 * 7),
         ),
         "deformable": conv(
             lambda x, offset, weight, mask: deform_conv2d(x, offset, weight, mask=mask),
