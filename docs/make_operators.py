@@ -6,7 +6,7 @@ from pathlib import Path
 from types import ModuleType
 
 from handles.registry import BY_TAG, FAMILIES
-from handles.table import Rule
+from handles.table import Rule, Table
 
 PAGE = Path(__file__).with_name("operators.md")
 
@@ -44,9 +44,16 @@ def _cost(rule: Rule) -> str:
     return _summary(rule.formula) + (f" Here: {', '.join(constants)}." if constants else "")
 
 
+def _in_source_order(table: Table) -> list[tuple[str, Rule]]:
+    # Stacked decorators are applied from the bottom up, and the usual spellings are at the top.
+    rules = list(table.values())
+    formulas = [rule.formula for rule in rules]
+    return sorted(table.items(), key=lambda item: (formulas.index(item[1].formula), -rules.index(item[1])))
+
+
 def _section(family: ModuleType) -> str:
     rows: dict[str, list[str]] = {}
-    for name, rule in family.HANDLES.items():
+    for name, rule in _in_source_order(family.HANDLES):
         rows.setdefault(_cost(rule), []).append(f"`{name.removeprefix('aten::')}`")
     lines = [f"| {', '.join(names)} | {cost} |" for cost, names in rows.items()]
     head = [f"## handles/{family.__name__.rpartition('.')[2]}.py", "", _summary(family), ""]
