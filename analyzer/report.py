@@ -2,8 +2,132 @@
 
 from __future__ import annotations
 
+import html
+import os
+from collections.abc import Callable
+from dataclasses import dataclass, fields
+from typing import Any, Literal
+
 from analyzer.analysis.counts import Counts
+from analyzer.errors import AnalysisError
+from analyzer.files import document, report_json
+from analyzer.files.atomic import write_atomically
+from analyzer.render.latex import as_latex
+from analyzer.render.spreadsheet import as_csv
+from analyzer.render.table import View, as_markdown, as_text, limit, tabulate
+
+FORMATS: dict[str, Callable[[Counts, View], str]] = {
+    ".json": lambda counts, view: document.dumps(report_json.encode(counts)),
+    ".csv": as_csv,
+    ".md": lambda counts, view: as_markdown(tabulate(counts, view)),
+    ".tex": lambda counts, view: as_latex(tabulate(counts, view)),
+}
 
 
+@dataclass(frozen=True, repr=False)
 class Report(Counts):
-    """What a model costs, and where."""
+    """What a model costs, and where. It is immutable plain data, and prints as its table.
+
+    >>> import torch
+    >>> from analyzer import analyze
+    >>> report = analyze(torch.nn.Sequential(torch.nn.Linear(7, 5), torch.nn.Linear(5, 2)), torch.ones(3, 7))
+    >>> report.by_module()
+    {'': 135, '0': 105, '1': 30}
+    """
+
+    def table(
+        self,
+        *,
+        max_depth: int | None = 3,
+        by: str = "module",
+        convention: str = "macs",
+        memory: bool | None = None,
+        width: int | None = 100,
+    ) -> str:
+        """The headline, the rows with their shares, and all notes, as plain text.
+
+        >>> import torch
+        >>> from analyzer import analyze
+        >>> print(analyze(torch.nn.Linear(7, 5), torch.ones(3, 7)).table(by="category"))
+        Linear, forward pass on float32[3, 7]
+        <BLANKLINE>
+        MACs    105  105
+        FLOPs   225  225
+        Params   40   40
+        <BLANKLINE>
+        Category  MACs  Share  FLOPs
+        ----------------------------
+        (total)    105   100%    225
+          matmul   105   100%    225
+
+        Args:
+            max_depth: levels of rows below the total, or None for all. What is deeper counts in its ancestor's row.
+            by: ``"module"``, ``"operator"`` or ``"category"``.
+            convention: the count in the rows and shares: ``"macs"``, ``"flops"``, ``"fvcore"`` or ``"thop"``.
+            memory: whether to show the memory columns and summary. By default a training step has them.
+            width: the number of terminal columns to fit, or None for any. No name or number is cut.
+        """
+        return as_text(tabulate(self, View(max_depth, by, convention, memory)), limit("width", width, 1))
+
+    def save(
+        self,
+        path: str | os.PathLike[str],
+        *,
+        max_depth: int | Literal["auto"] | None = "auto",
+        by: str = "module",
+        convention: str = "macs",
+        memory: bool | None = None,
+    ) -> None:
+        """Write a .json, .csv, .md, .tex or .html file, by the extension. If that fails, an old file stays whole.
+
+        The options are those of ``table``. JSON and the page hold everything, whatever the options. By default CSV
+        lists every module, and Markdown and LaTeX go three levels deep.
+
+        >>> import tempfile, torch
+        >>> from analyzer import analyze
+        >>> report = analyze(torch.nn.Linear(7, 5), torch.ones(3, 7))
+        >>> with tempfile.TemporaryDirectory() as folder:
+        ...     report.save(f"{folder}/linear.json")
+        ...     Report.load(f"{folder}/linear.json") == report
+        True
+        """
+        extension = extension_of(path)
+        if max_depth == "auto":
+            max_depth = None if extension == ".csv" else View.max_depth
+        write_atomically(path, FORMATS[extension](self, View(max_depth, by, convention, memory)))
+
+    @classmethod
+    def load(cls, path: str | os.PathLike[str]) -> Report:
+        """The report that ``save`` wrote as JSON. A damaged, oversized or newer file raises an AnalysisError.
+
+        >>> Report.load("absent.json")
+        Traceback (most recent call last):
+        analyzer.errors.AnalysisError: cannot read 'absent.json': No such file or directory
+        """
+        name = os.fspath(path)
+        if name.lower().endswith(tuple(FORMATS.keys() - {".json"})):
+            raise AnalysisError(f"cannot read {name!r}: only a report saved as .json can be loaded")
+        return cls(*_values(document.read(path, report_json.decode)))
+
+    def __repr__(self) -> str:
+        return self.table()
+
+    def _repr_html_(self) -> str:
+        return f"<pre>{html.escape(self.table(width=None))}</pre>"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), _values(self)  # without the cached sums
+
+
+def extension_of(path: str | os.PathLike[str]) -> str:
+    """The format that ``path`` asks for, so that a wrong one can be refused before any work is done."""
+    name = os.fspath(path)
+    for extension in FORMATS:
+        if name.lower().endswith(extension):
+            return extension
+    *others, last = FORMATS
+    raise AnalysisError(f"cannot write {name!r}: the extension chooses the format; use {', '.join(others)} or {last}")
+
+
+def _values(counts: Counts) -> tuple[Any, ...]:
+    return tuple(getattr(counts, field.name) for field in fields(counts))

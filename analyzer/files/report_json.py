@@ -1,0 +1,177 @@
+"""The JSON form of a report. Every version that was ever written must stay readable."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from analyzer.analysis.counts import Counts, Entry, Memory, ModuleRow, Moment, Unknown
+from analyzer.files.document import Field, open_document
+from analyzer.graph import PHASES
+from handles import TensorSpec
+from handles.records import CATEGORIES
+
+FORMAT = "flop-analyzer report"
+VERSION = 1
+
+# Spelt out, so that a change to the records cannot change the format unnoticed.
+_AMOUNTS = ("calls", "macs", "flops", "fvcore", "thop", "activations", "bytes")
+_TOTALS = ("macs", "flops", "fvcore", "thop", "activations", "bytes", "params", "trainable_params")
+_SIZES = ("params", "buffers", "inputs", "outputs", "saved", "gradients", "optimizer", "peak")
+
+
+def encode(counts: Counts) -> dict[str, Any]:
+    """Plain dicts, lists, strings and ints. Modules are referred to by name."""
+    names = [row.name for row in counts.modules]
+    memory = counts.memory
+    return {
+        "format": FORMAT,
+        "version": VERSION,
+        "totals": {metric: counts.total(metric) for metric in _TOTALS},
+        "tracer": counts.tracer_used,
+        "inputs": [_encode_spec(spec) for spec in counts.inputs],
+        "notes": list(counts.notes),
+        "unknown": [
+            {"module": names[item.module], "operator": item.operator, "calls": item.calls} for item in counts.unknown
+        ],
+        "modules": [
+            {
+                "name": row.name,
+                "parent": names[row.parent] if row.parent >= 0 else None,
+                "type": row.kind,
+                "calls": row.calls,
+                "params": row.params,
+                "trainable_params": row.trainable_params,
+                "saved_bytes": row.saved_bytes,
+                "output_shapes": [list(shape) for shape in row.output_shapes],
+                "output_bytes": row.output_bytes,
+            }
+            for row in counts.modules
+        ],
+        "operators": [
+            {"module": names[entry.module], "operator": entry.operator, "category": entry.category}
+            | {"phase": entry.phase}
+            | {amount: getattr(entry, amount) for amount in _AMOUNTS}
+            for entry in counts.entries
+        ],
+        "memory": {
+            **{size: getattr(memory, size) for size in _SIZES},
+            "peak_module": memory.peak_module,
+            "device": memory.device,
+            "timeline": [
+                {"bytes": moment.bytes, "module": names[moment.module], "phase": moment.phase}
+                for moment in memory.timeline
+            ],
+        },
+    }
+
+
+def _encode_spec(spec: TensorSpec) -> dict[str, Any]:
+    encoded: dict[str, Any] = {"shape": list(spec.shape), "dtype": spec.dtype}
+    if spec.stored is not None:
+        encoded["stored"] = spec.stored
+    if spec.parts is not None:
+        encoded["parts"] = [list(part) for part in spec.parts]
+    return encoded
+
+
+def decode(data: Any) -> Counts:
+    """The inverse of ``encode``. Any other input gives an AnalysisError that names the field at fault."""
+    document = open_document(data, FORMAT, VERSION)
+    modules, index = _modules(document["modules"])
+    counts = Counts(
+        modules=modules,
+        entries=tuple(_entry(item, index) for item in document["operators"]),
+        unknown=tuple(
+            Unknown(_module(item["module"], index), item["operator"].text(), item["calls"].integer())
+            for item in document["unknown"]
+        ),
+        inputs=tuple(map(_spec, document["inputs"])),
+        memory=_memory(document["memory"], index),
+        notes=tuple(note.text() for note in document["notes"]),
+        tracer_used=document["tracer"].text(),
+    )
+    # A lost line or a rounded number leaves valid JSON behind; only the sums show it.
+    for metric in _TOTALS:
+        total = document["totals"][metric]
+        if total.integer() != counts.total(metric):
+            raise total.damaged(f"is {total.integer()}, but the rows add up to {counts.total(metric)}")
+    return counts
+
+
+def _modules(items: Field) -> tuple[tuple[ModuleRow, ...], dict[str, int]]:
+    rows: list[ModuleRow] = []
+    index: dict[str, int] = {}
+    ancestors = [-1]
+    for item in items:
+        name = item["name"].text()
+        if name in index:
+            raise item["name"].wrong("unique")
+        if not rows and (name or item.get("parent")):
+            raise item.damaged('must be the root, with the name "" and no parent')
+        parent = _module(item["parent"], index) if rows else -1
+        while ancestors[-1] > parent:
+            ancestors.pop()
+        if ancestors[-1] != parent:
+            raise item.damaged("is out of order: a module's descendants must follow it without a gap")
+        index[name] = len(rows)
+        ancestors.append(len(rows))
+        row = ModuleRow(
+            name=name,
+            parent=parent,
+            kind=item["type"].text(),
+            calls=item["calls"].integer(),
+            params=item["params"].integer(),
+            trainable_params=item["trainable_params"].integer(),
+            saved_bytes=item["saved_bytes"].integer(),
+            output_shapes=tuple(map(_shape, item["output_shapes"])),
+            output_bytes=item["output_bytes"].integer(),
+        )
+        if row.trainable_params > row.params:
+            raise item["trainable_params"].wrong("at most params")
+        rows.append(row)
+    if not rows:
+        raise items.damaged("is empty")
+    return tuple(rows), index
+
+
+def _module(field: Field, index: dict[str, int]) -> int:
+    if field.text() not in index:
+        raise field.wrong("the name of a listed module, with parents listed first")
+    return index[field.value]
+
+
+def _entry(item: Field, index: dict[str, int]) -> Entry:
+    return Entry(
+        module=_module(item["module"], index),
+        operator=item["operator"].text(),
+        category=item["category"].text(CATEGORIES),
+        phase=item["phase"].text(PHASES),
+        **{amount: item[amount].integer() for amount in _AMOUNTS},
+    )
+
+
+def _shape(field: Field) -> tuple[int, ...]:
+    return tuple(size.integer() for size in field)
+
+
+def _spec(item: Field) -> TensorSpec:
+    stored, parts = item.get("stored"), item.get("parts")
+    return TensorSpec(
+        _shape(item["shape"]),
+        item["dtype"].text(),
+        stored=stored.integer() if stored else None,
+        parts=tuple(map(_shape, parts)) if parts else None,
+    )
+
+
+def _memory(item: Field, index: dict[str, int]) -> Memory:
+    _module(item["peak_module"], index)
+    return Memory(
+        **{size: item[size].integer() for size in _SIZES},
+        peak_module=item["peak_module"].text(),
+        device=item["device"].text(),
+        timeline=tuple(
+            Moment(moment["bytes"].integer(), _module(moment["module"], index), moment["phase"].text(PHASES))
+            for moment in item["timeline"]
+        ),
+    )

@@ -1,0 +1,78 @@
+"""A table as LaTeX to ``\\input`` into a paper. It is ASCII, and needs only the booktabs package."""
+
+from __future__ import annotations
+
+import unicodedata
+from collections.abc import Sequence
+
+from analyzer.render.table import Table
+from analyzer.render.text import printable
+
+_ROWS_PER_TABULAR = 40  # a tabular cannot break across pages
+_SPECIAL = {
+    **{char: "\\" + char for char in "#$%&_"},
+    "{": r"\textbraceleft{}",
+    "}": r"\textbraceright{}",
+    "\\": r"\textbackslash{}",
+    "~": r"\textasciitilde{}",
+    "^": r"\textasciicircum{}",
+    "<": r"\textless{}",
+    ">": r"\textgreater{}",
+    "|": r"\textbar{}",
+    "`": r"\textasciigrave{}",
+    "'": r"\textquotesingle{}",
+    '"': r"\texttt{\char34}",  # the default text font has a curly quote in this place
+    "[": "{[}",  # at the start of a row these two would be read as options of the line break before
+    "*": "{*}",
+    "ß": r"\ss{}",
+    "ø": r"\o{}",
+    "æ": r"\ae{}",
+}
+# Combining marks that every font encoding has.
+_ACCENTS = dict(zip("\u0300\u0301\u0302\u0303\u0304\u0306\u0307\u0308\u030a\u030b\u030c\u0327", "`'^~=u.\"rHvc"))
+# Shrinks a table that is wider than the line, where graphicx is loaded.
+_PLACE = (
+    r"\ifdim\wd0>\linewidth\ifdefined\resizebox\sbox0{\resizebox{\linewidth}{!}{\copy0}}\fi\fi"
+    r"\noindent\usebox0\par\medskip"
+)
+
+
+def latex_text(text: str) -> str:
+    r"""Text that pdflatex prints as it is. A character that its default fonts lack is given by its code point.
+
+    >>> print(latex_text("q_proj 5% é 层"))
+    q\_proj 5\% \'{e} {[}U+5C42]
+    """
+    escaped = "".join(map(_character, unicodedata.normalize("NFC", printable(text))))
+    return escaped.replace("--", "-{}-").replace("--", "-{}-")  # twice, for the overlap in "---"
+
+
+def _character(char: str) -> str:
+    if char in _SPECIAL or char.isascii():
+        return _SPECIAL.get(char, char)
+    letter, *marks = unicodedata.normalize("NFD", char)
+    if letter.isascii() and letter.isalpha() and len(marks) == 1 and marks[0] in _ACCENTS:
+        return f"\\{_ACCENTS[marks[0]]}{{{letter}}}"
+    return f"{{[}}U+{ord(char):04X}]"
+
+
+def as_latex(table: Table) -> str:
+    figures = ", ".join(f"{name} {short}" for name, short, _ in table.headline.rows)
+    lines = [
+        r"% Needs \usepackage{booktabs}. With graphicx too, a table wider than the line is scaled to fit.",
+        r"\begingroup\small",
+        rf"\noindent {latex_text(f'{table.title}: {figures}.')}\par\medskip",
+    ]
+    body = table.body
+    for start in range(0, len(body.rows), _ROWS_PER_TABULAR):
+        lines += [r"\sbox0{%", rf"\begin{{tabular}}{{{body.align}}}", r"\toprule", _row(body.header), r"\midrule"]
+        lines += map(_row, body.rows[start : start + _ROWS_PER_TABULAR])
+        lines += [r"\bottomrule", r"\end{tabular}}", _PLACE]
+    lines += [rf"{{\footnotesize\noindent {latex_text(remark)}\par}}" for remark in table.remarks]
+    return "\n".join([*lines, r"\endgroup", ""])
+
+
+def _row(cells: Sequence[str]) -> str:
+    label = cells[0].lstrip(" ")
+    indent = (len(cells[0]) - len(label)) // 2
+    return (rf"\hspace*{{{indent}em}}" if indent else "") + " & ".join(map(latex_text, [label, *cells[1:]])) + r" \\"

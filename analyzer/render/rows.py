@@ -1,0 +1,120 @@
+"""A report's numbers as rows of integers: the module tree cut to a depth and folded, or the split by operator."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from analyzer.analysis.counts import Counts
+
+OWN, TOTAL = "(own)", "(total)"
+_NUMBERED = re.compile(r"(.*?)([0-9]{1,9})", re.DOTALL)
+
+Measure = tuple[str, str | None]  # a metric, and a phase or None for all
+
+
+class Row(NamedTuple):
+    """One line of a table. Its amounts are the sums of those in the rows that are nested directly under it."""
+
+    label: str
+    depth: int
+    amounts: tuple[int, ...]  # one for each measure asked for
+    module: int | None = None  # the first of the modules that it stands for; None for own work and for operators
+    repeat: int = 1  # the length of the run of identical blocks that was folded into it
+
+
+def short_name(counts: Counts, module: int) -> str:
+    """A module's name less its parent's."""
+    row = counts.modules[module]
+    return row.name.removeprefix(counts.modules[row.parent].name + ".") if row.parent > 0 else row.name
+
+
+def module_rows(
+    counts: Counts, measures: Sequence[Measure], *, max_depth: int | None = None, fold: bool = True
+) -> list[Row]:
+    """The tree from the root down. A module whose children are shown has its own part, if any, in a row after them."""
+    totals = list(zip(*(counts.by_module(metric, phase=phase).values() for metric, phase in measures)))
+    keys = [short_name(counts, module) for module in range(len(totals))]
+    children: list[list[int]] = [[] for _ in totals]
+    for module, row in enumerate(counts.modules[1:], 1):
+        children[row.parent].append(module)
+    likeness = _likeness(counts, children, keys) if fold else range(len(totals))
+
+    def own(module: int) -> list[int]:
+        return [total - sum(parts) for total, *parts in zip(totals[module], *(totals[c] for c in children[module]))]
+
+    rows = []
+    pending = [(Row(TOTAL, 0, totals[0], 0), 1)]  # with the number of copies that the row sums
+    while pending:
+        line, copies = pending.pop()
+        module, depth = line.module, line.depth + 1
+        if module is None or not children[module] or line.depth == max_depth:
+            rows.append(line)
+            continue
+        rest = own(module)
+        runs = list(_runs(children[module], keys, likeness))
+        if module and line.repeat == 1 and len(runs) == 1 and len(runs[0]) > 1 and not any(rest):
+            # A list that is nothing but one run shares its row.
+            run = runs[0]
+            merged = line._replace(label=f"{line.label}.{_span(run, keys)}", module=run[0], repeat=len(run))
+            pending.append((merged, copies * len(run)))
+            continue
+        rows.append(line)
+        if any(rest):
+            pending.append((Row(OWN, depth, tuple(amount * copies for amount in rest)), copies))
+        for run in reversed(runs):
+            label, times = _span(run, keys), copies * len(run)
+            if keys[run[0]].isdigit() and module and not keys[module].isdigit():
+                label = f"{keys[module]}.{label}"
+            pending.append((Row(label, depth, tuple(n * times for n in totals[run[0]]), run[0], len(run)), times))
+    return rows
+
+
+def _likeness(counts: Counts, children: Sequence[Sequence[int]], keys: Sequence[str]) -> list[int]:
+    """A number for each module, equal for those with the same structure and the same integers all the way down."""
+    work: list[list[tuple]] = [[] for _ in children]
+    for entry in counts.entries:
+        work[entry.module].append(entry[1:])
+    for unknown in counts.unknown:
+        work[unknown.module].append((unknown.operator, "", "", unknown.calls))
+    seen: dict[tuple, int] = {}
+    numbers = [0] * len(children)
+    for module in range(len(children) - 1, -1, -1):
+        inside = tuple((keys[child], numbers[child]) for child in children[module])
+        numbers[module] = seen.setdefault((counts.modules[module][2:], tuple(sorted(work[module])), inside), len(seen))
+    return numbers
+
+
+def _runs(siblings: Sequence[int], keys: Sequence[str], likeness: Sequence[int]) -> Iterator[Sequence[int]]:
+    """Siblings in groups: identical ones whose names count upward by one, and the others each alone."""
+    start = 0
+    for stop in range(1, len(siblings) + 1):
+        if stop < len(siblings):
+            last, this = siblings[stop - 1], siblings[stop]
+            if likeness[last] == likeness[this] and _follows(keys[last], keys[this]):
+                continue
+        run, start = siblings[start:stop], stop
+        if len(run) == 2 and not keys[run[0]].isdigit():  # norm1 and norm2 are two roles, not a stack
+            yield from (run[:1], run[1:])
+        else:
+            yield run
+
+
+def _follows(first: str, second: str) -> bool:
+    a, b = _NUMBERED.fullmatch(first), _NUMBERED.fullmatch(second)
+    return bool(a and b and a[1] == b[1] and int(a[2]) + 1 == int(b[2]))
+
+
+def _span(run: Sequence[int], keys: Sequence[str]) -> str:
+    last = _NUMBERED.fullmatch(keys[run[-1]]) if len(run) > 1 else None
+    return f"{keys[run[0]]}-{last[2]}" if last else keys[run[0]]
+
+
+def split_rows(counts: Counts, by: str, measures: Sequence[Measure]) -> list[Row]:
+    """The total, then each operator or category that has an amount, largest first in the order of the measures."""
+    split = counts.by_operator if by == "operator" else counts.by_category
+    parts = [split(metric, phase=phase) for metric, phase in measures]
+    rows = [Row(name, 1, tuple(part.get(name, 0) for part in parts)) for name in sorted(set().union(*parts))]
+    rows.sort(key=lambda row: row.amounts, reverse=True)
+    return [Row(TOTAL, 0, tuple(sum(part.values()) for part in parts)), *rows]

@@ -1,0 +1,67 @@
+"""What every rendering of a report says besides its rows: the title, the headline, the memory and the caveats."""
+
+from __future__ import annotations
+
+from itertools import groupby
+
+from analyzer.analysis.counts import Counts
+from analyzer.analysis.pricing import describe_unknown
+from analyzer.graph import PHASES
+from analyzer.render.units import format_bytes
+
+LABELS = {"macs": "MACs", "flops": "FLOPs", "fvcore": "fvcore count", "thop": "thop count"}
+_INPUTS_NAMED = 4
+
+
+def phases_of(counts: Counts) -> tuple[str, ...]:
+    """The phases of a training step, or nothing for a forward pass alone."""
+    seen = {entry.phase for entry in counts.entries} | {moment.phase for moment in counts.memory.timeline}
+    if seen <= {"forward"} and not counts.memory.gradients:
+        return ()
+    return PHASES if "recompute" in seen else PHASES[:2]
+
+
+def title(counts: Counts) -> str:
+    """The model's class, what was counted, and on which inputs."""
+    runs = [(name, len(list(run))) for name, run in groupby(f"{s.dtype}{list(s.shape)}" for s in counts.inputs)]
+    named = ", ".join(name if n == 1 else f"{n} x {name}" for name, n in runs[:_INPUTS_NAMED])
+    more = sum(n for _, n in runs[_INPUTS_NAMED:])
+    step = "training step" if phases_of(counts) else "forward pass"
+    return f"{counts.modules[0].kind}, {step}" + (named and f" on {named}") + (f" and {more} more" if more else "")
+
+
+def headline(counts: Counts, convention: str) -> list[tuple[str, int]]:
+    """MACs and FLOPs always, so that neither is taken for the other; then the chosen count and the parameters."""
+    facts = [(LABELS[metric], counts.total(metric)) for metric in dict.fromkeys(("macs", "flops", convention))]
+    facts.append(("Params", counts.params))
+    if counts.trainable_params != counts.params or phases_of(counts):
+        facts.append(("Trainable", counts.trainable_params))
+    return facts
+
+
+def memory_parts(counts: Counts) -> list[tuple[str, int]]:
+    """The kinds of storage that take any room. They are not all alive at once, so they do not add up to the peak."""
+    memory = counts.memory
+    parts = {
+        "parameters": memory.params,
+        "buffers": memory.buffers,
+        "inputs": memory.inputs,
+        "outputs": memory.outputs,
+        "saved for backward": memory.saved,
+        "gradients": memory.gradients,
+        "optimizer state": memory.optimizer,
+    }
+    return [(name, size) for name, size in parts.items() if size]
+
+
+def memory_sentences(counts: Counts) -> list[str]:
+    memory = counts.memory
+    peak = f"Peak memory {format_bytes(memory.peak)}, in {memory.peak_module or 'the root module'}"
+    parts = ", ".join(f"{name} {format_bytes(size)}" for name, size in memory_parts(counts))
+    return [f"{peak}, with {memory.device} kernels.", *([f"{parts[0].upper()}{parts[1:]}."] if parts else [])]
+
+
+def caveats(counts: Counts) -> list[str]:
+    """What a reader must know before quoting a number."""
+    unknown = [(item.operator, counts.modules[item.module].name, item.calls) for item in counts.unknown]
+    return [*([describe_unknown(unknown)] if unknown else []), *(f"Note: {note}" for note in counts.notes)]
