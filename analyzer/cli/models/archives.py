@@ -1,0 +1,108 @@
+"""Files that hold a whole model: TorchScript, and ``torch.export``'s .pt2. Their kind is read from their content."""
+
+from __future__ import annotations
+
+import io
+import json
+import warnings
+import zipfile
+from collections.abc import Iterator
+from pathlib import Path, PurePosixPath
+
+import torch
+
+from analyzer.cli.models.factory import examples_of
+from analyzer.cli.models.source import Built, Source
+from analyzer.cli.options import Request
+from analyzer.errors import AnalysisError
+
+_USE_A_FACTORY = "write a function that returns the model, and pass file.py:function"
+_WEIGHT_SUFFIXES = (".safetensors", ".pt", ".pth", ".ckpt", ".bin", ".pkl", ".pickle", ".npz", ".gguf", ".tar")
+
+
+def archive(name: str, path: Path) -> Source:
+    members: list[str] = []
+    with path.open("rb") as file:
+        zipped = file.read(2) == b"PK"
+    if zipped:
+        try:
+            with zipfile.ZipFile(path) as contents:
+                members = contents.namelist()
+        except zipfile.BadZipFile as error:
+            raise AnalysisError(f"{name} is a damaged or incomplete archive; save or copy it again") from error
+    names = {PurePosixPath(member).name for member in members}
+    if names & {"archive_format", "serialized_exported_program.json"}:
+        return Exported(name, path)
+    if "constants.pkl" in names:
+        return TorchScript(name, path)
+    if "data.pkl" in names or path.suffix.lower() in _WEIGHT_SUFFIXES:
+        raise AnalysisError(
+            f"{name} is a state_dict or checkpoint, which does not hold the model's code and is not unpickled; "
+            f"{_USE_A_FACTORY} (weights do not change the counts)"
+        )
+    raise AnalysisError(f"{name} is not a TorchScript file, a .pt2, a config.json or a saved report; {_USE_A_FACTORY}")
+
+
+class _Stored(Source):
+    stored = True
+
+    def __init__(self, name: str, path: Path) -> None:
+        super().__init__(name)
+        self._path = path
+
+    def build(self, request: Request) -> Built:
+        try:
+            with warnings.catch_warnings():
+                warnings.simplefilter("ignore")  # about torch's own plans for these formats
+                return self.read()
+        except AnalysisError:
+            raise
+        except Exception as error:
+            raise AnalysisError(
+                f"torch {torch.__version__} cannot load {self.name} ({error}); save it again, or {_USE_A_FACTORY}"
+            ) from error
+
+    def read(self) -> Built:
+        raise NotImplementedError
+
+
+class TorchScript(_Stored):
+    def read(self) -> Built:
+        return Built(torch.jit.load(str(self._path), map_location="cpu"))
+
+
+class Exported(_Stored):
+    def read(self) -> Built:
+        with zipfile.ZipFile(self._path) as contents:
+            for member in _risky_members(contents):
+                if not _only_tensors(contents.read(member)):
+                    raise AnalysisError(
+                        f"{self.name} holds pickled objects or compiled code ({member}), which loading it would run; "
+                        "if you trust it, return torch.export.load(...) from a function, and pass file.py:function"
+                    )
+        with self._path.open("rb") as file:  # given a path, torch insists on its suffix
+            program = torch.export.load(file)
+        return Built(program, examples_of(program))
+
+
+def _risky_members(contents: zipfile.ZipFile) -> Iterator[str]:
+    """What ``torch.export.load`` may hand to the unrestricted unpickler, or to the dynamic linker."""
+    for member in contents.namelist():
+        path = PurePosixPath(member)
+        if path.name.endswith(("_weights_config.json", "_constants_config.json")):
+            payloads = json.loads(contents.read(member))["config"].values()
+            pickled = (p for p in payloads if p["use_pickle"] or "_obj_" in p["path_name"])
+            yield from (str(path.parent / payload["path_name"]) for payload in pickled)
+        elif (
+            path.suffix == ".pt"
+            or "aotinductor" in path.parts
+            or path.name in ("serialized_state_dict.json", "serialized_constants.json")
+        ) and not member.endswith("/"):
+            yield member
+
+
+def _only_tensors(data: bytes) -> bool:
+    try:
+        return not data or torch.load(io.BytesIO(data), map_location="meta", weights_only=True) is not None
+    except Exception:
+        return False

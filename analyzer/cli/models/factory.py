@@ -1,0 +1,187 @@
+"""The user's own model: ``file.py:factory`` or ``package.module:factory``."""
+
+from __future__ import annotations
+
+import importlib
+import importlib.util
+import inspect
+import os
+import sys
+import traceback
+from collections.abc import Hashable, Mapping
+from contextlib import redirect_stdout
+from dataclasses import replace
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from torch import nn
+from torch.export import ExportedProgram
+
+from analyzer.cli.models.source import DEFAULT_SEQ, Built, Source
+from analyzer.cli.models.tensors import Arguments, Maker
+from analyzer.cli.options import SIZES, Request
+from analyzer.cli.shapes import InputSpec
+from analyzer.errors import AnalysisError, unknown_name
+from analyzer.trace import as_arguments
+
+_MODELS = (nn.Module, ExportedProgram)
+_DEFAULT_RESOLUTION = (224, 224)
+
+
+class Factory(Source):
+    users_code = True
+
+    def __init__(self, name: str) -> None:
+        super().__init__(name)
+        where, _, attribute = name.rpartition(":")
+        if name.endswith(".py") and (not where or Path(name).is_file()):
+            raise AnalysisError(f"name the function in {name} that returns the model, such as {name}:build")
+        with redirect_stdout(sys.stderr):
+            self._factory: Any = _import(where)
+        for part in attribute.split("."):
+            if not hasattr(self._factory, part):
+                public = [key for key, value in vars(self._factory).items() if callable(value) and key[0] != "_"]
+                if not public:
+                    raise AnalysisError(f"{where} has no function {attribute!r}; add one that returns the model")
+                raise unknown_name(f"function in {where}", part, public)
+            self._factory = getattr(self._factory, part)
+        self.stored = isinstance(self._factory, _MODELS) or not callable(self._factory)
+        self._sizes = [] if self.stored else [key for key in _parameters(self._factory) if key in SIZES]
+
+    def variant(self, request: Request) -> Hashable:
+        return tuple(self._settings(request).items())
+
+    def _settings(self, request: Request) -> dict[str, Any]:
+        """A factory with a parameter named as a size option is given that option."""
+        settings = {key: getattr(request, key) for key in self._sizes if getattr(request, key) is not None}
+        if (size := settings.get("resolution")) and size[0] == size[1]:
+            settings["resolution"] = size[0]
+        return settings
+
+    def build(self, request: Request) -> Built:
+        result = self._factory
+        if not self.stored:
+            settings = self._settings(request)
+            if missing := [key for key in _required(self._factory) if key not in settings]:
+                raise AnalysisError(
+                    f"{self.name} needs a value for {', '.join(missing)}; name a function that can be called with none"
+                )
+            try:
+                result = self._factory(**settings)
+            except (Exception, SystemExit) as error:
+                raise AnalysisError(f"{self.name} raised {_explain(error)}") from error
+        model, *rest = result if isinstance(result, (tuple, list)) and result else (result,)
+        if not isinstance(model, _MODELS):
+            raise AnalysisError(
+                f"{self.name} gave a {type(model).__name__}; it must return a torch.nn.Module, or (model, inputs)"
+            )
+        if not rest:
+            return Built(model, examples_of(model) if isinstance(model, ExportedProgram) else None)
+        last = rest[-1]
+        kwargs = rest.pop() if isinstance(last, Mapping) and _are_keywords(model, last) else None
+        return Built(model, Arguments(*as_arguments(rest[0] if len(rest) == 1 else tuple(rest), kwargs)))
+
+    def inputs(self, built: Built, request: Request, maker: Maker) -> Arguments:
+        if built.examples is not None and not request.input:
+            request = replace(request, **dict.fromkeys(self._sizes))  # type: ignore[arg-type]
+        return super().inputs(built, request, maker)
+
+    def default_inputs(self, model: Any, request: Request, maker: Maker) -> Arguments:
+        modules = model.modules() if isinstance(model, nn.Module) and len(_required(model.forward)) == 1 else ()
+        first = next((module for module in modules if next(module.parameters(recurse=False), None) is not None), None)
+        batch = request.batch or 1
+        if isinstance(first, nn.Conv2d) and first.in_channels:
+            self.refuse(request, "seq", why="its first layer takes images")
+            spec = InputSpec(None, (batch, first.in_channels, *(request.resolution or _DEFAULT_RESOLUTION)))
+        elif isinstance(first, nn.Embedding):
+            self.refuse(request, "resolution", why="its first layer takes tokens")
+            spec = InputSpec(None, (batch, request.seq or DEFAULT_SEQ), "int64")
+        elif isinstance(first, nn.Linear) and first.in_features:
+            self.refuse(request, "resolution", why="its first layer takes vectors")
+            spec = InputSpec(None, (batch, *([request.seq] if request.seq else []), first.in_features))
+        elif isinstance(model, nn.Module) and not _parameters(model.forward):
+            return Arguments((), {})
+        else:
+            return super().default_inputs(model, request, maker)
+        self.advice = f"The input {spec} was a guess from the first layer; pass the right one with --input"
+        return maker.arguments([spec])
+
+
+def examples_of(program: ExportedProgram) -> Arguments | None:
+    return Arguments(*program.example_inputs) if program.example_inputs else None
+
+
+def _are_keywords(model: Any, mapping: Mapping) -> bool:
+    """A dictionary is keyword arguments, unless ``forward`` cannot take it so: then it is a batch."""
+    if not isinstance(model, nn.Module):
+        return True
+    accepted = _parameters(model.forward)
+    open_ended = any(parameter.kind is parameter.VAR_KEYWORD for parameter in accepted.values())
+    return open_ended or all(key in accepted for key in mapping)
+
+
+def _parameters(function: Any) -> Mapping[str, inspect.Parameter]:
+    try:
+        return inspect.signature(function).parameters
+    except (TypeError, ValueError):  # compiled code has no signature, and may take anything
+        return inspect.signature(lambda *args, **kwargs: None).parameters
+
+
+def _required(function: Any) -> list[str]:
+    named = (p for p in _parameters(function).values() if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD))
+    return [parameter.name for parameter in named if parameter.default is parameter.empty]
+
+
+def _import(where: str) -> ModuleType:
+    path = Path(where).expanduser()
+    if path.suffix == ".py" and not path.is_file():
+        raise AnalysisError(f"no file named {where!r}; check the path before the colon")
+    try:
+        if path.suffix == ".py":
+            return _import_file(path.resolve())
+        _search(os.getcwd())
+        return importlib.import_module(where)
+    except (Exception, SystemExit) as error:
+        if isinstance(error, ModuleNotFoundError) and f"{where}.".startswith(f"{error.name}."):
+            raise AnalysisError(
+                f"no Python module named {error.name!r}; before the colon comes timm, hf, a file.py or a package.module"
+            ) from None
+        raise AnalysisError(f"importing {where} raised {_explain(error)}") from error
+
+
+def _import_file(path: Path) -> ModuleType:
+    """As a member of its package if it has one, so that relative imports work; else as a script sees its folder."""
+    root, parts = path.parent, [path.stem]
+    while (root / "__init__.py").is_file() and root != root.parent:
+        root, parts = root.parent, [root.name, *parts]
+    _search(os.getcwd())
+    _search(str(root))
+    if len(parts) > 1:
+        if str(path.parent) not in sys.path:
+            sys.path.append(str(path.parent))
+        module = importlib.import_module(".".join(parts))
+        if Path(module.__file__ or "").resolve() != path:
+            raise ImportError(f"another package named {parts[0]!r} is already imported, from {module.__file__}")
+        return module
+    # Two files of one name may be compared, and a file may be named as a library is.
+    name = f"_model_{len(sys.modules)}_{path.stem.replace('.', '_')}"
+    spec = importlib.util.spec_from_file_location(name, path)
+    assert spec is not None and spec.loader is not None
+    module = sys.modules[name] = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return module
+
+
+def _search(folder: str) -> None:
+    sys.path[:] = [folder, *(entry for entry in sys.path if entry != folder)]
+    importlib.invalidate_caches()
+
+
+def _explain(error: BaseException) -> str:
+    """The error, with the last line of the user's own code that led to it."""
+    frames = traceback.extract_tb(error.__traceback__)
+    library = (os.path.dirname(os.__file__), str(Path(__file__).parents[2]), "<")
+    own = [frame for frame in frames if not frame.filename.startswith(library) and "-packages" not in frame.filename]
+    place = f" at {os.path.basename(own[-1].filename)}:{own[-1].lineno}" if own else ""
+    return f"{type(error).__name__}{place}: {error}"

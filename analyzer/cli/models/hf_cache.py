@@ -1,0 +1,71 @@
+"""The inputs of one decoding step.
+
+The model fills the cache itself, so that its layout is right for any attention: grouped, latent, sliding, or with
+recurrent layers between.
+"""
+
+from __future__ import annotations
+
+import copy
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from analyzer.api import analyze
+from analyzer.errors import AnalysisError
+
+_CACHES = ("past_key_values", "cache_params", "state")
+
+
+def decoding_step(model: Any, kwargs: dict[str, Any], past: int, *, decodes: bool, real: bool) -> dict[str, Any]:
+    """``kwargs`` with a cache of ``past`` tokens. With ``decodes``, there is an encoder, and it has already run."""
+    key = "decoder_input_ids" if decodes else "input_ids"
+    if key not in kwargs or kwargs[key].dim() != 2:
+        raise AnalysisError(f"--past needs {key} of two dimensions; use --batch and --seq in place of --input")
+    first = kwargs[key][:, :1].clone()
+    step = {**kwargs, "use_cache": True, **({key: first} if decodes else {})}
+    if past * len(first) > 2**28:
+        raise AnalysisError(f"a cache of {past} tokens for a batch of {len(first)} is over the limit of 2**28 tokens")
+    if not past and not decodes:
+        return step
+    prompt = {**kwargs, key: first.repeat(1, max(past, 1)), "use_cache": True}
+    if not decodes:
+        prompt = {name: value for name, value in prompt.items() if name not in ("attention_mask", "position_ids")}
+    with torch.no_grad():
+        output = dict(model(**prompt)) if real else _shapes_of_output(model, prompt)
+    if decodes:
+        step = {key: first, "use_cache": True, "encoder_outputs": (output["encoder_last_hidden_state"],)}
+    name = next((name for name in _CACHES if output.get(name) is not None), None)
+    if name is None:
+        raise AnalysisError(f"a {type(model).__name__} returns no cache, so --past does not apply; use --seq")
+    return {**step, name: output[name]} if past else step
+
+
+def _shapes_of_output(model: nn.Module, prompt: dict[str, Any]) -> dict[str, Any]:
+    """The output, with meta tensors. A weightless model runs only under the tracer, which keeps no results."""
+    outputs = []
+
+    class Prefill(nn.Module):
+        def __init__(self) -> None:
+            super().__init__()
+            self.model = model
+
+        def forward(self, **kwargs: Any) -> None:
+            outputs.append(dict(self.model(**kwargs)))
+
+    analyze(Prefill(), (), prompt)
+    return _on_meta(outputs[-1])
+
+
+def _on_meta(value: Any) -> Any:
+    if isinstance(value, Tensor):
+        return torch.empty(tuple(value.shape), dtype=value.dtype, device="meta")
+    if type(value) in (list, tuple):
+        return type(value)(map(_on_meta, value))
+    if type(value) is dict:
+        return {key: _on_meta(item) for key, item in value.items()}
+    if any("Cache" in cls.__name__ for cls in type(value).__mro__):  # a cache, or one of its layers
+        value = copy.copy(value)
+        vars(value).update(_on_meta(vars(value)))
+    return value

@@ -1,0 +1,147 @@
+"""What to feed a transformers model, from its config and the signature of its forward."""
+
+from __future__ import annotations
+
+import inspect
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from analyzer.cli.models.hf_cache import decoding_step
+from analyzer.cli.models.source import DEFAULT_SEQ, Source
+from analyzer.cli.models.tensors import Arguments, Maker, resized
+from analyzer.cli.options import Request
+from analyzer.cli.shapes import InputSpec
+from analyzer.cli.terminal import tell
+from analyzer.errors import AnalysisError, unknown_name
+
+_AUDIO_SAMPLES = 160_000  # ten seconds at 16 kHz
+_AUDIO_FRAMES = 1000  # the same, as frames of 10 ms
+_LANGUAGE_HEADS = ("ForCausalLM", "ForMaskedLM", "LMHeadModel", "ForConditionalGeneration")
+
+
+def inputs_for(source: Source, model: Any, request: Request, maker: Maker) -> Arguments:
+    config, accepted = model.config, inspect.signature(model.forward).parameters
+    decodes = "decoder_input_ids" in accepted and getattr(config, "is_encoder_decoder", False)
+    generates = model.can_generate()
+    if request.past is not None:
+        if not generates:
+            source.refuse(request, "past", why=f"a {type(model).__name__} does not decode")
+        source.refuse(request, "train", why="--past is a step of decoding, not of training")
+    specs = _given(model, request) if request.input else _chosen(source, model, request, decodes)
+    names = {spec.name for spec in specs}
+    if decodes and not names & {"decoder_input_ids", "decoder_inputs_embeds"}:
+        first = specs[0]
+        length = first.shape[-1] if first.name == "input_ids" else request.seq or _default_seq(config)
+        specs.append(InputSpec("decoder_input_ids", (*first.shape[:1], length)))
+    kwargs: dict[str, Any] = maker.arguments(specs).kwargs
+    for name in kwargs.keys() & {"input_ids", "decoder_input_ids"}:
+        _fill_ids(kwargs[name], config)
+    ids = kwargs.get("decoder_input_ids" if decodes else "input_ids")
+    if request.past is not None:
+        kwargs = decoding_step(model, kwargs, request.past, decodes=decodes, real=maker.real)
+    if ids is not None and ids.dim():
+        _check_positions(source, model, ids.shape[-1] if request.past is None else request.past + 1)
+    if request.train:
+        if ids is not None and (generates or type(model).__name__.endswith(_LANGUAGE_HEADS)):
+            kwargs.setdefault("labels", ids)
+        if "return_loss" in accepted:
+            kwargs["return_loss"] = True
+        if generates:
+            kwargs["use_cache"] = False
+    return Arguments((), kwargs)
+
+
+def _given(model: Any, request: Request) -> list[InputSpec]:
+    """Inputs without a name take those of forward's parameters, in order."""
+    accepted = inspect.signature(model.forward).parameters
+    named = [name for name, p in accepted.items() if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
+    free = (name for name in named if name not in {spec.name for spec in request.input})
+    specs = [spec._replace(name=spec.name or next(free, "?")) for spec in request.input]
+    for spec in specs:
+        if spec.name not in named:  # **kwargs would swallow it
+            raise unknown_name(f"input of {type(model).__name__}", spec.name, named)
+    return resized(specs, request)
+
+
+def _chosen(source: Source, model: Any, request: Request, decodes: bool) -> list[InputSpec]:
+    config, accepted = model.config, inspect.signature(model.forward).parameters
+    main = model.main_input_name if isinstance(model.main_input_name, str) else model.main_input_name[0]
+    batch = request.batch or 1
+    towers = "input_ids" in accepted and "pixel_values" in accepted
+    # An image among a language model's tokens is laid out by its processor, which the config does not describe.
+    interleaved = towers and model.can_generate() and main != "pixel_values"
+    specs = []
+    if "input_ids" in accepted and (main == "input_ids" or towers):
+        seq = request.seq or (1 if request.past is not None and not decodes else _default_seq(config))
+        shape = (batch, 2, seq) if type(model).__name__.endswith("ForMultipleChoice") else (batch, seq)
+        specs.append(InputSpec("input_ids", shape))
+    elif not decodes:
+        source.refuse(request, "seq", why="it takes no tokens (--input sets any shape)")
+    if main == "pixel_values" or (towers and not interleaved):
+        specs.append(InputSpec("pixel_values", (batch, *_image(config, request))))
+    else:
+        source.refuse(request, "resolution", why="it is given no image")
+    if interleaved:
+        tell(f"note: {source.name} is given text alone, so its vision tower is not counted")
+    if main in ("input_values", "input_features"):
+        specs.append(InputSpec(main, (batch, *_audio(config, main))))
+    if not specs:
+        raise AnalysisError(f"cannot tell what input {source.name} takes; pass it, such as --input {main}=1x128")
+    return specs
+
+
+def _image(config: Any, request: Request) -> tuple[int, ...]:
+    vision = getattr(config, "vision_config", None) or getattr(config, "encoder", None) or config
+    size = request.resolution or getattr(vision, "image_size", None) or (800 if hasattr(config, "num_queries") else 224)
+    frames = (vision.num_frames,) if getattr(vision, "num_frames", None) else ()
+    return (*frames, getattr(vision, "num_channels", 3), *((size, size) if isinstance(size, int) else size))
+
+
+def _audio(config: Any, main: str) -> tuple[int, ...]:
+    bins = getattr(config, "num_mel_bins", None)
+    if main == "input_values":
+        if bins:  # a spectrogram transformer
+            return vars(config).get("max_length", 1024), bins
+        return (config.audio_channels, _AUDIO_SAMPLES) if hasattr(config, "audio_channels") else (_AUDIO_SAMPLES,)
+    if bins:  # Whisper's convolutions halve the frames
+        return bins, 2 * config.max_source_positions
+    features = getattr(config, "input_feat_per_channel", None) or getattr(config, "feature_projection_input_dim", 80)
+    return _AUDIO_FRAMES, features
+
+
+def _text(config: Any) -> Any:
+    return getattr(config, "text_config", None) or getattr(config, "decoder", None) or config
+
+
+def _positions(config: Any) -> int | None:
+    text = _text(config)
+    limit = getattr(text, "max_target_positions", None) or getattr(text, "max_position_embeddings", None)
+    return limit if isinstance(limit, int) and limit > 0 else None
+
+
+def _default_seq(config: Any) -> int:
+    return min(DEFAULT_SEQ, _positions(config) or DEFAULT_SEQ)
+
+
+def _check_positions(source: Source, model: Any, length: int) -> None:
+    """Without weights nothing is looked up, so a table of positions that is too short would go unnoticed."""
+    limit = _positions(model.config)
+    tables = (module.num_embeddings for module in model.modules() if isinstance(module, nn.Embedding))
+    if limit and length > limit and any(limit <= rows <= limit + 2 for rows in tables):
+        tell(f"note: {source.name} has learned {limit} positions, so it could not really run on {length} tokens")
+
+
+def _fill_ids(ids: Tensor, config: Any) -> None:
+    """Ordinary tokens: no padding, and no placeholder for an image. A classifier may look for the end token."""
+    if ids.is_floating_point() or not ids.dim():
+        return
+    text = _text(config)
+    special = {value for key, value in {**vars(config), **vars(text)}.items() if "token" in key and type(value) is int}
+    vocabulary = min(getattr(text, "vocab_size", None) or 2, 128)
+    ordinary = torch.tensor([token for token in range(vocabulary) if token not in special] or [0])
+    ids.copy_(ordinary[torch.arange(ids.shape[-1]) % len(ordinary)])
+    end = getattr(text, "eos_token_id", None)
+    if isinstance(end, int) and ids.shape[-1] > 1 and end != getattr(text, "pad_token_id", None):
+        ids[..., -1] = end if end < getattr(text, "vocab_size", 0) else ids[..., -1]

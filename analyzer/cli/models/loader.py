@@ -1,0 +1,176 @@
+"""Build a MODEL as cheaply as it allows, feed it, and analyse it."""
+
+from __future__ import annotations
+
+import argparse
+import contextlib
+import re
+import sys
+from collections.abc import Hashable
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from torch import nn
+
+from analyzer.api import analyze
+from analyzer.cli.models import weights
+from analyzer.cli.models.archives import archive
+from analyzer.cli.models.factory import Factory
+from analyzer.cli.models.hf import Transformers
+from analyzer.cli.models.source import Built, Source
+from analyzer.cli.models.tensors import Maker
+from analyzer.cli.models.vision import Timm, Torchvision
+from analyzer.cli.options import Request
+from analyzer.cli.terminal import tell
+from analyzer.errors import AnalysisError
+from analyzer.render.text import printable
+from analyzer.render.units import format_bytes
+from analyzer.report import Report
+
+_PREFIXES = {"hf": Transformers, "timm": Timm, "torchvision": Torchvision}
+_FOR_WANT_OF_VALUES = re.compile(r"\bmeta\b|device|data pointer|not allocated|NotImplementedError", re.IGNORECASE)
+
+
+class Call(NamedTuple):
+    """``model(*args, **kwargs)`` is ready to run. ``heading`` names the model and its input, for the terminal."""
+
+    model: Any
+    args: tuple
+    kwargs: dict[str, Any]
+    heading: str
+
+
+def load(args: argparse.Namespace) -> Call:
+    """The model that ``add_model_arguments`` described, with real weights and inputs on the CPU."""
+    request = replace(Request.of(args), real_weights=True)
+    return Loader(args.model).call(request, real=True)
+
+
+class Loader:
+    """One MODEL, kept between analyses at several sizes."""
+
+    def __init__(self, name: str) -> None:
+        self._source = _source_of(name)
+        self._real = self._source.stored or self._source.needs_values
+        self._kept: tuple[Hashable, Built] | None = None
+        self._bytes = 0
+
+    def analyze(self, request: Request) -> tuple[Report, str]:
+        """The report and its heading."""
+        real = self._real or request.real_weights or request.tracer == "jit"
+        try:
+            return self._analyze(request, real=real)
+        except AnalysisError as error:
+            if real or self._real or not _FOR_WANT_OF_VALUES.search(str(error).replace(self._source.name, "")):
+                raise
+            if self._bytes > weights.UNASKED_LIMIT:
+                raise AnalysisError(f"{error}. {self._too_large(request)}") from error
+        self._real = True
+        return self._analyze(request, real=True)
+
+    def call(self, request: Request, *, real: bool) -> Call:
+        source = self._source
+        with contextlib.redirect_stdout(sys.stderr):  # what a model prints is no part of the result
+            built = self._built(request, real)
+            real = real or self._real
+            arguments = source.inputs(built, request, Maker(built.model, request.dtype, real=real))
+        mode = "training step" if request.train else "eval" if isinstance(built.model, nn.Module) else "as exported"
+        cache = "" if request.past is None else f", one decoding step over a cache of {request.past} tokens"
+        heading = f"{printable(source.title(built.model))}, {mode}{cache}\nInput: {printable(str(arguments))}"
+        return Call(built.model, *arguments, heading)
+
+    def _analyze(self, request: Request, *, real: bool) -> tuple[Report, str]:
+        model, args, kwargs, heading = self.call(request, real=real)
+        tracer = request.tracer or "auto"
+        try:
+            with contextlib.redirect_stdout(sys.stderr):
+                report = analyze(
+                    model, args, kwargs, tracer=tracer, backward=request.train, optimizer=request.optimizer
+                )
+        except AnalysisError as error:
+            advice = "Try --batch 2" if "more than 1 value per channel" in str(error) else self._source.advice
+            if not advice or not str(error).startswith("forward failed"):
+                raise
+            raise AnalysisError(f"{str(error).rstrip('. ')}. {advice}") from error
+        return report, heading
+
+    def _built(self, request: Request, real: bool) -> Built:
+        variant = self._source.variant(request)
+        if self._kept is None or self._kept[0] != (variant, real or self._real):
+            self._kept = None
+            built = self._build(request, real)
+            self._kept = (variant, real or self._real), built
+        return self._kept[1]
+
+    def _build(self, request: Request, real: bool) -> Built:
+        source = self._source
+        if source.stored:
+            return self._attempt(request)
+        if not (real and source.users_code):
+            try:
+                with weights.weightless():
+                    built = self._attempt(request)
+            except Exception as error:
+                if not _FOR_WANT_OF_VALUES.search(str(error).replace(source.name, "")):
+                    raise
+                self._real = True
+            else:
+                self._bytes = weights.weight_bytes(built.model)
+                if not real:
+                    return built
+        limit = weights.physical_memory() if request.real_weights else weights.UNASKED_LIMIT
+        if self._bytes > limit:
+            raise AnalysisError(self._too_large(request))
+        if not request.real_weights:
+            tell(f"note: {source.name} is built with real weights, since this analysis needs values")
+        try:
+            with weights.at_most(limit):
+                return self._attempt(request)
+        except weights.TooLarge:
+            raise AnalysisError(self._too_large(request)) from None
+
+    def _attempt(self, request: Request) -> Built:
+        with torch.random.fork_rng(devices=[]):
+            torch.default_generator.manual_seed(0)  # a count that depends on the data is then the same on each run
+            built = self._source.build(request)
+        model = built.model
+        if not isinstance(model, nn.Module):
+            self._source.refuse(request, "dtype", why="an exported program keeps the dtypes it was exported with")
+            return built
+        with contextlib.suppress(NotImplementedError):  # the module of an exported program has one mode
+            model.train(request.train)
+        if request.dtype:
+            self._source.cast(model, getattr(torch, request.dtype))
+        return built
+
+    def _too_large(self, request: Request) -> str:
+        name = self._source.name
+        size = format_bytes(self._bytes) if self._bytes else None
+        if request.real_weights:
+            return f"the weights of {name} take {size or 'more'}, which is more than this machine's memory"
+        size = size or f"over {format_bytes(weights.UNASKED_LIMIT)}"
+        return f"This needs real weights, and those of {name} take {size}; add --real-weights to allocate them"
+
+
+def _source_of(name: str) -> Source:
+    prefix, colon, rest = name.partition(":")
+    if colon and prefix.lower() in _PREFIXES:
+        if not rest.strip():
+            raise AnalysisError(f"{name} lacks a model's name after the colon")
+        return _PREFIXES[prefix.lower()](name, rest.strip())
+    path = Path(name).expanduser()
+    if (path / "config.json").is_file() or (path.suffix.lower() == ".json" and path.is_file()):
+        return Transformers(name, name)
+    if path.is_file() and path.suffix != ".py":
+        return archive(name, path)
+    if path.suffix == ".py" or (name.rpartition(":")[2].replace(".", "_").isidentifier() and colon):
+        return Factory(name)
+    if re.fullmatch(r"[\w-]+", name):
+        return Torchvision(name, name)
+    if path.is_dir():
+        raise AnalysisError(f"the folder {name!r} has no config.json; name a model's folder, or file.py:factory")
+    if re.fullmatch(r"[\w-]+/[\w.-]+", name) and not path.parent.is_dir():
+        raise AnalysisError(f"no file named {name!r}; for a model on the Hugging Face hub, write hf:{name}")
+    raise AnalysisError(f"no file named {name!r}; MODEL may also be timm:NAME, hf:ID or package.module:factory")

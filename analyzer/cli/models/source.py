@@ -1,0 +1,78 @@
+"""What each kind of MODEL has to provide."""
+
+from __future__ import annotations
+
+import importlib
+from collections.abc import Hashable
+from types import ModuleType
+from typing import Any, NamedTuple
+
+from analyzer.cli.models.tensors import Arguments, Maker, resized
+from analyzer.cli.options import Request, flag
+from analyzer.errors import AnalysisError
+
+DEFAULT_SEQ = 128
+
+
+class Built(NamedTuple):
+    model: Any
+    examples: Arguments | None = None  # inputs that came with the model
+
+
+class Source:
+    """One MODEL. It may be built more than once: without weights, and then with them."""
+
+    stored = False  # its weights are read from a file
+    users_code = False  # so it is not called more often than need be
+    needs_values = False
+    advice = ""  # added to the error of a forward pass that fails
+
+    def __init__(self, name: str) -> None:
+        self.name = name
+
+    def build(self, request: Request) -> Built:
+        raise NotImplementedError
+
+    def variant(self, request: Request) -> Hashable:
+        """The sizes that ``build`` depends on."""
+        return None
+
+    def inputs(self, built: Built, request: Request, maker: Maker) -> Arguments:
+        self.refuse(request, "past", why="only hf: models have a cache that the command can fill")
+        if request.input:
+            return maker.arguments(resized(request.input, request))
+        if built.examples is not None:
+            return maker.adapt(built.examples, request)
+        return self.default_inputs(built.model, request, maker)
+
+    def default_inputs(self, model: Any, request: Request, maker: Maker) -> Arguments:
+        raise AnalysisError(f"cannot tell what input {self.name} takes; pass it, such as --input 1x3x224x224")
+
+    def cast(self, model: Any, dtype: Any) -> None:
+        """Cast a model that was just built. ``Module.to`` would turn complex buffers, such as rotary tables, real."""
+        for tensor in (*model.parameters(), *model.buffers()):
+            if tensor.is_floating_point():
+                tensor.data = tensor.data.to(dtype)
+
+    def title(self, model: Any) -> str:
+        return self.name
+
+    def refuse(self, request: Request, *options: str, why: str) -> None:
+        for option in options:
+            if option in request.given():
+                raise AnalysisError(f"{flag(option)} does not apply to {self.name}: {why}; leave it out")
+
+
+def require(package: str, extra: str, purpose: str) -> ModuleType:
+    try:
+        return importlib.import_module(package)
+    except ImportError as error:
+        if error.name != package:
+            raise AnalysisError(f"{package} is installed but cannot be imported ({error}); reinstall it") from error
+        raise AnalysisError(f"{purpose} needs the '{extra}' extra: pip install {package}") from None
+
+
+def image_size(request: Request) -> tuple[int, int] | None:
+    """The height and width that were asked for, by either option."""
+    images = [spec.shape for spec in request.input if len(spec.shape) >= 4]
+    return request.resolution or ((images[0][-2], images[0][-1]) if images else None)

@@ -1,0 +1,123 @@
+"""torchvision's and timm's models, by name. Nothing is downloaded."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Hashable
+from typing import Any
+
+import torch
+
+from analyzer.cli.models.source import Built, Source, image_size, require
+from analyzer.cli.models.tensors import Arguments, Maker
+from analyzer.cli.options import Request
+from analyzer.cli.shapes import InputSpec
+from analyzer.errors import AnalysisError, unknown_name
+
+_FRAMES = 16
+# Where a weight's transforms crop nothing, these are the sizes that torchvision's published figures are for.
+_SIZES = {"segmentation": (520, 520), "detection": (800, 800), "optical_flow": (520, 960)}
+
+
+class Torchvision(Source):
+    def __init__(self, name: str, model: str) -> None:
+        super().__init__(name)
+        zoo = require("torchvision", "vision", f"{name!r} is no file, and a torchvision name").models
+        self._model = model.lower().replace("-", "_")
+        if self._model not in zoo.list_models():
+            error = unknown_name("torchvision model", model, zoo.list_models())
+            raise AnalysisError(f"{error} (other models are timm:NAME, hf:ID or file.py:factory)")
+        self._builder = zoo.get_model_builder(self._model)
+        self._task = self._builder.__module__.split(".")[2]
+        self.needs_values = self._task == "detection"
+        weights = zoo.get_model_weights(self._model).DEFAULT
+        self._size = tuple(getattr(weights.transforms(), "crop_size", None) or _SIZES[self._task])
+
+    def variant(self, request: Request) -> Hashable:
+        return tuple(self._size_settings(request).items())
+
+    def build(self, request: Request) -> Built:
+        settings = {"weights": None, **self._size_settings(request)}
+        accepted = inspect.signature(self._builder).parameters
+        if "weights_backbone" in accepted:
+            settings["weights_backbone"] = None
+        # The auxiliary heads are those that the published weights have.
+        if "aux_loss" in accepted:
+            settings["aux_loss"] = True
+        if self._model.endswith("googlenet"):
+            settings.update(init_weights=True, aux_logits=False)
+        if self._model.endswith("inception_v3"):
+            settings["init_weights"] = True
+        return Built(self._builder(**settings))
+
+    def _size_settings(self, request: Request) -> dict[str, Any]:
+        """Some models are built for one size of image."""
+        height, width = image_size(request) or (self._size[0], self._size[-1])
+        if self._model.startswith("vit_"):
+            return {"image_size": height}
+        if self._model.startswith("maxvit"):
+            return {"input_size": (height, width)}
+        if self._model.startswith("ssd"):
+            self.refuse(request, "resolution", why="it resizes every image to a size of its own")
+        elif self._task == "detection" and request.resolution:
+            return {"min_size": min(height, width), "max_size": max(height, width)}
+        return {}
+
+    def inputs(self, built: Built, request: Request, maker: Maker) -> Arguments:
+        self.refuse(request, "seq", "past", why="it takes images, not tokens")
+        args, kwargs = super().inputs(built, request, maker)
+        if self._task == "detection" and args:
+            images = list(args[0]) if len(args) == 1 and args[0].dim() == 4 else list(args)
+            args = (images, [_target(image) for image in images]) if request.train else (images,)
+        return Arguments(args, kwargs)
+
+    def default_inputs(self, model: Any, request: Request, maker: Maker) -> Arguments:
+        size = request.resolution or (self._size[0], self._size[-1])
+        if self._task == "detection" and not request.resolution:
+            size = model.transform.fixed_size or (model.transform.min_size[-1],) * 2
+        frames = (_FRAMES,) if self._task == "video" else ()
+        image = InputSpec(None, (request.batch or 1, 3, *frames, *size))
+        return maker.arguments([image] * (2 if self._task == "optical_flow" else 1))
+
+
+def _target(image: torch.Tensor) -> dict[str, torch.Tensor]:
+    """One object in the middle of the image, in the forms that any of the detectors asks for."""
+    height, width = image.shape[-2:]
+    return {
+        "boxes": torch.tensor([[width / 4, height / 4, width * 3 / 4, height * 3 / 4]]),
+        "labels": torch.ones(1, dtype=torch.int64),
+        "masks": torch.ones(1, height, width, dtype=torch.uint8),
+        "keypoints": torch.tensor([width / 2, height / 2, 1.0]).repeat(1, 17, 1),
+    }
+
+
+class Timm(Source):
+    def __init__(self, name: str, model: str) -> None:
+        super().__init__(name)
+        self._timm = timm = require("timm", "timm", name)
+        self._model = model.removeprefix("timm/")
+        # Only registered names pass: create_model would fetch "hf-hub:..." ones.
+        architecture = self._model.partition(".")[0]
+        if not timm.is_model(architecture):
+            raise unknown_name("timm model", architecture, timm.list_models())
+        try:
+            config = timm.models.get_pretrained_cfg(self._model)
+        except RuntimeError:
+            tagged = timm.list_pretrained(f"{architecture}.*")
+            raise unknown_name("timm model", self._model, tagged or [architecture]) from None
+        self._fixed = config is not None and config.fixed_input_size
+
+    def variant(self, request: Request) -> Hashable:
+        return image_size(request) if self._fixed else None
+
+    def build(self, request: Request) -> Built:
+        size = self.variant(request)
+        return Built(self._timm.create_model(self._model, pretrained=False, **({"img_size": size} if size else {})))
+
+    def inputs(self, built: Built, request: Request, maker: Maker) -> Arguments:
+        self.refuse(request, "seq", "past", why="it takes images, not tokens")
+        return super().inputs(built, request, maker)
+
+    def default_inputs(self, model: Any, request: Request, maker: Maker) -> Arguments:
+        channels, *size = model.pretrained_cfg["input_size"]
+        return maker.arguments([InputSpec(None, (request.batch or 1, channels, *(request.resolution or size)))])

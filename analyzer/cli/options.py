@@ -1,0 +1,112 @@
+"""The options that say which model to build and what to feed it."""
+
+from __future__ import annotations
+
+import argparse
+from collections.abc import Callable
+from dataclasses import dataclass, fields
+from functools import partial
+from typing import Any
+
+from analyzer.cli.shapes import FLOAT_DTYPES, InputSpec, parse_dtype, parse_input, parse_resolution, parse_whole
+from analyzer.errors import AnalysisError
+
+MODEL_HELP = (
+    "a torchvision name, timm:NAME, hf:ID (or a folder or config.json), file.py:factory, package.module:factory, "
+    "a TorchScript file, a .pt2, or a saved .json"
+)
+SIZES = ("batch", "seq", "past", "resolution")
+
+
+@dataclass(frozen=True)
+class Request:
+    """The model options of one command. Each field is named as its option is; what was not given is falsy or None."""
+
+    input: tuple[InputSpec, ...] = ()
+    batch: int | None = None
+    seq: int | None = None
+    past: int | None = None
+    resolution: tuple[int, int] | None = None
+    dtype: str | None = None
+    train: bool = False
+    real_weights: bool = False
+    optimizer: str | None = None
+    tracer: str | None = None
+
+    @classmethod
+    def of(cls, args: argparse.Namespace) -> Request:
+        values = {field.name: getattr(args, field.name, field.default) for field in fields(cls)}
+        request = cls(**{**values, "input": tuple(args.input or ())})  # type: ignore[arg-type]
+        names = [spec.name for spec in request.input if spec.name]
+        if twice := [name for name in names if names.count(name) > 1]:
+            raise AnalysisError(f"--input gives {twice[0]} twice; keep one")
+        if request.optimizer and not request.train:
+            raise AnalysisError("--optimizer is for a training step; add --train")
+        return request
+
+    def given(self) -> list[str]:
+        """The names of the fields that are not at their default."""
+        return [field.name for field in fields(self) if getattr(self, field.name) != field.default]
+
+
+def flag(field: str) -> str:
+    return "--" + field.replace("_", "-")
+
+
+def reader(parse: Callable[[str], Any]) -> Callable[[str], Any]:
+    """One of our parsers as an argparse ``type``, so that its error names the option."""
+
+    def read(text: str) -> Any:
+        try:
+            return parse(text)
+        except AnalysisError as error:
+            raise argparse.ArgumentTypeError(str(error)) from None
+
+    return read
+
+
+def add_model_arguments(parser: argparse.ArgumentParser) -> None:
+    """MODEL and its input options, as ``analyzer.cli.models.load`` reads them."""
+    parser.add_argument("model", metavar="MODEL", help=MODEL_HELP)
+    add_input_arguments(parser)
+
+
+def add_input_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument_group("the input (a sensible one is picked, and printed)").add_argument
+    add(
+        "--input",
+        action="append",
+        type=reader(parse_input),
+        metavar="[NAME=]SHAPE[:DTYPE]",
+        help="one tensor, such as 1x3x224x224 or input_ids=1x128:int64; repeat it for more",
+    )
+    add("--batch", type=reader(parse_whole), metavar="N", help="the batch size (default: 1)")
+    add("--seq", type=reader(parse_whole), metavar="N", help="the number of tokens (default: 128)")
+    add(
+        "--past",
+        type=reader(partial(parse_whole, least=0)),
+        metavar="N",
+        help="one decoding step over a cache of N tokens",
+    )
+    add("--resolution", type=reader(parse_resolution), metavar="N|HxW", help="the size of an image")
+    add("--dtype", type=reader(_float_dtype), help=f"of weights and inputs: {', '.join(FLOAT_DTYPES)}")
+
+
+def add_analysis_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument_group("the analysis").add_argument
+    add("--train", action="store_true", help="a training step: train mode, with the backward pass")
+    add(
+        "--optimizer",
+        type=lambda text: text.lower().replace("_", "-"),
+        choices=("sgd", "sgd-momentum", "adam", "adamw"),
+        help="add its state to the memory of --train",
+    )
+    add("--tracer", type=str.lower, choices=("auto", "dispatch", "fx", "jit"), help="default: auto")
+    add("--real-weights", action="store_true", help="allocate the weights, however large they are")
+
+
+def _float_dtype(text: str) -> str:
+    dtype = parse_dtype(text)
+    if dtype not in FLOAT_DTYPES:
+        raise AnalysisError(f"weights cannot be cast to {dtype}; choose from {', '.join(FLOAT_DTYPES)}")
+    return dtype

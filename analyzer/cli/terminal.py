@@ -1,0 +1,25 @@
+"""What the subcommands share about the terminal: exit statuses, and one-line messages."""
+
+from __future__ import annotations
+
+import shutil
+import sys
+
+from analyzer.render.text import printable
+
+PROGRAM = "flop-analyzer"
+FAILED, BAD_INPUT = 1, 2
+_LONGEST_MESSAGE = 900
+
+
+def tell(message: str) -> None:
+    """One line on stderr. Libraries raise whole pages at times; the start has the cause, and our advice is last."""
+    line = " ".join(filter(None, (part.strip() for part in message.splitlines())))
+    if len(line) > _LONGEST_MESSAGE:
+        line = f"{line[: _LONGEST_MESSAGE * 2 // 3]} ... {line[-_LONGEST_MESSAGE // 3 :]}"
+    print(f"{PROGRAM}: {printable(line)}", file=sys.stderr)
+
+
+def width() -> int | None:
+    """The room for a table; None when the output goes to a file or a pipe."""
+    return shutil.get_terminal_size().columns if sys.stdout.isatty() else None
