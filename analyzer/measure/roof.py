@@ -1,0 +1,64 @@
+"""The best matmul rate and bandwidth that a device shows right now."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import partial
+
+import torch
+
+from analyzer.analysis.timings import Roof
+from analyzer.errors import AnalysisError
+from analyzer.measure.clocks import Clock, clock_for
+from analyzer.trace.describe import torch_name
+
+_SIDES = {"cpu": (128, 256, 512, 1024, 2048), "cuda": (1024, 2048, 4096, 8192)}
+_LONG_ENOUGH_MS = 10.0  # a product that takes this long has reached its rate; half precision can crawl on a CPU
+_BUFFER_BYTES = 1 << 27  # each of two, to be beyond the caches
+_TRIES = 5
+
+
+def find_roof(device: torch.device, dtype: torch.dtype, peak_flops: float | None, bandwidth: float | None) -> Roof:
+    """Measure whichever of the two is not given."""
+    measured = tuple(name for name, given in (("peak_flops", peak_flops), ("bandwidth", bandwidth)) if given is None)
+    try:
+        with torch.autocast(device.type, enabled=False):
+            peak_flops = peak_flops or _matmul_rate(device, dtype)
+            bandwidth = bandwidth or _bandwidth(device)
+    except RuntimeError as error:
+        raise AnalysisError(
+            f"the roof of {device} could not be measured in {torch_name(dtype)}; pass peak_flops= and bandwidth=. "
+            f"{type(error).__name__}: {error}"
+        ) from error
+    return Roof(float(peak_flops), float(bandwidth), torch_name(dtype), measured)
+
+
+def _matmul_rate(device: torch.device, dtype: torch.dtype) -> float:
+    # Random values, since a GPU clocks higher on constant ones than on a model's.
+    clock, generator, best = clock_for(device), torch.Generator(device).manual_seed(0), 0.0
+    for side in _SIDES[device.type]:
+        a, b, out = (torch.empty(side, side, dtype=dtype, device=device) for _ in range(3))
+        b.copy_(a.uniform_(-1, 1, generator=generator))
+        ms = _best_ms(clock, partial(torch.mm, a, b.T, out=out))  # laid out as in a linear layer
+        best = max(best, 2 * side**3 / ms * 1e3)
+        if ms > _LONG_ENOUGH_MS:
+            break
+    return best
+
+
+def _bandwidth(device: torch.device) -> float:
+    # Both read and write a buffer's worth. On a CPU a copy also fetches what it overwrites, so in place is faster.
+    source, target = (torch.ones(_BUFFER_BYTES // 4, dtype=torch.float32, device=device) for _ in range(2))
+    clock = clock_for(device)
+    ms = min(_best_ms(clock, partial(target.copy_, source)), _best_ms(clock, target.neg_, source.neg_))
+    return 2 * _BUFFER_BYTES / ms * 1e3
+
+
+def _best_ms(clock: Clock, *works: Callable[[], object]) -> float:
+    """The works take turns, so that none finds its data in a cache."""
+    clock.start()
+    clock.mark()
+    for turn in range(_TRIES):
+        works[turn % len(works)]()
+        clock.mark()
+    return min(clock.intervals())
