@@ -65,6 +65,13 @@ BY_TAG = {
     "reduction": Rule(reduction.fold),
 }
 
+# A convolution has another name on each tracer, so it also answers to its key in a report.
+_CONVOLUTIONS = dict.fromkeys(
+    [f"aten::conv{kind}{rank}d" for kind in ("", "_transpose") for rank in (1, 2, 3)]
+    + ["aten::convolution", "aten::_convolution", "aten::_convolution_mode"],
+    ("aten::conv",),
+)
+
 _registered: dict[str, Handle] = {}
 
 
@@ -96,7 +103,7 @@ def register(*names: Any, replace: bool = False) -> Callable[[Decorated], Decora
 class HandleSet:
     """The handles of one analysis: ``overrides`` by operator name, over those of the process."""
 
-    __slots__ = ("_given",)
+    __slots__ = ("_given", "given")
 
     def __init__(self, overrides: Mapping[str, Handle] | None = None) -> None:
         if overrides is not None and not isinstance(overrides, Mapping):
@@ -107,13 +114,14 @@ class HandleSet:
             _check_callable(name, handle)
             if given.setdefault(name, handle) is not handle:
                 raise ValueError(f"two handles are given for {name}; one handle covers all its overloads")
+        self.given = tuple(given)
         self._given = [table for table in (given, dict(_registered)) if table]
 
     def cost(self, op: Op) -> Cost | None:
         """What ``op`` costs; None if that is unknown."""
         handle = self._users(op.name)
         if handle is not None:
-            return _as_cost(handle(op))
+            return as_cost(handle(op))
         rule = _built_in(op.name) or _by_tag(op)
         return None if rule is None else rule(op)
 
@@ -132,7 +140,7 @@ class HandleSet:
 
     def _users(self, name: str) -> Handle | None:
         for table in self._given:
-            for spelling in (name, out_of_place(name)):
+            for spelling in (name, out_of_place(name), *_CONVOLUTIONS.get(name, ())):
                 if spelling in table:
                     return table[spelling]
         return None
@@ -155,7 +163,7 @@ def _check_callable(name: str, handle: Any) -> None:
         raise TypeError(f"the handle for {name} must be a function from an Op to a Cost or an int, not {handle!r}")
 
 
-def _as_cost(result: Any) -> Cost:
+def as_cost(result: Any) -> Cost:
     if isinstance(result, Cost):
         return result
     if isinstance(result, numbers.Real) and not isinstance(result, bool):

@@ -8,7 +8,7 @@ from collections.abc import Iterable
 from analyzer.errors import AnalysisError, AnalysisWarning
 from analyzer.graph import Graph
 from handles import Cost, Op
-from handles.registry import HandleSet, _as_cost as as_cost
+from handles.registry import HandleSet, as_cost
 
 _MODULES_NAMED = 3
 

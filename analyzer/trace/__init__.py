@@ -9,6 +9,7 @@ from torch import nn
 
 from analyzer.errors import AnalysisError, unknown_name
 from analyzer.graph import Graph
+from analyzer.trace.describe import check_operator_names
 from analyzer.trace.dispatch import trace_dispatch
 from analyzer.trace.fx import is_graph, trace_fx
 from analyzer.trace.jit import trace_jit
@@ -50,6 +51,7 @@ def trace(
         raise AnalysisError(f"the model must be a torch.nn.Module or an ExportedProgram, not {what}")
     if method is not None and not callable(getattr(model, method, None)):
         raise unknown_name("method", method, (name for name in dir(type(model)) if not name.startswith("_")))
+    check_operator_names(handles.given)
     job = Job(
         model, args, kwargs, handles, None if method == "forward" else method, module_handles or {}, backward, loss
     )

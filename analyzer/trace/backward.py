@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import bisect
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -28,12 +29,13 @@ class Ledger:
         self._owners: list[tuple[int, str | None]] = []
         self._regions = {0: 0}  # call -> the call that started the checkpoint around it, or itself
         self._last = 0
+        self._base = 0  # whose work it is when a checkpoint runs its function again, outside any module
         self.in_backward = False
         self.mark()
 
     def mark(self) -> None:
         self._numbers.append(_next_number())
-        self._owners.append((self._recorder.scopes.current, self._recorder.category))
+        self._owners.append((self._recorder.scopes.current or self._base, self._recorder.category))
 
     def entered(self, call: int, args: tuple, kwargs: dict[str, Any]) -> None:
         caller = self._recorder.scopes.calls[call].parent
@@ -58,8 +60,12 @@ class Ledger:
             return self._last, "forward", category
         if current:
             return current, "recompute", recorder.category
-        if torch.is_grad_enabled():  # a checkpoint runs its function again, outside any module
-            return self._regions.get(self._last, self._last), "recompute", recorder.category
+        base = self._regions.get(self._last, self._last)
+        if base != self._base:
+            self._base = base
+            self.mark()
+        if torch.is_grad_enabled():
+            return base, "recompute", recorder.category
         return self._last, "backward", category
 
 
@@ -97,9 +103,9 @@ def scalar_loss(output: Any, loss: Any) -> Tensor:
     return result
 
 
-def differentiate(loss: Tensor, own: set[int]) -> None:
-    """``loss.backward()``, with the function mode left on. ``own`` has the ids of the leaves that may get a gradient."""
-    _check_leaves(loss, own)
+def differentiate(loss: Tensor, adopt: Callable[[Tensor], Tensor]) -> None:
+    """``loss.backward()``, with the function mode left on. ``adopt`` returns a leaf as it is if it is ours."""
+    _check_leaves(loss, adopt)
     # One thread, so that scopes and node numbers mean the same on every device.
     with torch.autograd.set_multithreading_enabled(False), torch._C._DisableAutocast():
         torch.autograd.Variable._execution_engine.run_backward(
@@ -107,7 +113,7 @@ def differentiate(loss: Tensor, own: set[int]) -> None:
         )
 
 
-def _check_leaves(loss: Tensor, own: set[int]) -> None:
+def _check_leaves(loss: Tensor, adopt: Callable[[Tensor], Tensor]) -> None:
     seen, pending = set(), [loss.grad_fn]
     while pending:
         node = pending.pop()
@@ -115,7 +121,7 @@ def _check_leaves(loss: Tensor, own: set[int]) -> None:
             seen.add(node)
             pending.extend(function for function, _ in node.next_functions)
             leaf = getattr(node, "variable", None) if node.name() == "torch::autograd::AccumulateGrad" else None
-            if type(leaf) is torch.nn.Parameter and id(leaf) not in own:
+            if type(leaf) is torch.nn.Parameter and adopt(leaf) is not leaf:
                 raise AnalysisError(
                     f"the loss depends on a parameter ({show_specs([spec_of(leaf)])}) that is reached from outside the "
                     "model, and whose .grad would be written; make it an attribute of the model or an input"

@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from analyzer.errors import unknown_name
 from handles import Op, TensorSpec
 
 _OPERATORS_KEPT = 8192
@@ -93,22 +94,22 @@ def plain(value: Any) -> Any:
     if isinstance(value, (torch.dtype, torch.layout, torch.memory_format, torch.device)):
         return torch_name(value)
     if isinstance(value, torch.ScriptObject):
-        return plain(packed_weights(value))
+        return plain(unpack(value)[0])
     return None
 
 
-def packed_weights(packed: Any) -> Any:
-    """The weight inside a quantized layer's packed parameters; for a recurrent cell, its two weights."""
+def unpack(packed: Any) -> tuple[Any, Any]:
+    """The weight and bias inside a quantized layer's packed parameters; for a recurrent cell, its two weights."""
     with torch._C._DisableTorchDispatch(), torch._C.DisableTorchFunction():
         if packed._has_method("unpack"):
-            return packed.unpack()[0]
+            return packed.unpack()[:2]
         kind = packed._type().name()
         if kind == "LinearPackedParamsBase":
-            return packed.__getstate__()[0][0]
+            return packed.__getstate__()[0][:2]
         if kind == "CellParamsBase":
             _, tensors, _, _, linears = packed.__getstate__()[0]
-            return [packed_weights(linear) for linear in linears] or tensors[:2]
-    return None
+            return [unpack(linear)[0] for linear in linears] or tensors[:2], None
+    return None, None
 
 
 def specs_in(value: Any) -> list[TensorSpec]:
@@ -145,7 +146,9 @@ class Operator:
         named = dict(zip(self.parameters, self.defaults))
         for name, value in self.bind(args, kwargs).items():
             named[name] = plain(value)
-            if name == "params" and value and isinstance(value[0], torch.ScriptObject):
+            if isinstance(value, torch.ScriptObject) and "bias" not in self.parameters:
+                named["bias"] = plain(unpack(value)[1])
+            elif name == "params" and value and isinstance(value[0], torch.ScriptObject):
                 named[name] = tuple(specs_in(named[name]))
         return Op(self.name, tuple(specs_in(named)), tuple(specs_in(plain(result))), named, tags=self.tags)
 
@@ -160,3 +163,12 @@ def operator_of(func: Any) -> Operator:
             _operators.clear()
         operator = _operators[id(func)] = Operator(func)
     return operator
+
+
+def check_operator_names(names: Iterable[str]) -> None:
+    """A handle under a misspelt name would never be used."""
+    for name in names:
+        namespace, _, bare = name.partition("::")
+        if namespace == "aten" and bare != "conv" and not hasattr(torch.ops.aten, bare):
+            known = {full.partition(".")[0] for full in torch._C._dispatch_get_all_op_names()}
+            raise unknown_name("operator", name, sorted(known))

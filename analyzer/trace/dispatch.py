@@ -80,7 +80,7 @@ def _escalate(attempt: Pass, settings: Settings, notes: list[str]) -> bool:
         if function and any(words in str(error) for words in _NULL_POINTER):
             settings.foreign = recorder.scopes.culprit(error), function
         notes.append(
-            f"The model was run for real, since stand-ins failed in {where.splitlines()[0][:300].rstrip('.')}. "
+            f"The model was run for real, since stand-ins failed in {where.rstrip('.')}. "
             "Work that it does outside torch's operators is not counted."
         )
     elif simulator is not None and can_be_real and (simulator.doubt or simulator.subclass):

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from analyzer.trace.describe import packed_weights, tensors_in
+from analyzer.trace.describe import unpack, tensors_in
 from analyzer.trace.sandbox import is_dense, is_wrapper, storages_of
 from analyzer.trace.standin import StandIn
 
@@ -45,4 +45,4 @@ def packed_bytes(modules: Iterable[torch.nn.Module]) -> int:
         for value in vars(module).values()
         if isinstance(value, torch.ScriptObject)
     ]
-    return footprint(tensors_in([packed_weights(value) for value in packed]))
+    return footprint(tensors_in([unpack(value) for value in packed]))

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import functools
 import inspect
+import threading
 from collections.abc import Iterator
 from dataclasses import fields
 from typing import Any
@@ -24,7 +25,10 @@ from analyzer.trace.modes import no_dispatch_modes
 from analyzer.trace.modules import describe_modules, list_modules
 from analyzer.trace.process import RandomState, collected_warnings
 from analyzer.trace.sandbox import RealTensors, Sandbox
-from analyzer.trace.scopes import Scopes
+from analyzer.trace.scopes import Scopes, summary
+from analyzer.trace.scripted import is_scripted
+
+_EXPORTING = threading.RLock()  # torch.export patches the process, and two at once leave it patched
 
 
 def is_graph(model: Any) -> bool:
@@ -62,8 +66,11 @@ def _export(job: Job) -> tuple[Any, list[Module], set[int]]:
     """Export a copy of the model, and see meanwhile which modules are called: an Identity leaves no node."""
     if job.method:
         raise AnalysisError('the fx tracer exports the forward pass; for method=, use tracer="dispatch"')
+    if any(map(is_scripted, job.tree.objects)):
+        raise AnalysisError('torch.export cannot name scopes inside a TorchScript module; use tracer="dispatch"')
     tensors = RealTensors(job.tree, private=False, meta=True)
     with (
+        _EXPORTING,
         torch.inference_mode(False),
         no_dispatch_modes(),
         RandomState(),
@@ -75,8 +82,9 @@ def _export(job: Job) -> tuple[Any, list[Module], set[int]]:
         try:
             program = torch.export.export(sandbox.modules[0], sandbox.args, sandbox.kwargs, strict=False)
         except Exception as error:
+            trace_dispatch(job)  # if the fault is the model's, this says where
             raise AnalysisError(
-                f'torch.export cannot capture this model; use tracer="dispatch". {type(error).__name__}: {error}'
+                f'torch.export cannot capture this model; use tracer="dispatch". {summary(error)}'
             ) from error
         return program, describe_modules(job.tree, sandbox.modules), called
 

@@ -97,7 +97,9 @@ class _Trace(Guard):
             raise JitCannotTrace(f"the jit tracer cannot follow {self._refusal}; {_INSTEAD}")
         if error is not None:
             where = scopes.explain(error, modules, inputs)
-            raise JitCannotTrace(f"forward failed in {where}\nIf it runs outside the jit tracer, {_INSTEAD}") from error
+            raise JitCannotTrace(
+                f"forward failed in {where} (if it runs outside the jit tracer, {_INSTEAD})"
+            ) from error
         graph = Graph("jit", modules, scopes.calls, [], inputs, scopes.outputs, self._notes, Lifetimes(), sites=[])
         graph.formulas = {op: job.module_handle(scopes.calls[call].module) for call, op in self._replaced.items()}  # type: ignore[misc]
         graph.tracer_warnings = caught

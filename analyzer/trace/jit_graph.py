@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 from typing import Any
 
@@ -164,10 +165,16 @@ class GraphReader:
                 for arg, table in zip(args, tables)
             ]
             op = operator.describe(args, {}, outputs)
+            op = self._as_written(op) if kind.startswith("aten::_convolution") else op
             pieces = None if self._handles.knows(op) else self._open(operator, args)
             for piece in pieces or [Node(op, 0)]:
                 nodes.append(Node(piece.op, call, "forward", category or piece.category))
         self._sites.append(Site(kind, call, start, len(nodes), values))
+
+    def _as_written(self, op: Op) -> Op:
+        """The tracer records ``conv2d`` and its kin as ``_convolution``, which a handle for them must not miss."""
+        name = f"aten::conv{'_transpose' * bool(op.args.get('transposed'))}{len(op.args['weight'].shape) - 2}d"
+        return dataclasses.replace(op, name=name) if self._handles.overrides(name) else op
 
     def _fold_size(self, node: Any, kind: str) -> bool:
         """Work out arithmetic on sizes, which is no work of the model's, so that arguments made from it are known."""

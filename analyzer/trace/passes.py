@@ -140,18 +140,19 @@ class Pass:
                 self.failed_in = "loss="
                 loss = scalar_loss(output, job.loss)
                 del output
-                self._measure_saved()
+                self._measure_saved(loss)
                 self.failed_in, ledger.in_backward = "backward", True
-                differentiate(loss, {id(p) for module in sandbox.modules for _, p in module._parameters.items()})
+                differentiate(loss, recorder.adopt)
             self._lifetimes.events = recorder.events[:]
         if scripted:
             scripted.assume_called()
 
-    def _measure_saved(self) -> None:
-        """With the output dropped, what is still alive is what autograd holds."""
+    def _measure_saved(self, loss: torch.Tensor) -> None:
+        """With the output dropped, what is still alive is the loss and what autograd holds."""
         saved, calls = self._lifetimes.saved, self.recorder.scopes.calls
         for nbytes, call, _ in self.recorder.events:
             saved[calls[call].module] = saved.get(calls[call].module, 0) + nbytes
+        saved[0] = max(saved.get(0, 0) - spec_of(loss).nbytes, 0)
 
     def _measure_inputs(self, sandbox: Sandbox) -> None:
         lifetimes = self._lifetimes

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import textwrap
 from collections.abc import Callable, Sequence
 from threading import get_ident
 from types import FrameType
@@ -15,6 +16,8 @@ from analyzer.graph import Call, Module
 from analyzer.trace.describe import show_specs, spec_of, tensors_in
 from analyzer.trace.scripted import is_scripted
 from handles import TensorSpec
+
+_SUMMARY_WIDTH = 400
 
 
 class Listener(Protocol):
@@ -66,7 +69,7 @@ class Scopes:
         if self._failure and self._failure[0] == id(error):
             inputs = self._failure[2]
         given = f"inputs {show_specs(inputs)}" if inputs else "no input tensors"
-        return f"{place(modules[self.culprit(error)])} on {given}: {type(error).__name__}: {error}"
+        return f"{place(modules[self.culprit(error)])} on {given}: {summary(error)}"
 
     def check_threads(self, modules: Sequence[Module]) -> None:
         if self.stray is not None:
@@ -78,6 +81,11 @@ class Scopes:
 
 def describe(value: Any) -> tuple[TensorSpec, ...]:
     return (spec_of(value),) if isinstance(value, Tensor) else tuple(map(spec_of, tensors_in(value)))
+
+
+def summary(error: BaseException) -> str:
+    """An error on one line. Some of torch's go on to print a whole graph or tensor; the cause keeps all that."""
+    return f"{type(error).__name__}: {textwrap.shorten(str(error), _SUMMARY_WIDTH, placeholder=' ...')}"
 
 
 def place(module: Module) -> str:

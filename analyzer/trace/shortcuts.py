@@ -226,6 +226,8 @@ _RULES: dict[str, Callable[[Arguments], Any]] = {
     "aten::rnn_tanh": _recurrent,
     "aten::rnn_relu": _recurrent,
     "aten::_grouped_mm": _grouped_mm,
+    # TransformerEncoder asks this on the way to its fast path, which is off whatever the answer.
+    "aten::_nested_tensor_from_mask_left_aligned": lambda _: False,
 }
 
 

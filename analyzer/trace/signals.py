@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 import os
 import sys
 from collections.abc import Iterable, Iterator
@@ -62,9 +63,10 @@ def source_line(frames: Iterable[FrameType]) -> str:
 
 def enclosing_function(frames: Iterable[FrameType]) -> str | None:
     """The operator name of the innermost ``autograd.Function`` among ``frames``."""
-    for frame in frames:
-        if frame.f_code.co_name == "apply":
-            cls = frame.f_locals.get("cls")
-            if isinstance(cls, type) and issubclass(cls, torch.autograd.Function):
-                return f"prim::PythonOp.{cls.__name__}"
-    return None
+    names = {}
+    pending = torch.autograd.Function.__subclasses__()
+    while pending:
+        cls = pending.pop()
+        pending += cls.__subclasses__()
+        names[getattr(inspect.unwrap(cls.forward), "__code__", None)] = f"prim::PythonOp.{cls.__name__}"
+    return next((names[frame.f_code] for frame in frames if frame.f_code in names), None)

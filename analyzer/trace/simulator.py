@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from contextlib import suppress
 from typing import Any
 
 import torch
@@ -226,6 +227,12 @@ class Simulator(Recorder):
             self.asked.module = self.scopes.module
         return real
 
+    def read(self, tensor: StandIn, method: str, *, raw: bool = False, branch: bool = False) -> Any:
+        """What a method such as ``tolist`` gives for the real tensor."""
+        real = self.value(tensor, f"{method.strip('_')}()", raw=raw, branch=branch)
+        with unrecorded():
+            return getattr(real, method)()
+
     def _run_on_values(
         self, operator: Operator, args: tuple, kwargs: dict[str, Any], tensors: list[StandIn], error: Exception
     ) -> Any:
@@ -239,27 +246,27 @@ class Simulator(Recorder):
             or (not _VALUE_TAGS.isdisjoint(operator.tags) and operator.name != "aten::index")
         )
         known = [tensor for tensor in tensors if tensor._standin_storage.value is not None]
+        indices = [tensor for tensor in known if not tensor.is_floating_point()]
+        if wants_values and 0 < len(indices) < len(tensors):  # a mask or lengths may be all that it takes
+            values = {id(tensor): self.value(tensor, operator.name) for tensor in indices}
+            with unrecorded(), suppress(Exception):
+                plan, returned = make_plan(operator, args, kwargs, known={k: v.clone() for k, v in values.items()})
+                result = self.apply(plan, operator.func, args, kwargs, tensors)
+                for tensor, real in zip(flat_tensors(result), returned):
+                    if not real.is_meta and not operator.written:
+                        tensor._standin_storage.value = Step([real.untyped_storage()]), 0  # type: ignore[attr-defined]
+                return result
         if len(known) == len(tensors):
             return self._run_real(operator, args, kwargs, branch)
-        indices = [tensor for tensor in known if not tensor.is_floating_point()]
-        if wants_values and indices:
-            values = {id(tensor): self.value(tensor, operator.name) for tensor in indices}
-            try:
-                with unrecorded():
-                    plan, returned = make_plan(operator, args, kwargs, known={k: v.clone() for k, v in values.items()})
-            except Exception:
-                raise self.stop(NeedsValues(operator.name)) from None
-            result = self.apply(plan, operator.func, args, kwargs, tensors)
-            for tensor, real in zip(flat_tensors(result), returned):
-                if not real.is_meta and not operator.written:
-                    tensor._standin_storage.value = Step([real.untyped_storage()]), 0  # type: ignore[attr-defined]
-            return result
         if wants_values:
             raise self.stop(NeedsValues(operator.name, branch=branch))
         self.doubt = error
         raise error
 
     def _run_foreign(self, func: Any, args: tuple, kwargs: dict[str, Any], fused: bool) -> Any:
+        if args and isinstance(args[0], nn.parameter.UninitializedTensorMixin):  # a lazy layer looks up its dtype
+            with unrecorded():
+                return func(*args, **kwargs)
         args, kwargs = swap((args, kwargs), Tensor, self.adopt)
         try:
             self._key((args, tuple(kwargs.values())), [])

@@ -101,16 +101,16 @@ class StandIn(Tensor):
         return self.detach().clone().requires_grad_(self.requires_grad)
 
     def item(self) -> Any:
-        return _simulator().value(self, "item()", branch=self.dtype == torch.bool).item()
+        return _simulator().read(self, "item", branch=self.dtype == torch.bool)
 
     def tolist(self) -> Any:
-        return _simulator().value(self, "tolist()").tolist()
+        return _simulator().read(self, "tolist")
 
     def __bool__(self) -> bool:
-        return bool(_simulator().value(self, "bool()", branch=True))
+        return _simulator().read(self, "__bool__", branch=True)
 
     def __int__(self) -> int:
-        return int(_simulator().value(self, "int()"))
+        return _simulator().read(self, "__int__")
 
     def __index__(self) -> int:
         if self.is_floating_point() or self.is_complex() or self.numel() != 1:  # torch tries this on any tensor
@@ -118,7 +118,7 @@ class StandIn(Tensor):
         return int(self)
 
     def __float__(self) -> float:
-        return float(_simulator().value(self, "float()"))
+        return _simulator().read(self, "__float__")
 
     def __complex__(self) -> complex:
         return complex(self.item())
@@ -128,7 +128,7 @@ class StandIn(Tensor):
 
     def numpy(self, *, force: bool = False) -> Any:
         # A copy that cannot be written: a write would not reach the stand-in, and so has to fail.
-        array = _simulator().value(self, "numpy()", raw=True).numpy(force=force).copy()
+        array = _simulator().read(self, "numpy", raw=True).copy()
         array.flags.writeable = False
         return array
 

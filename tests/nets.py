@@ -1,0 +1,27 @@
+"""Building blocks for small test models."""
+
+import torch
+from torch import nn
+
+TRACERS = ("dispatch", "jit", "fx")
+
+
+class Net(nn.Module):
+    """A module that holds ``parts`` and whose forward is ``body(self, ...)``."""
+
+    def __init__(self, body, **parts):
+        super().__init__()
+        self.body = body
+        for name, part in parts.items():
+            setattr(self, name, part)
+
+    def forward(self, *args, **kwargs):
+        return self.body(self, *args, **kwargs)
+
+
+def dense(width_in, width_out, **options):
+    return nn.Linear(width_in, width_out, bias=False, **options)
+
+
+def matrix(*shape):
+    return nn.Parameter(torch.rand(shape))
