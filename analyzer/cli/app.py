@@ -18,6 +18,7 @@ _COMMANDS = {
     "diff": "what changed between two models or saved reports",
     "scale": "how the cost grows with sequence length, batch or resolution",
     "check": "hold a model to a budget or a baseline, by exit status",
+    "profile": "run a model, and show where its time goes",
 }
 _INTERRUPTED, _BROKEN_PIPE = 130, 141  # what a shell reports for SIGINT and SIGPIPE
 

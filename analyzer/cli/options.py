@@ -8,8 +8,17 @@ from dataclasses import dataclass, fields
 from functools import partial
 from typing import Any
 
-from analyzer.cli.shapes import FLOAT_DTYPES, InputSpec, parse_dtype, parse_input, parse_resolution, parse_whole
+from analyzer.cli.shapes import (
+    FLOAT_DTYPES,
+    InputSpec,
+    parse_dtype,
+    parse_input,
+    parse_limit,
+    parse_resolution,
+    parse_whole,
+)
 from analyzer.errors import AnalysisError
+from handles.records import CONVENTIONS
 
 MODEL_HELP = (
     "a torchvision name, timm:NAME, hf:ID (or a folder or config.json), file.py:factory, package.module:factory, "
@@ -103,6 +112,24 @@ def add_analysis_arguments(parser: argparse.ArgumentParser) -> None:
     )
     add("--tracer", type=str.lower, choices=("auto", "dispatch", "fx", "jit"), help="default: auto")
     add("--real-weights", action="store_true", help="allocate the weights, however large they are")
+
+
+def add_convention_argument(parser: Any) -> None:
+    parser.add_argument("--convention", type=str.lower, choices=CONVENTIONS, help="the count to show (default: macs)")
+
+
+def add_depth_argument(parser: Any, default: str) -> None:
+    described = f"levels of modules to show, or 'all' (default: {default})"
+    parser.add_argument("--depth", type=reader(parse_limit), default=argparse.SUPPRESS, metavar="N", help=described)
+
+
+def add_output_argument(parser: Any, formats: str) -> None:
+    described = f"write {formats}, by the extension; repeat it for more"
+    parser.add_argument("-o", "--output", action="append", default=[], metavar="FILE", help=described)
+
+
+def add_strict_argument(parser: Any) -> None:
+    parser.add_argument("--strict", action="store_true", help="exit with status 1 if an operator is unknown")
 
 
 def _float_dtype(text: str) -> str:

@@ -91,6 +91,11 @@ def parse_whole(text: str, least: int = 1) -> int:
     return int(text.strip())
 
 
+def parse_limit(text: str) -> int | None:
+    """A whole number from zero up, or None for ``all``."""
+    return None if text.strip().lower() == "all" else parse_whole(text, least=0)
+
+
 def parse_resolution(text: str) -> tuple[int, int]:
     """Height and width, from ``224`` or ``480x640``."""
     shape = parse_shape(text)

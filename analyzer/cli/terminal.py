@@ -20,6 +20,6 @@ def tell(message: str) -> None:
     print(f"{PROGRAM}: {printable(line)}", file=sys.stderr)
 
 
-def width() -> int | None:
-    """The room for a table; None when the output goes to a file or a pipe."""
-    return shutil.get_terminal_size().columns if sys.stdout.isatty() else None
+def width() -> int:
+    """The room for a table: COLUMNS, or the terminal's, or what a Report prints at by default."""
+    return shutil.get_terminal_size((100, 24)).columns

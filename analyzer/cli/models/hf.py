@@ -17,7 +17,6 @@ from analyzer.cli.models.hf_inputs import inputs_for
 from analyzer.cli.models.source import Built, Source, image_size, require
 from analyzer.cli.models.tensors import Arguments, Maker
 from analyzer.cli.options import Request
-from analyzer.cli.terminal import tell
 from analyzer.errors import AnalysisError
 
 _REMOTE = "needs code from outside transformers, which is never run; build it in a function, and pass file.py:function"
@@ -31,7 +30,7 @@ class Transformers(Source):
             self._config = self._read(location)
             self._class = self._pick_class()
         if getattr(self._config, "quantization_config", None):
-            tell(f"note: {name} is built unquantized: the counts are the same, but its memory is larger")
+            self.note("is built unquantized: the counts are the same, but its memory is larger")
 
     def variant(self, request: Request) -> Hashable:
         return image_size(request)
@@ -106,11 +105,11 @@ class Transformers(Source):
         mappings = [library.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING, library.MODEL_FOR_SPEECH_SEQ_2_SEQ_MAPPING]
         if kind not in library.MODEL_FOR_MASKED_LM_MAPPING:  # an encoder such as BERT has a causal head too
             mappings.append(library.MODEL_FOR_CAUSAL_LM_MAPPING)
-        for mapping in (*mappings, library.MODEL_MAPPING):
+        for mapping in (*mappings, library.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING, library.MODEL_MAPPING):
             if kind in mapping:
                 found = mapping[kind][0] if isinstance(mapping[kind], tuple) else mapping[kind]
                 if named:
-                    tell(f"note: transformers has no class {named}; {found.__name__} is counted in its place")
+                    self.note(f"is counted as a {found.__name__}, since transformers has no class {named}")
                 return found
         raise AnalysisError(f'the config of {self.name} names no class of transformers; add "architectures" to it')
 

@@ -6,16 +6,16 @@ recurrent layers between.
 
 from __future__ import annotations
 
-import copy
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from analyzer.api import analyze
+from analyzer.cli.models.tensors import on_meta
 from analyzer.errors import AnalysisError
 
-_CACHES = ("past_key_values", "cache_params", "state")
+_CACHES = ("cache", "past_key_values", "cache_params", "state")  # each is its name in the output and in forward
 
 
 def decoding_step(model: Any, kwargs: dict[str, Any], past: int, *, decodes: bool, real: bool) -> dict[str, Any]:
@@ -55,17 +55,4 @@ def _shapes_of_output(model: nn.Module, prompt: dict[str, Any]) -> dict[str, Any
             outputs.append(dict(self.model(**kwargs)))
 
     analyze(Prefill(), (), prompt)
-    return _on_meta(outputs[-1])
-
-
-def _on_meta(value: Any) -> Any:
-    if isinstance(value, Tensor):
-        return torch.empty(tuple(value.shape), dtype=value.dtype, device="meta")
-    if type(value) in (list, tuple):
-        return type(value)(map(_on_meta, value))
-    if type(value) is dict:
-        return {key: _on_meta(item) for key, item in value.items()}
-    if any("Cache" in cls.__name__ for cls in type(value).__mro__):  # a cache, or one of its layers
-        value = copy.copy(value)
-        vars(value).update(_on_meta(vars(value)))
-    return value
+    return on_meta(outputs[-1])

@@ -13,7 +13,6 @@ from analyzer.cli.models.source import DEFAULT_SEQ, Source
 from analyzer.cli.models.tensors import Arguments, Maker, resized
 from analyzer.cli.options import Request
 from analyzer.cli.shapes import InputSpec
-from analyzer.cli.terminal import tell
 from analyzer.errors import AnalysisError, unknown_name
 
 _AUDIO_SAMPLES = 160_000  # ten seconds at 16 kHz
@@ -48,8 +47,9 @@ def inputs_for(source: Source, model: Any, request: Request, maker: Maker) -> Ar
             kwargs.setdefault("labels", ids)
         if "return_loss" in accepted:
             kwargs["return_loss"] = True
-        if generates:
-            kwargs["use_cache"] = False
+    # Training keeps no cache, and torch.export cannot return one.
+    if generates and request.past is None and (request.train or request.tracer == "fx"):
+        kwargs["use_cache"] = False
     return Arguments((), kwargs)
 
 
@@ -71,7 +71,8 @@ def _chosen(source: Source, model: Any, request: Request, decodes: bool) -> list
     batch = request.batch or 1
     towers = "input_ids" in accepted and "pixel_values" in accepted
     # An image among a language model's tokens is laid out by its processor, which the config does not describe.
-    interleaved = towers and model.can_generate() and main != "pixel_values"
+    placeholder = getattr(config, "image_token_id", None) is not None
+    interleaved = towers and main != "pixel_values" and (placeholder or model.can_generate())
     specs = []
     if "input_ids" in accepted and (main == "input_ids" or towers):
         seq = request.seq or (1 if request.past is not None and not decodes else _default_seq(config))
@@ -84,7 +85,7 @@ def _chosen(source: Source, model: Any, request: Request, decodes: bool) -> list
     else:
         source.refuse(request, "resolution", why="it is given no image")
     if interleaved:
-        tell(f"note: {source.name} is given text alone, so its vision tower is not counted")
+        source.note("is given text alone, so its vision tower is not counted")
     if main in ("input_values", "input_features"):
         specs.append(InputSpec(main, (batch, *_audio(config, main))))
     if not specs:
@@ -130,7 +131,7 @@ def _check_positions(source: Source, model: Any, length: int) -> None:
     limit = _positions(model.config)
     tables = (module.num_embeddings for module in model.modules() if isinstance(module, nn.Embedding))
     if limit and length > limit and any(limit <= rows <= limit + 2 for rows in tables):
-        tell(f"note: {source.name} has learned {limit} positions, so it could not really run on {length} tokens")
+        source.note(f"has learned {limit} positions, so it could not really run on more tokens than that")
 
 
 def _fill_ids(ids: Tensor, config: Any) -> None:

@@ -20,10 +20,9 @@ from analyzer.cli.models.archives import archive
 from analyzer.cli.models.factory import Factory
 from analyzer.cli.models.hf import Transformers
 from analyzer.cli.models.source import Built, Source
-from analyzer.cli.models.tensors import Maker
+from analyzer.cli.models.tensors import Maker, on_meta
 from analyzer.cli.models.vision import Timm, Torchvision
 from analyzer.cli.options import Request
-from analyzer.cli.terminal import tell
 from analyzer.errors import AnalysisError
 from analyzer.render.text import printable
 from analyzer.render.units import format_bytes
@@ -76,14 +75,17 @@ class Loader:
             built = self._built(request, real)
             real = real or self._real
             arguments = source.inputs(built, request, Maker(built.model, request.dtype, real=real))
-        mode = "training step" if request.train else "eval" if isinstance(built.model, nn.Module) else "as exported"
+        mode = f"{'train' if request.train else 'eval'} mode" if isinstance(built.model, nn.Module) else "as exported"
         cache = "" if request.past is None else f", one decoding step over a cache of {request.past} tokens"
-        heading = f"{printable(source.title(built.model))}, {mode}{cache}\nInput: {printable(str(arguments))}"
+        heading = f"Model: {printable(source.title(built.model))}, {mode}{cache}\nInput: {printable(str(arguments))}"
         return Call(built.model, *arguments, heading)
 
     def _analyze(self, request: Request, *, real: bool) -> tuple[Report, str]:
         model, args, kwargs, heading = self.call(request, real=real)
         tracer = request.tracer or "auto"
+        if tracer == "fx" and not (real or self._real) and isinstance(model, nn.Module):
+            model.to("meta")  # torch.export wants all tensors on one device
+            args, kwargs = on_meta((args, kwargs))
         try:
             with contextlib.redirect_stdout(sys.stderr):
                 report = analyze(
@@ -124,7 +126,7 @@ class Loader:
         if self._bytes > limit:
             raise AnalysisError(self._too_large(request))
         if not request.real_weights:
-            tell(f"note: {source.name} is built with real weights, since this analysis needs values")
+            source.note("is built with real weights, since this analysis needs values")
         try:
             with weights.at_most(limit):
                 return self._attempt(request)

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 from analyzer.cli.models.tensors import Arguments, Maker, resized
 from analyzer.cli.options import Request, flag
+from analyzer.cli.terminal import tell
 from analyzer.errors import AnalysisError
 
 DEFAULT_SEQ = 128
@@ -29,6 +30,7 @@ class Source:
 
     def __init__(self, name: str) -> None:
         self.name = name
+        self._noted: set[str] = set()
 
     def build(self, request: Request) -> Built:
         raise NotImplementedError
@@ -56,6 +58,12 @@ class Source:
 
     def title(self, model: Any) -> str:
         return self.name
+
+    def note(self, fact: str) -> None:
+        """Say something about the model, once, however many times it is analysed."""
+        if fact not in self._noted:
+            self._noted.add(fact)
+            tell(f"note: {self.name} {fact}")
 
     def refuse(self, request: Request, *options: str, why: str) -> None:
         for option in options:

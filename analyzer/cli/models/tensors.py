@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import math
 import re
 from collections.abc import Sequence
@@ -103,6 +104,20 @@ def resized(specs: Sequence[InputSpec], request: Request) -> list[InputSpec]:
                     shape[axis] = size
                 result[index] = result[index]._replace(shape=tuple(shape))
     return result
+
+
+def on_meta(value: Any) -> Any:
+    """The same arguments, with tensors that have only a shape and a dtype."""
+    if isinstance(value, Tensor):
+        return torch.empty(tuple(value.shape), dtype=value.dtype, device="meta")
+    if type(value) in (list, tuple):
+        return type(value)(map(on_meta, value))
+    if type(value) is dict:
+        return {key: on_meta(item) for key, item in value.items()}
+    if any("Cache" in cls.__name__ for cls in type(value).__mro__):  # a cache, or one of its layers
+        value = copy.copy(value)
+        vars(value).update(on_meta(vars(value)))
+    return value
 
 
 def _spec_of(name: str | None, tensor: Tensor) -> InputSpec:

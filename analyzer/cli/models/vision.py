@@ -16,7 +16,7 @@ from analyzer.errors import AnalysisError, unknown_name
 
 _FRAMES = 16
 # Where a weight's transforms crop nothing, these are the sizes that torchvision's published figures are for.
-_SIZES = {"segmentation": (520, 520), "detection": (800, 800), "optical_flow": (520, 960)}
+_SIZES = {"segmentation": (520, 520), "detection": (800, 800), "optical_flow": (512, 512)}
 
 
 class Torchvision(Source):

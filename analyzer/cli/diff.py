@@ -1,0 +1,48 @@
+"""What changed from A to B: the totals, then the modules that changed, appeared or went, largest first.
+
+flop-analyzer diff resnet18 resnet34
+flop-analyzer diff before.json model.py:build --markdown
+"""
+
+from __future__ import annotations
+
+import argparse
+from typing import Any
+
+from analyzer.cli import options, terminal
+from analyzer.cli.results import check_outputs, reports_of, strict_status
+from analyzer.cli.shapes import parse_limit
+from analyzer.comparison import FORMATS, compare
+from analyzer.render.text import printable
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("a", metavar="A", help=options.MODEL_HELP)
+    parser.add_argument("b", metavar="B", help="likewise; the input options apply to both")
+    options.add_input_arguments(parser)
+    options.add_analysis_arguments(parser)
+    view = parser.add_argument_group("the result")
+    options.add_depth_argument(view, "all")
+    described = "rows to show, or 'all' (default: 20)"
+    view.add_argument("--top", type=options.reader(parse_limit), default=20, metavar="N", help=described)
+    options.add_convention_argument(view)
+    view.add_argument("--markdown", action="store_true", help="print Markdown, as for a pull request")
+    options.add_output_argument(view, ".md or .txt")
+    options.add_strict_argument(view)
+
+
+def run(args: argparse.Namespace) -> int:
+    check_outputs(args.output, FORMATS)
+    names = [args.a, args.b]
+    (a, a_heading), (b, b_heading) = reports_of(names, options.Request.of(args))
+    comparison = compare(a, b)
+    view: dict[str, Any] = {"convention": args.convention or "macs", "top": args.top}
+    view["max_depth"] = getattr(args, "depth", None)
+    for path in args.output:
+        comparison.save(path, **view)
+    if args.markdown:
+        print(comparison.markdown(**view), end="")
+    else:
+        headings = (heading or f"Saved: {printable(name)}" for name, heading in zip(names, (a_heading, b_heading)))
+        print(*headings, "", comparison.table(**view, width=terminal.width()), sep="\n")
+    return strict_status(args.strict, [a, b])

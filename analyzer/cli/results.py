@@ -1,0 +1,62 @@
+"""Reports for the subcommands, from a saved file or from a model, and the checks on where they go."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Collection, Iterable, Sequence
+from typing import Any
+
+from analyzer.cli.options import Request, flag
+from analyzer.cli.terminal import FAILED, tell
+from analyzer.errors import AnalysisError
+from analyzer.files import document
+from analyzer.render.formats import format_among
+from analyzer.render.plot import IMAGES, require_matplotlib
+from analyzer.render.summary import caveats
+from analyzer.report import Report
+
+
+def saved_format(name: str) -> str | None:
+    """The format of a JSON file that is a saved result; None if MODEL names a model, by its config or otherwise."""
+    is_json = name.lower().endswith(".json") and not name.lower().startswith("hf:")
+    return document.read(name, _format_of) if is_json else None
+
+
+def _format_of(data: Any) -> str | None:
+    if not isinstance(data, dict) or not data.keys() & {"format", "model_type"}:
+        raise AnalysisError('it has neither the "format" of a saved report nor the "model_type" of a config.json')
+    return None if "model_type" in data else str(data["format"])
+
+
+def refuse_for_saved(request: Request, name: str) -> None:
+    if given := request.given():
+        raise AnalysisError(f"{flag(given[0])} does not apply to {name}, which is a saved result; name the model")
+
+
+def reports_of(names: Sequence[str], request: Request) -> list[tuple[Report, str | None]]:
+    """The report of each MODEL, with its heading unless it was saved. Files go first, since they fail soonest."""
+    saved = {name: Report.load(name) for name in names if saved_format(name)}
+    if saved.keys() == set(names):
+        refuse_for_saved(request, names[0])
+        return [(saved[name], None) for name in names]
+    from analyzer.cli.models import Loader
+
+    return [(saved[name], None) if name in saved else Loader(name).analyze(request) for name in names]
+
+
+def check_outputs(paths: Iterable[str], formats: Collection[str]) -> None:
+    """Refuse a file that could not be written, before any work is done."""
+    for path in paths:
+        if format_among(path, formats) in IMAGES:
+            require_matplotlib()
+        folder = os.path.dirname(os.path.expanduser(path))
+        if folder and not os.path.isdir(folder):
+            raise AnalysisError(f"cannot write {path!r}: the directory {folder!r} does not exist; create it first")
+
+
+def strict_status(strict: bool, reports: Iterable[Report]) -> int:
+    for report in reports if strict else ():
+        if report.unknown:
+            tell(f"--strict: {caveats(report)[0]} Give each a handle with handles.register.")
+            return FAILED
+    return 0

@@ -1,0 +1,101 @@
+"""A model's cost over a grid of sizes, and the exact formula where there is one.
+
+flop-analyzer scale hf:openai-community/gpt2 --vary seq=128,256,512,1024
+flop-analyzer scale vit_b_16 --vary resolution=224,256,384,512 --vary batch=1,2,4 -o cost.png
+"""
+
+from __future__ import annotations
+
+import argparse
+import contextlib
+import io
+import re
+import warnings
+from dataclasses import replace
+
+from analyzer.cli import options, terminal
+from analyzer.cli.results import check_outputs, saved_format, strict_status
+from analyzer.cli.shapes import parse_whole
+from analyzer.errors import AnalysisError, AnalysisWarning, unknown_name
+from analyzer.render.sheet import text_paragraph
+from analyzer.render.summary import LABELS
+from analyzer.report import Report
+from analyzer.scaling import FORMATS, Scaling, scale
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--vary",
+        action="append",
+        required=True,
+        type=options.reader(parse_vary),
+        metavar="NAME=N,N,...",
+        help=f"the values of {', '.join(options.SIZES[:-1])} or {options.SIZES[-1]}; repeat it for a grid",
+    )
+    options.add_model_arguments(parser)
+    options.add_analysis_arguments(parser)
+    view = parser.add_argument_group("the result")
+    options.add_convention_argument(view)
+    options.add_output_argument(view, "the points as .csv, .md or .txt, or a plot as .png, .svg or .pdf")
+    options.add_strict_argument(view)
+
+
+def parse_vary(text: str) -> tuple[str, list[int]]:
+    """A size's name and its values.
+
+    >>> parse_vary("seq=[128, 256]")
+    ('seq', [128, 256])
+    """
+    name, _, listed = (part.strip() for part in text.lower().partition("="))
+    if listed[:1] + listed[-1:] in ("()", "[]"):
+        listed = listed[1:-1].strip()
+    if not listed or ".." in listed:
+        raise AnalysisError("write out each value, like seq=128,256,512")
+    if name not in options.SIZES:
+        raise unknown_name("size", name, options.SIZES)
+    values = re.split(r"\s*,\s*|\s+", listed.removesuffix(","))
+    return name, [parse_whole(value, least=0 if name == "past" else 1) for value in values]
+
+
+def run(args: argparse.Namespace) -> int:
+    check_outputs(args.output, FORMATS)
+    request, names = options.Request.of(args), [name for name, _ in args.vary]
+    for name in names:
+        if names.count(name) > 1 or name in request.given():
+            raise AnalysisError(f"{name} is given twice; put all its values in one --vary {name}=...")
+    if saved_format(args.model):
+        raise AnalysisError(f"{args.model} is a saved result, which has one size; name the model")
+    from analyzer.cli.models import Loader
+
+    loader, headings = Loader(args.model), []
+
+    def at(**point: int) -> Report:
+        sizes = {name: (size, size) if name == "resolution" else size for name, size in point.items()}
+        report, heading = loader.analyze(replace(request, **sizes))  # type: ignore[arg-type]
+        headings.append(heading)
+        return report
+
+    scaling, convention = scale(at, dict(args.vary)), args.convention or "macs"
+    for path in args.output:
+        scaling.save(path, convention=convention)
+    print(
+        f"{headings[0]} (at the first point)", scaling.table(convention=convention, width=terminal.width()), sep="\n\n"
+    )
+    print("", *_formulas(scaling, convention), sep="\n")
+    return strict_status(args.strict, scaling.reports)
+
+
+def _formulas(scaling: Scaling, convention: str) -> list[str]:
+    # The further points are not the user's, and nor are the loader's notes about them.
+    with contextlib.redirect_stderr(io.StringIO()), warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always", AnalysisWarning)
+        formulas = {LABELS[metric]: scaling.formula(metric) for metric in (convention, "macs", "flops")}
+    said = (str(warning.message) for warning in caught if warning.category is AnalysisWarning)
+    limits = dict.fromkeys(message for message in said if message.startswith("The formula"))
+    return [
+        *(
+            f"{label}: no exact polynomial was found" if formula is None else f"{label} = {formula}"
+            for label, formula in formulas.items()
+        ),
+        *(text_paragraph(limit, width=terminal.width()) for limit in limits),
+    ]

@@ -1,0 +1,144 @@
+"""The difference between two reports, as tables."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Hashable, Iterable, Sequence
+from typing import NamedTuple
+
+from analyzer.analysis.changes import COMPARED, Change
+from analyzer.analysis.counts import Counts
+from analyzer.analysis.quantities import measured
+from analyzer.render.sheet import Sheet, markdown_sheet, markdown_text, text_paragraph, text_sheet
+from analyzer.render.summary import LABELS, caveats, title
+from analyzer.render.table import count_cell, share_cell
+from analyzer.render.units import format_bytes
+
+NAMES = {
+    **LABELS,
+    "activations": "Activations",
+    "params": "Params",
+    "trainable_params": "Trainable params",
+    "peak_memory": "Peak memory",
+}
+_INDEX = re.compile(r"(?<![^.])(0|[1-9][0-9]{0,8})(?![^.])")
+_SHORTEST_RUN = 3
+
+
+class Run(NamedTuple):
+    label: str
+    first: str  # the name of its first module
+    length: int
+
+
+class Difference(NamedTuple):
+    """All that a comparison says, as text that is not yet escaped for any format."""
+
+    titles: list[str]
+    sheets: list[Sheet]
+    remarks: list[str]
+
+
+def fold(modules: Iterable[tuple[str, Hashable]]) -> list[Run]:
+    """Join modules that have equal figures and the same place in consecutive blocks.
+
+    >>> [run.label for run in fold([("h.0.fc", 5), ("h.1.fc", 5), ("h.2.fc", 5), ("h.3.fc", 6)])]
+    ['h.0-2.fc x3', 'h.3.fc']
+    """
+    families: dict[tuple, dict[int, str]] = {}
+    for name, figures in modules:
+        found = _INDEX.search(name)
+        family = (name[: found.start()], name[found.end() :], figures) if found else (name, None, None)
+        families.setdefault(family, {})[int(found[0]) if found else 0] = name
+    runs = []
+    for (head, tail, _), names in families.items():
+        for start in sorted(index for index in names if index - 1 not in names):
+            stop = start + 1
+            while stop in names:
+                stop += 1
+            if stop - start >= _SHORTEST_RUN:
+                runs.append(Run(f"{head}{start}-{stop - 1}{tail} x{stop - start}", names[start], stop - start))
+            else:
+                runs += [Run(names[index] or "(root)", names[index], 1) for index in range(start, stop)]
+    return runs
+
+
+def fold_changes(changes: Sequence[Change], first: str) -> list[Change]:
+    """With labels for names, and a run as one change that is its sum. Largest first."""
+    named = {change.module: change for change in changes}
+    folded = []
+    for label, name, length in fold((c.module, (c.status, *c.before.values(), *c.after.values())) for c in changes):
+        _, status, *sides = named[name]
+        folded.append(Change(label, status, *({metric: n * length for metric, n in side.items()} for side in sides)))
+    return sorted(folded, key=lambda change: [-abs(change.delta(metric)) for metric in (first, *COMPARED)])
+
+
+def amount_cell(metric: str, amount: int) -> str:
+    return format_bytes(amount) if metric == "peak_memory" else count_cell(amount)
+
+
+def delta_cell(metric: str, delta: int) -> str:
+    return "+-"[delta < 0] + amount_cell(metric, abs(delta)) if delta else "0"
+
+
+def percent_cell(before: int, after: int) -> str:
+    """The change as a share of ``before``; blank where that has no meaning."""
+    if not before or before == after:
+        return ""
+    percent = 100 * (after - before) / before
+    if abs(percent) >= 100:
+        return f"{percent:+,.0f}%"
+    return "+-"[after < before] + share_cell(abs(after - before), before)
+
+
+def difference(a: Counts, b: Counts, changes: Sequence[Change], convention: str, top: int | None) -> Difference:
+    metrics = ["macs", "flops", convention, "activations", "params"]
+    metrics += ["trainable_params"] if any(side.trainable_params != side.params for side in (a, b)) else []
+    totals = []
+    for metric in dict.fromkeys([*metrics, "peak_memory"]):
+        old, new = measured(a, metric), measured(b, metric)
+        cells = amount_cell(metric, old), amount_cell(metric, new), delta_cell(metric, new - old)
+        totals.append([NAMES[metric], *cells, percent_cell(old, new)])
+    sheets = [Sheet(["Total", "A", "B", "Change", "%"], totals, "lrrrr")]
+    rows = fold_changes(changes, convention)
+    if rows:
+        sheets.append(_module_sheet(rows, convention, top))
+        remarks = ["Rows do not overlap: a module's row leaves out the children that have rows of their own."]
+        remarks += ["xN: the total over N modules that changed alike."] if len(rows) < len(changes) else []
+    else:
+        remarks = ["No module's counts differ."]
+    remarks += [f"{side}: {caveat}" for side, counts in zip("AB", (a, b)) for caveat in caveats(counts)]
+    return Difference([f"A: {title(a)}", f"B: {title(b)}"], sheets, remarks)
+
+
+def _module_sheet(rows: list[Change], convention: str, top: int | None) -> Sheet:
+    columns = [convention, "params"]
+    for row in rows[:top]:  # each row shows at least one count that moved
+        if not any(map(row.delta, columns)):
+            columns += [metric for metric in COMPARED if row.delta(metric)][:1]
+    if top is not None and len(rows) > top + 1:
+        rest = rows[top:]
+        sums = ({metric: sum(row[side][metric] for row in rest) for metric in COMPARED} for side in (2, 3))  # type: ignore[index, misc]
+        rows = [*rows[:top], Change(f"({len(rest)} more)", "", *sums)]
+    label = NAMES[convention]
+    header = ["Module", "Status", f"{label} A", f"{label} B", *(f"{NAMES[metric]} +/-" for metric in columns)]
+    cells = [
+        [
+            *row[:2],
+            "" if row.status == "added" else count_cell(row.before[convention]),
+            "" if row.status == "removed" else count_cell(row.after[convention]),
+            *(delta_cell(metric, row.delta(metric)) for metric in columns),
+        ]
+        for row in rows
+    ]
+    return Sheet(header, cells, "ll" + "r" * (len(header) - 2), [2, 3])
+
+
+def as_text(shown: Difference, width: int | None) -> str:
+    titles, remarks = ("\n".join(text_paragraph(x, width=width) for x in xs) for xs in (shown.titles, shown.remarks))
+    return "\n\n".join(filter(None, [titles, *(text_sheet(sheet, width=width) for sheet in shown.sheets), remarks]))
+
+
+def as_markdown(shown: Difference) -> str:
+    blocks = [*map(markdown_text, shown.titles), *map(markdown_sheet, shown.sheets), *map(markdown_text, shown.remarks)]
+    return "\n\n".join(blocks) + "\n"
