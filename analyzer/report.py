@@ -13,6 +13,7 @@ from analyzer.errors import AnalysisError
 from analyzer.files import document, report_json
 from analyzer.files.atomic import write_atomically
 from analyzer.render.latex import as_latex
+from analyzer.render.page import page
 from analyzer.render.spreadsheet import as_csv
 from analyzer.render.table import View, as_markdown, as_text, limit, tabulate
 
@@ -21,6 +22,7 @@ FORMATS: dict[str, Callable[[Counts, View], str]] = {
     ".csv": as_csv,
     ".md": lambda counts, view: as_markdown(tabulate(counts, view)),
     ".tex": lambda counts, view: as_latex(tabulate(counts, view)),
+    ".html": lambda counts, view: page(counts, convention=view.convention),
 }
 
 

@@ -39,7 +39,7 @@ def module_rows(
     children: list[list[int]] = [[] for _ in totals]
     for module, row in enumerate(counts.modules[1:], 1):
         children[row.parent].append(module)
-    likeness = _likeness(counts, children, keys) if fold else range(len(totals))
+    likeness = _likeness(counts, children, keys, totals) if fold else range(len(totals))
 
     def own(module: int) -> list[int]:
         return [total - sum(parts) for total, *parts in zip(totals[module], *(totals[c] for c in children[module]))]
@@ -71,18 +71,20 @@ def module_rows(
     return rows
 
 
-def _likeness(counts: Counts, children: Sequence[Sequence[int]], keys: Sequence[str]) -> list[int]:
-    """A number for each module, equal for those with the same structure and the same integers all the way down."""
-    work: list[list[tuple]] = [[] for _ in children]
-    for entry in counts.entries:
-        work[entry.module].append(entry[1:])
-    for unknown in counts.unknown:
-        work[unknown.module].append((unknown.operator, "", "", unknown.calls))
+def _likeness(
+    counts: Counts, children: Sequence[Sequence[int]], keys: Sequence[str], totals: Sequence[tuple[int, ...]]
+) -> list[int]:
+    """A number for each module, equal for those with the same structure and the same amounts all the way down."""
+    unknown: list[set[tuple]] = [set() for _ in children]
+    for item in counts.unknown:
+        unknown[item.module].add(item[1:])
     seen: dict[tuple, int] = {}
     numbers = [0] * len(children)
     for module in range(len(children) - 1, -1, -1):
+        row = counts.modules[module]
+        itself = (row.kind, row.calls, row.output_shapes, row.output_bytes, frozenset(unknown[module]))
         inside = tuple((keys[child], numbers[child]) for child in children[module])
-        numbers[module] = seen.setdefault((counts.modules[module][2:], tuple(sorted(work[module])), inside), len(seen))
+        numbers[module] = seen.setdefault((itself, totals[module], inside), len(seen))
     return numbers
 
 

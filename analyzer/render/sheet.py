@@ -15,6 +15,7 @@ _GAP = "  "
 _NARROWEST_LABEL = 24
 # An underscore between two letters or digits has no meaning in Markdown, and names are full of them.
 _MARKUP = re.compile(r"[\\`*\[\]<>|~&$#@]|(?<![^\W_])_|_(?![^\W_])|(?<=:)/(?=/)|(?<=www)\.")
+_BEFORE_UNIT = re.compile(r"(?<=\d) (?=(?:[KMGTPE]i)?B\b|ms\b)|(?<=\d,) (?=\d+[],])")  # or within a shape
 _LIST_MARK = re.compile(r"^(\d*)([-+=]|(?<=\d)[.)])(?=[-+= ]|$)")
 
 
@@ -69,7 +70,9 @@ def text_paragraph(text: str, *, width: int | None = None) -> str:
     """A note that goes with a table, wrapped between words only."""
     if width is None:
         return printable(text)
-    return textwrap.fill(printable(text), width, subsequent_indent="  ", break_long_words=False, break_on_hyphens=False)
+    tied = _BEFORE_UNIT.sub("\0", printable(text))
+    lines = textwrap.fill(tied, width, subsequent_indent="  ", break_long_words=False, break_on_hyphens=False)
+    return lines.replace("\0", " ")
 
 
 def _span(columns: Iterable[int], widths: Sequence[int]) -> int:

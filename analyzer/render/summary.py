@@ -61,7 +61,11 @@ def memory_sentences(counts: Counts) -> list[str]:
     return [f"{peak}, with {memory.device} kernels.", *([f"{parts[0].upper()}{parts[1:]}."] if parts else [])]
 
 
+def unknown_sentence(counts: Counts) -> str:
+    """Names each operator that has no handle, with its modules."""
+    return describe_unknown((item.operator, counts.modules[item.module].name, item.calls) for item in counts.unknown)
+
+
 def caveats(counts: Counts) -> list[str]:
     """What a reader must know before quoting a number."""
-    unknown = [(item.operator, counts.modules[item.module].name, item.calls) for item in counts.unknown]
-    return [*([describe_unknown(unknown)] if unknown else []), *(f"Note: {note}" for note in counts.notes)]
+    return [*([unknown_sentence(counts)] if counts.unknown else []), *(f"Note: {note}" for note in counts.notes)]

@@ -17,6 +17,8 @@ from analyzer.render.units import format_bytes, format_count
 from handles.records import CONVENTIONS
 
 GROUPINGS = ("module", "operator", "category")
+_SIZE_COLUMNS = ("Params", "Trainable", "Output shape", "Output", "Saved")
+_NOTHING = frozenset({"", "0", "0%", "0 B"})
 _UNCALLED = "uncalled"
 
 
@@ -127,8 +129,8 @@ def _legend(rows: Sequence[Row], columns: dict[str, list[str]], label: str, phas
     if phases:
         legend.append(f"{label} = {' + '.join(phases)}.")
     if any(row.repeat > 1 for row in rows):
-        output = " (outputs are for one)" if "Output" in columns else ""
-        legend.append(f"xN: N identical blocks; the row and those under it are totals over all N{output}.")
+        legend.append("xN: N blocks with identical figures. The row and those under it are totals of N.")
+        legend += ["Output shapes and sizes are for one call of one block."] if "Output" in columns else []
     if any(row.label == OWN and row.module is None for row in rows):
         legend.append(f"{OWN}: the part of a module that is in none of its children.")
     if _UNCALLED in columns[label]:
@@ -161,10 +163,10 @@ def shapes_cell(shapes: Sequence[tuple[int, ...]], *, whole: bool = False) -> st
 
 
 def as_text(table: Table, width: int | None) -> str:
-    sheets = [table.body]
-    if width is not None and "Output" in table.body.header and natural_width(table.body) > width:
-        first = table.body.header.index("Output shape")
-        sheets = [_part(table.body, 1, first), _part(table.body, first, len(table.body.header))]
+    body = table.body
+    sheets = [body]
+    if width is not None and "Output" in body.header and natural_width(body) > width:
+        sheets = [_part(body, sizes=False), _part(body, sizes=True)]
     blocks = [
         text_paragraph(table.title, width=width),
         text_sheet(table.headline),
@@ -174,9 +176,12 @@ def as_text(table: Table, width: int | None) -> str:
     return "\n\n".join(filter(None, blocks))
 
 
-def _part(sheet: Sheet, start: int, stop: int) -> Sheet:
-    header, *rows = ([row[0], *row[start:stop]] for row in (sheet.header, *sheet.rows))
-    return Sheet(header, rows, sheet.align[0] + sheet.align[start:stop], sheet.spare if start == 1 else ())
+def _part(sheet: Sheet, *, sizes: bool) -> Sheet:
+    """The columns of sizes, or those of work, less the rows of own parts that have nothing in them."""
+    kept = [at for at, name in enumerate(sheet.header) if not at or (name in _SIZE_COLUMNS) == sizes]
+    header, align, *rows = ([row[at] for at in kept] for row in (sheet.header, sheet.align, *sheet.rows))
+    rows = [row for row in rows if row[0].lstrip() != OWN or not _NOTHING.issuperset(row[1:])]
+    return Sheet(header, rows, "".join(align), () if sizes else sheet.spare)
 
 
 def as_markdown(table: Table) -> str:

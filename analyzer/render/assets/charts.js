@@ -1,0 +1,164 @@
+// The splits by category and operator, memory over the step, and a profile's times and roofline.
+const TOP_OPERATORS = 5, TOP_LAYERS = 12;
+
+function drawBars(id, items, whole, unit) {
+  const longest = Math.max(...items.map((item) => Number(item.amount)));
+  const bar = ({ name, amount, category, remark = "" }) =>
+    element(
+      "div",
+      { title: `${name}: ${exact(amount, unit)}${remark}` },
+      span("", name),
+      track(Number(amount) / longest, category),
+      span("number", brief(amount, unit)),
+      span("number faint", share(amount, whole)),
+    );
+  $(id).replaceChildren(...(items.length ? items.map(bar) : [span("faint", "None")]));
+}
+
+const compare = (a, b) => (a < b ? -1 : a > b ? 1 : 0);
+
+function drawSplits() {
+  // Time, parameters and saved bytes belong to modules, not to operators.
+  const entries = data.entries, metric = state.metric.key in entries ? state.metric : metricOf("flops");
+  let last = state.focus;
+  while (children[last].length) last = children[last].at(-1);
+  const split = (field, names) => {
+    const sums = new Map();
+    entries[metric.key].forEach((amount, at) => {
+      if (!amount || entries.module[at] < state.focus || entries.module[at] > last) return;
+      const name = names[entries[field][at]], category = data.categories[entries.category[at]];
+      if (!sums.has(name)) sums.set(name, { name, amount: 0n, category });
+      sums.get(name).amount += BigInt(amount);
+    });
+    return [...sums.values()].sort((a, b) => compare(b.amount, a.amount));
+  };
+  const whole = metric.totals[state.focus];
+  $("split-of").textContent = `${metric.label} of ${fullName(state.focus)}`;
+  drawBars("categories", split("category", data.categories), whole, metric.unit);
+  drawBars("operators", split("operator", data.operators).slice(0, TOP_OPERATORS), whole, metric.unit);
+}
+
+function stroke(pen, colour, points, width = 1) {
+  pen.strokeStyle = colour;
+  pen.lineWidth = width;
+  pen.lineJoin = "round";
+  pen.beginPath();
+  for (const [x, y] of points) pen.lineTo(x, y);
+  pen.stroke();
+}
+
+function write(pen, colour, text, x, y, align) {
+  pen.fillStyle = colour;
+  pen.textAlign = align;
+  pen.fillText(text, x, y);
+}
+
+function disc(pen, colour, x, y, radius) {
+  pen.fillStyle = colour;
+  pen.beginPath();
+  pen.arc(x, y, radius, 0, 2 * Math.PI);
+  pen.fill();
+}
+
+function drawMemory() {
+  const { pen, width, height, colour } = surface($("memory"), 196);
+  const moments = data.timeline.map(([bytes, index, phase]) => ({ bytes, index, phase, level: Number(bytes) }));
+  if (!moments.length) return;
+  const peak = moments.reduce((a, b) => (b.level > a.level ? b : a));
+  const left = 62, top = 22, bottom = height - 24, step = (width - left - 6) / moments.length;
+  const y = (level) => bottom - (level / (peak.level || 1)) * (bottom - top);
+  const tick = 2 ** Math.max(0, Math.ceil(Math.log2(peak.level / 5)));
+  for (let level = 0; level <= peak.level; level += tick) {
+    stroke(pen, colour("line"), [[left, y(level)], [width, y(level)]]);
+    write(pen, colour("dim"), brief(level, "bytes"), left - 8, y(level), "right");
+  }
+  let run = [];
+  moments.forEach((moment, at) => {
+    const x = left + at * step, next = moments[at + 1];
+    run.push([x, y(moment.level)], [x + step, y(moment.level)]);
+    if (next?.phase === moment.phase) return;
+    stroke(pen, colour(moment.phase), run, 1.5);
+    pen.lineTo(x + step, bottom);
+    pen.lineTo(run[0][0], bottom);
+    pen.fillStyle = colour(moment.phase);
+    pen.globalAlpha = 0.18;
+    pen.fill();
+    pen.globalAlpha = 1;
+    run = [[x + step, y(moment.level)]];
+  });
+  const peakX = left + (moments.indexOf(peak) + 0.5) * step;
+  disc(pen, colour("ink"), peakX, y(peak.level), 3);
+  const labelX = Math.min(Math.max(peakX, left + 30), width - 48);
+  write(pen, colour("ink"), `peak ${brief(peak.bytes, "bytes")}`, labelX, 9, "center");
+  [...new Set(moments.map((moment) => moment.phase))].forEach((phase, at) => {
+    disc(pen, colour(phase), left + 4 + 88 * at, height - 9, 4);
+    write(pen, colour("dim"), phase, left + 13 + 88 * at, height - 9, "left");
+  });
+  explain($("memory"), (x) => moments[Math.floor((x - left) / step)], ({ bytes, index, phase }) => [
+    fullName(index),
+    `${brief(bytes, "bytes")} alive (${exact(bytes, "bytes")})`,
+    phase,
+  ]);
+}
+
+function drawSlowest() {
+  const slowest = [...data.profile.layers].sort((a, b) => b.ms - a.ms).slice(0, TOP_LAYERS);
+  const items = slowest.map(({ module, ms, spread, bound }) => ({
+    name: fullName(module) + (children[module].length ? " (own)" : ""),
+    amount: ms,
+    category: categoryOf(module, true),
+    remark: `, interquartile range ${brief(spread, "ms")}${bound ? `, ${bound}-bound` : ""}`,
+  }));
+  drawBars("slowest", items, metricOf("time").totals[0], "ms");
+}
+
+function drawRoofline() {
+  const { pen, width, height, colour } = surface($("roofline"), 290);
+  const { peak, bandwidth } = data.profile, ridge = peak / bandwidth;
+  const layers = data.profile.layers.filter((layer) => layer.rate && layer.intensity);
+  const decades = (values) => [
+    Math.floor(Math.log10(values.reduce((a, b) => Math.min(a, b)))),
+    Math.ceil(Math.log10(values.reduce((a, b) => Math.max(a, b)))),
+  ];
+  const [x0, x1] = decades([ridge / 3, ridge * 3, ...layers.map((layer) => layer.intensity)]);
+  const [y0, y1] = decades([bandwidth * 10 ** x0, peak * 1.2, ...layers.map((layer) => layer.rate)]);
+  const left = 46, right = width - 16, top = 26, bottom = height - 38;
+  const x = (value) => left + ((Math.log10(value) - x0) / (x1 - x0)) * (right - left);
+  const y = (value) => bottom - ((Math.log10(value) - y0) / (y1 - y0)) * (bottom - top);
+  const label = (power) => (power < 0 ? fixed(10 ** power, -power) : brief(10 ** power, "count").replace(".000", ""));
+  for (let power = x0; power <= x1; power++) {
+    stroke(pen, colour("line"), [[x(10 ** power), top], [x(10 ** power), bottom]]);
+    write(pen, colour("dim"), label(power), x(10 ** power), bottom + 12, "center");
+  }
+  for (let power = y0; power <= y1; power++) {
+    stroke(pen, colour("line"), [[left, y(10 ** power)], [right, y(10 ** power)]]);
+    write(pen, colour("dim"), label(power), left - 8, y(10 ** power), "right");
+  }
+  write(pen, colour("dim"), "FLOP/s", 0, 7, "left");
+  write(pen, colour("dim"), "FLOPs per byte; a disc's area is its time", (left + right) / 2, height - 8, "center");
+  stroke(pen, colour("ink"), [[left, y(bandwidth * 10 ** x0)], [x(ridge), y(peak)], [right, y(peak)]], 1.5);
+  layers.sort((a, b) => b.ms - a.ms);
+  const points = layers.map((layer) => ({ ...layer, x: x(layer.intensity), y: y(layer.rate) }));
+  pen.globalAlpha = 0.8;
+  for (const point of points) {
+    const radius = Math.max(2.5, 9 * Math.sqrt(point.ms / layers[0].ms));
+    disc(pen, colour(categoryOf(point.module, true)), point.x, point.y, radius);
+  }
+  const nearest = (atX, atY) => {
+    let best = null, reach = 12;
+    for (const point of points) {
+      const distance = Math.hypot(point.x - atX, point.y - atY);
+      if (distance < reach) [best, reach] = [point, distance];
+    }
+    return best;
+  };
+  explain($("roofline"), nearest, (point) => [
+    fullName(point.module),
+    `${modules.kind[point.module]}, ${brief(point.ms, "ms")}`,
+    `${brief(point.rate, "count")} FLOP/s at ${trimmed(point.intensity.toPrecision(3))} FLOPs per byte`,
+    `${point.bound}-bound, at ${(100 * point.roofShare).toFixed(1)}% of the roof`,
+  ]);
+}
+
+views.push(drawSplits, drawMemory);
+if (data.profile) views.push(drawSlowest, drawRoofline);
