@@ -5,17 +5,24 @@ from __future__ import annotations
 import argparse
 import contextlib
 import math
-import os
 import re
 import sys
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
-from analyzer.cli.options import Request, add_model_arguments, flag, reader
+from analyzer.cli.options import (
+    MODEL_HELP,
+    Request,
+    add_depth_argument,
+    add_input_arguments,
+    add_output_argument,
+    flag,
+    reader,
+)
+from analyzer.cli.results import check_outputs, refuse_for_saved, saved_format
 from analyzer.cli.shapes import parse_whole
-from analyzer.cli.terminal import width
+from analyzer.cli.terminal import PROGRAM, width
 from analyzer.errors import AnalysisError
-from analyzer.files import document
 from analyzer.render.profile_table import SORTS, sort_key
 
 if TYPE_CHECKING:
@@ -26,7 +33,8 @@ _RATE = re.compile(r"([0-9._e+-]+) *([KMGTP]?)(flops|flop/s|b/s)?", re.IGNORECAS
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    add_model_arguments(parser)
+    parser.add_argument("model", metavar="MODEL", nargs="?", help=MODEL_HELP)
+    add_input_arguments(parser)
     whole, or_zero = reader(parse_whole), reader(partial(parse_whole, least=0))
     add = parser.add_argument_group("the run").add_argument
     add("--device", help="cpu, cuda or cuda:N (default: cpu)")
@@ -34,39 +42,39 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--repeats", type=whole, metavar="N", help="rounds that are timed (default: 10)")
     add("--peak-flops", type=reader(_rate), metavar="RATE", help="FLOP/s, such as 19.5T (default: measured)")
     add("--bandwidth", type=reader(_rate), metavar="RATE", help="bytes/s, such as 900G (default: measured)")
-    add = parser.add_argument_group("the result").add_argument
+    view = parser.add_argument_group("the result")
+    add = view.add_argument
     add("--only", action="append", metavar="CLASS", help="keep modules of a class, such as Conv2d; repeat it for more")
-    add(
-        "--sort",
-        nargs="?",
-        const="time",
-        type=reader(sort_key),
-        metavar="KEY",
-        help=f"rank by own {', '.join(SORTS)} (default: time, slowest first)",
-    )
+    add("--sort", nargs="?", const="time", metavar="KEY", help=f"rank by own {', '.join(SORTS)} (alone: slowest first)")
     add("--top", type=whole, metavar="N", help="the first N rows of the ranking")
-    add("--depth", type=or_zero, metavar="N", help="levels of the tree (default: all)")
-    add("-o", "--output", action="append", metavar="FILE", help="write .json, .html, .png or .svg; repeat it for more")
+    add_depth_argument(view, "all")
+    add_output_argument(view, ".json, .html, .png, .svg or .pdf")
 
 
 def run(args: argparse.Namespace) -> int:
-    from analyzer.measure import filter_modules
-    from analyzer.measure.result import format_of
+    if args.model is None and args.sort not in (None, *SORTS):  # in "--sort MODEL", argparse takes MODEL for the key
+        args.model, args.sort = args.sort, "time"
+    if args.model is None:
+        raise AnalysisError(f"MODEL is missing; see {PROGRAM} profile --help")
+    sort_key(args.sort)
 
-    for path in args.output or ():
-        format_of(path)
-    if args.depth is not None and (args.sort or args.top):
+    from analyzer.measure import filter_modules
+    from analyzer.measure.result import FORMATS
+
+    check_outputs(args.output, FORMATS)
+    depth = getattr(args, "depth", None)
+    if depth is not None and (args.sort or args.top):
         raise AnalysisError("--depth is for the tree, and --sort and --top give a ranking; keep one")
     only = [name for names in args.only or () for name in names.split(",")]
     options = {name: getattr(args, name) for name in _RUN_OPTIONS if getattr(args, name) is not None}
-    result = _saved(args, options) if _is_saved(args.model) else _measure(args, options, only)
+    result = _saved(args, options) if saved_format(args.model) else _measure(args, options, only)
     if only:
         result = filter_modules(result, only)
     try:  # first, so that a reader who leaves early, such as head, costs no file
-        for path in args.output or ():
+        for path in args.output:
             result.save(path)
     finally:
-        print(result.table(sort=args.sort, top=args.top, max_depth=args.depth, width=width()))
+        print(result.table(sort=args.sort, top=args.top, max_depth=depth, width=width()))
     return 0
 
 
@@ -91,18 +99,12 @@ def _measure(args: argparse.Namespace, options: dict[str, Any], only: list[str])
     return result
 
 
-def _is_saved(name: str) -> bool:
-    """A config.json is a model to build; a file of ours has a ``format``."""
-    if not name.lower().endswith(".json") or not os.path.isfile(os.path.expanduser(name)):
-        return False
-    return document.read(name, lambda data: isinstance(data, dict) and "flop-analyzer" in str(data.get("format")))
-
-
 def _saved(args: argparse.Namespace, options: dict[str, Any]) -> Profile:
     from analyzer.measure import Profile
 
-    if given := [*Request.of(args).given(), *options]:
-        raise AnalysisError(f"{flag(given[0])} is for a model to run, and {args.model!r} is a saved result")
+    refuse_for_saved(Request.of(args), args.model)
+    if option := next(iter(options), None):
+        raise AnalysisError(f"{flag(option)} does not apply to {args.model}, which is a saved result; name the model")
     return Profile.load(args.model)
 
 

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-import json
 import os
 import re
+import warnings
 from collections import Counter
 from collections.abc import Mapping
 from contextlib import suppress
@@ -15,6 +15,7 @@ import torch
 from torch import nn
 
 from analyzer.errors import AnalysisError
+from analyzer.files import document
 from analyzer.files.atomic import write_atomically
 from analyzer.measure.outputs import snapshot, summarise
 from analyzer.measure.selection import choose_layers
@@ -22,7 +23,7 @@ from analyzer.trace.modes import unrecorded
 from analyzer.trace.scopes import Scopes, place
 from analyzer.trace.stage import Stage
 
-_FORMAT, _VERSION = "flop-analyzer-activations", 1
+_FORMAT, _VERSION = "flop-analyzer activations", 1
 _UNSAFE = re.compile(r"[^A-Za-z0-9_.-]|\.(?=\.)")
 _NAME_LENGTH = 100
 
@@ -69,7 +70,14 @@ def dump_activations(
             writer.write_index(complete=False)
         writer.check()
         raise
-    return writer.write_index(complete=True)
+    index = writer.write_index(complete=True)
+    if not index["entries"]:
+        warnings.warn(
+            f"Nothing was dumped: the chosen modules, such as {index['missing'][0]!r}, were not called, returned no "
+            "tensor, or are inside TorchScript or an exported graph.",
+            stacklevel=2,
+        )
+    return index
 
 
 def _claim(folder: Path) -> None:
@@ -129,7 +137,7 @@ class _Writer:
             "entries": self._entries,
             "missing": [name for name in names if name not in written],
         }
-        write_atomically(self._folder / "index.json", json.dumps(index, indent=1, allow_nan=False) + "\n")
+        write_atomically(self._folder / "index.json", document.dumps(index))
         return index
 
     def _write(self, name: str, number: int, output: Any) -> None:

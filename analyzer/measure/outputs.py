@@ -50,7 +50,8 @@ def _plain_copy(tensor: Tensor) -> Tensor:
 
 def summarise(tensor: Tensor) -> dict[str, Any]:
     """``min``, ``max`` and ``mean`` are of the finite elements, as JSON has no others; None if there are none."""
-    lows, highs, mean, finite, nans, infinities = [], [], 0.0, 0, 0, 0
+    lows, highs, total, finite, nans, infinities = [], [], 0.0, 0, 0, 0
+    scale = 2.0 ** tensor.numel().bit_length()  # keeps the sum finite, and rounds nothing
     for chunk in _chunks(tensor):
         good = chunk.isfinite()
         if not good.all():
@@ -60,12 +61,12 @@ def summarise(tensor: Tensor) -> dict[str, Any]:
         if len(chunk):
             lows.append(chunk.min().item())
             highs.append(chunk.max().item())
-            mean += (chunk.double() / tensor.numel()).sum().item()  # divided first, so that the sum stays finite
+            total += (chunk.double() / scale).sum().item()
             finite += len(chunk)
     if zeros := tensor.numel() - finite - nans - infinities:  # those that a sparse tensor leaves out
         lows, highs, finite = [*lows, 0], [*highs, 0], finite + zeros
     low, high = min(lows, default=0), max(highs, default=0)
-    mean = min(max(mean * (tensor.numel() / max(finite, 1)), low), high)
+    mean = min(max(total / max(finite, 1) * scale, low), high)
     figures = {"min": low, "max": high, "mean": float(mean)}
     return {
         "shape": list(tensor.shape),

@@ -15,15 +15,18 @@ from analyzer.analysis.timings import Layer, Timings
 from analyzer.errors import AnalysisError
 from analyzer.files import document, profile_json
 from analyzer.files.atomic import write_atomically
-from analyzer.measure.selection import split_targets
-from analyzer.render.profile_plot import PICTURES, picture, profile_figure
+from analyzer.measure.selection import is_of, split_targets
+from analyzer.render.formats import format_among
+from analyzer.render.page import page
+from analyzer.render.plot import IMAGES, as_image
+from analyzer.render.profile_plot import profile_figure
 from analyzer.render.profile_table import profile_table
 from analyzer.report import Report
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
-FORMATS = (".json", ".html", *PICTURES)
+FORMATS = (".json", ".html", *IMAGES)
 _SUMMED = ("latency", "flops", "tops", "arithmetric_intensity", "params", "read_counts", "write_counts")
 
 
@@ -80,21 +83,21 @@ class Profile(dict[str, Any]):
         return profile_table(self.report, self.timings, sort=sort, top=top, max_depth=max_depth, width=width)
 
     def plot(self, path: str | os.PathLike[str] | None = None) -> Figure:
-        """The roofline and the time per layer as a matplotlib figure, which is also written to a .png or .svg ``path``.
+        """The roofline and the time per layer as a matplotlib figure, also written to a .png, .svg or .pdf ``path``.
 
         >>> import torch
         >>> from analyzer import profile
         >>> len(profile(torch.nn.Linear(7, 5), torch.ones(3, 7)).plot().axes)
         2
         """
-        extension = None if path is None else format_of(path, PICTURES)
+        extension = None if path is None else format_among(path, IMAGES)
         drawn = profile_figure(self.report, self.timings)
         if path is not None and extension is not None:
-            write_atomically(path, picture(drawn, extension))
+            write_atomically(path, as_image(drawn, extension))
         return drawn
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Write a .json, .html, .png or .svg file, by the extension. If that fails, an old file stays whole.
+        """Write a .json, .html, .png, .svg or .pdf file, by the extension. If that fails, an old file stays whole.
 
         >>> import tempfile, torch
         >>> from analyzer import profile
@@ -104,12 +107,10 @@ class Profile(dict[str, Any]):
         ...     Profile.load(f"{folder}/linear.json").timings == result.timings
         True
         """
-        extension = format_of(path)
-        if extension in PICTURES:
+        extension = format_among(path, FORMATS)
+        if extension in IMAGES:
             self.plot(path)
         elif extension == ".html":
-            from analyzer.render.page import page
-
             write_atomically(path, page(self.report, self.timings))
         else:
             write_atomically(path, document.dumps(profile_json.encode(self.report, self.timings)))
@@ -151,23 +152,10 @@ def filter_modules(in_dict: Profile, target_modules: Any) -> Profile:
     names, classes = split_targets(target_modules, (time.classes for time in timings.modules))
     inside: list[bool] = []
     for index, (row, time) in enumerate(zip(counts.modules, timings.modules)):
-        # A class is known only by its name where the module was saved, or turned into TorchScript.
-        if modules and type(modules[index]).__name__ == row.kind:
-            matches = isinstance(modules[index], classes)
-        else:
-            matches = any(cls.__name__ in time.classes for cls in classes)
+        matches = any(is_of(cls, modules[index] if modules else None, time.classes) for cls in classes)
         inside.append(matches or not names.isdisjoint(time.classes) or (index > 0 and inside[row.parent]))
     before = range(len(inside)) if timings.kept is None else timings.kept
     return Profile(counts, replace(timings, kept=tuple(index for index in before if inside[index])), modules)
-
-
-def format_of(path: str | os.PathLike[str], formats: Sequence[str] = FORMATS) -> str:
-    """The extension of ``path``, so that a wrong one can be refused before any work is done."""
-    name = os.fspath(path)
-    extension = os.path.splitext(name)[1].lower()
-    if extension not in formats:
-        raise AnalysisError(f"cannot write {name!r}: the extension chooses the format; use {' or '.join(formats)}")
-    return extension
 
 
 def _as_torchtops(counts: Counts, timings: Timings, modules: Sequence[nn.Module] | None) -> dict[str, Any]:

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from functools import partial
 
 import torch
+from torch import Tensor
 
 from analyzer.analysis.timings import Roof
 from analyzer.errors import AnalysisError
@@ -17,13 +18,22 @@ _LONG_ENOUGH_MS = 10.0  # a product that takes this long has reached its rate; h
 _BUFFER_BYTES = 1 << 27  # each of two, to be beyond the caches
 _TRIES = 5
 
+_Work = Callable[[], object]
 
-def find_roof(device: torch.device, dtype: torch.dtype, peak_flops: float | None, bandwidth: float | None) -> Roof:
-    """Measure whichever of the two is not given."""
+
+def find_roof(
+    device: torch.device, dtype: torch.dtype, peak_flops: float | None, bandwidth: float | None, *, convolves: bool
+) -> Roof:
+    """Measure whichever of the two is not given.
+
+    Convolutions go to another library than products, which can be far faster (oneDNN beside MKL, or cuDNN with TF32).
+    For a model that ``convolves``, the product is run in that form too.
+    """
     measured = tuple(name for name, given in (("peak_flops", peak_flops), ("bandwidth", bandwidth)) if given is None)
+    forms = (_as_product, _as_convolution) if convolves else (_as_product,)
     try:
         with torch.autocast(device.type, enabled=False):
-            peak_flops = peak_flops or _matmul_rate(device, dtype)
+            peak_flops = peak_flops or max(_matmul_rate(device, dtype, form) for form in forms)
             bandwidth = bandwidth or _bandwidth(device)
     except RuntimeError as error:
         raise AnalysisError(
@@ -33,17 +43,30 @@ def find_roof(device: torch.device, dtype: torch.dtype, peak_flops: float | None
     return Roof(float(peak_flops), float(bandwidth), torch_name(dtype), measured)
 
 
-def _matmul_rate(device: torch.device, dtype: torch.dtype) -> float:
+def _matmul_rate(device: torch.device, dtype: torch.dtype, form: Callable[[Tensor], tuple[_Work, int]]) -> float:
     # Random values, since a GPU clocks higher on constant ones than on a model's.
     clock, generator, best = clock_for(device), torch.Generator(device).manual_seed(0), 0.0
     for side in _SIDES[device.type]:
-        a, b, out = (torch.empty(side, side, dtype=dtype, device=device) for _ in range(3))
-        b.copy_(a.uniform_(-1, 1, generator=generator))
-        ms = _best_ms(clock, partial(torch.mm, a, b.T, out=out))  # laid out as in a linear layer
-        best = max(best, 2 * side**3 / ms * 1e3)
+        work, macs = form(torch.empty(side, side, dtype=dtype, device=device).uniform_(-1, 1, generator=generator))
+        ms = _best_ms(clock, work)
+        best = max(best, 2 * macs / ms * 1e3)
         if ms > _LONG_ENOUGH_MS:
             break
     return best
+
+
+def _as_product(square: Tensor) -> tuple[_Work, int]:
+    # Transposed, as the weight of a linear layer is.
+    return partial(torch.mm, square, square.clone().T, out=torch.empty_like(square)), len(square) ** 3
+
+
+def _as_convolution(square: Tensor) -> tuple[_Work, int]:
+    # A 2x2 kernel: torch hands 1x1 back to the product's library, and 3x3 has algorithms that multiply less.
+    channels = len(square) // 4
+    weight = square.flatten()[: 4 * channels**2].view(channels, 2, 2, channels).permute(0, 3, 1, 2)
+    image = square.view(1, -1, 64, channels).permute(0, 3, 1, 2)  # channels last
+    positions = (image.shape[2] - 1) * (image.shape[3] - 1)
+    return partial(torch.conv2d, image, weight), positions * weight.numel()
 
 
 def _bandwidth(device: torch.device) -> float:
@@ -54,7 +77,7 @@ def _bandwidth(device: torch.device) -> float:
     return 2 * _BUFFER_BYTES / ms * 1e3
 
 
-def _best_ms(clock: Clock, *works: Callable[[], object]) -> float:
+def _best_ms(clock: Clock, *works: _Work) -> float:
     """The works take turns, so that none finds its data in a cache."""
     clock.start()
     clock.mark()

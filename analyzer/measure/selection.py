@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from fnmatch import fnmatchcase
 from typing import Any
 
@@ -18,6 +18,13 @@ _PREFIX = re.compile(r"^(torch\.)?nn\.")
 def class_names(module: nn.Module, kind: str) -> tuple[str, ...]:
     """``kind`` comes first: for a TorchScript module it is the class that it was made from."""
     return tuple(dict.fromkeys([kind, *(cls.__name__ for cls in type(module).__mro__ if issubclass(cls, nn.Module))]))
+
+
+def is_of(cls: type, module: nn.Module | None, names: Sequence[str]) -> bool:
+    """A module with these ``class_names`` is known by them alone if it was saved, or turned into TorchScript."""
+    if module is not None and type(module).__name__ == names[0]:
+        return isinstance(module, cls)
+    return cls.__name__ in names
 
 
 def split_targets(targets: Any, present: Iterable[Iterable[str]]) -> tuple[set[str], tuple[type, ...]]:
@@ -42,7 +49,7 @@ def choose_layers(model: nn.Module, objects: list[nn.Module], layers: Any) -> se
     chosen: set[int] = set()
     for choice in choices:
         if isinstance(choice, type):
-            chosen.update(index for index, module in enumerate(objects) if isinstance(module, choice))
+            chosen.update(index for index, names in enumerate(classes) if is_of(choice, objects[index], names))
             continue
         if isinstance(choice, re.Pattern):
             found = {index for name, index in aliases.items() if choice.search(name)}

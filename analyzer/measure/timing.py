@@ -25,6 +25,8 @@ from analyzer.trace.describe import spec_of
 from analyzer.trace.scopes import Scopes, describe
 from analyzer.trace.stage import Stage
 
+_NOTABLE_SHARE = 0.1
+
 
 def profile(
     model: Any,
@@ -76,7 +78,8 @@ def profile(
                 turn()
                 advance()
             turns.reverse()  # so that neither always runs on what the other left in the caches
-        roof = find_roof(where, stage.dtype or torch.float32, peak_flops, bandwidth)
+        convolves = counts.by_category().get("conv", 0) > _NOTABLE_SHARE * counts.macs
+        roof = find_roof(where, stage.dtype or torch.float32, peak_flops, bandwidth, convolves=convolves)
     own, plain = watch.own[warmup:], watch.plain[warmup:]
     parents = [module.parent for module in stage.modules]
     inclusive = [roll_up(parents, enumerate(times)) for times in own]
@@ -93,7 +96,7 @@ def profile(
         for index, (own_ms, inclusive_ms) in enumerate(zip(zip(*own), zip(*inclusive)))
     )
     notes = stage.caveats()
-    if watch.varied:
+    if watch.varied or any(calls not in (0, row.calls) for calls, row in zip(watch.calls, counts.modules)):
         notes.append("The modules that ran changed from pass to pass, so times and counts may be of different work.")
     setting = (roof, str(where), describe_hardware(where), repeats, warmup, tuple(notes))
     return Profile(counts, Timings(modules, statistics.median(plain), _spread(plain), *setting), stage.originals)

@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import io
 import math
 from collections import Counter
 from typing import TYPE_CHECKING
 
 from analyzer.analysis.counts import Counts
 from analyzer.analysis.timings import Layer, Roof, Timings
-from analyzer.errors import AnalysisError
+from analyzer.render.plot import require_matplotlib
 from analyzer.render.profile_table import figure, own_label, rate, setting, timed_owners
 from analyzer.render.summary import title
 from analyzer.render.table import share_cell
@@ -20,32 +19,24 @@ if TYPE_CHECKING:
     from matplotlib.axes import Axes
     from matplotlib.figure import Figure
 
-PICTURES = (".png", ".svg")
 _COLOURS = ("#0072B2", "#E69F00", "#009E73", "#CC79A7", "#56B4E9", "#D55E00")  # distinct to colour-blind readers too
 _GREY, _INK = "#999999", "#333333"
 _BARS = 25
 _LONGEST_LABEL = 48
 
 
-def picture(drawn: Figure, extension: str) -> bytes:
-    buffer = io.BytesIO()
-    drawn.savefig(buffer, format=extension.lstrip("."), dpi=150)
-    return buffer.getvalue()
-
-
 def profile_figure(counts: Counts, timings: Timings) -> Figure:
     """Made without pyplot, so it needs no display and leaves the user's figures and backend alone."""
-    try:
-        from matplotlib.figure import Figure
-        from matplotlib.lines import Line2D
-    except ImportError as error:
-        raise AnalysisError("a plot needs matplotlib; install it with: pip install 'flop-analyzer[plot]'") from error
+    require_matplotlib()
+    from matplotlib.figure import Figure
+    from matplotlib.lines import Line2D
+
     layers = sorted(timings.layers(counts, own=True), key=lambda layer: -layer.ms)
     by_kind: Counter[str] = Counter()
     for layer in layers:
         by_kind[layer.kind] += layer.ms  # type: ignore[assignment]
     colours = {kind: colour for (kind, _), colour in zip(by_kind.most_common(), _COLOURS)}
-    drawn = Figure(figsize=(13, 6.2), layout="constrained")
+    drawn = Figure(figsize=(13, 6.2), dpi=150, layout="constrained")
     left, right = drawn.subplots(1, 2)
     _roofline(left, layers, timings.roof, colours)
     _bars(right, layers, timed_owners(counts, timings), colours)
@@ -71,7 +62,6 @@ def _roofline(axes: Axes, layers: list[Layer], roof: Roof, colours: dict[str, st
     heights = [low * roof.bandwidth, roof.peak_flops, roof.peak_flops]
     label = f"roof: {rate(roof.bandwidth, 'B/s')}, {rate(roof.peak_flops, 'FLOP/s')} in {_label(roof.dtype, 24)}"
     axes.plot([low, roof.ridge, high], heights, color=_INK, linewidth=1.5, label=label)
-    axes.axvline(roof.ridge, color=_GREY, linewidth=0.8, linestyle=":")
     for text, offset, side in (("memory-bound", -6, "right"), ("compute-bound", 6, "left")):
         place = {"xycoords": ("data", "axes fraction"), "textcoords": "offset points", "xytext": (offset, 6)}
         axes.annotate(text, (roof.ridge, 0), ha=side, color="#666666", fontsize=9, **place)  # type: ignore[arg-type]
@@ -82,6 +72,7 @@ def _roofline(axes: Axes, layers: list[Layer], roof: Roof, colours: dict[str, st
     axes.set(xscale="log", yscale="log", xlim=(low, high), xlabel="FLOPs per byte", ylabel="FLOP/s")
     rates = [*heights, *(point[1] for point in points)]
     axes.set_ylim(min(rates) / 2, max(rates) * 3)
+    axes.vlines(roof.ridge, min(rates) / 2, roof.peak_flops, color=_GREY, linewidth=0.8, linestyle=":")
     for axis in (axes.xaxis, axes.yaxis):
         axis.set_major_formatter(lambda value, _: format_count(value) if value >= 1 else f"{value:g}")
         axis.set_minor_formatter("")

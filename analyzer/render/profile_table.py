@@ -196,5 +196,5 @@ def _legend(rows: list[_Row]) -> list[str]:
     if any(row.label.endswith(OWN) for row in rows):
         legend.append(f"{OWN}: the part of a module that is in none of its children.")
     if any((row.layer.roof_share or 0) > 1.005 for row in rows):
-        legend.append("Over 100%: the data came from a cache, or the kernel does less work than is counted.")
+        legend.append("Over 100%: its data was in a cache, or its kernel beats the one that set the roof.")
     return legend

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext
 from typing import Any
 
@@ -107,12 +107,13 @@ class Stage:
 
     @contextmanager
     def _pass(
-        self, tensors: RealTensors, guard: Guard | None, listen: Callable[[Scopes], Listener] | None, *, scoped: bool
+        self, tensors: _Tensors, guard: Guard | None, listen: Callable[[Scopes], Listener] | None, *, scoped: bool
     ) -> Iterator[Callable[[], Any]]:
         scopes = Scopes()
         with torch.inference_mode(False), no_dispatch_modes(), RandomState(), uncompiled():
             with torch._C.DisableTorchFunction():
                 sandbox = Sandbox(self._tree, self.args, self.kwargs, tensors, tensors)
+            tensors.admit(filter(is_lazy, sandbox.held))
             inputs = tuple(map(spec_of, sandbox.inputs))
             if scoped:
                 scopes.attach(sandbox.modules)
@@ -175,6 +176,10 @@ class Stage:
 class _Tensors(RealTensors):
     strayed = False  # the model used a tensor of the user's that it did not reach through its copy
 
+    def admit(self, own: Iterable[Tensor]) -> None:
+        """Tensors of the sandbox that were made another way: a lazy one is soon a parameter like any user's."""
+        self._twins.update((id(tensor), (tensor, tensor)) for tensor in own)
+
     def redirect(self, tensor: Tensor) -> Tensor:
         twin = super().redirect(tensor)
         self.strayed = self.strayed or twin is not tensor
@@ -224,12 +229,14 @@ def _is_compiled(module: nn.Module) -> bool:
 
 
 def _is_exported(module: nn.Module) -> bool:
-    return isinstance(module, torch.fx.GraphModule) and any(type(child) is nn.Module for child in module.children())
+    """Its children only hold weights, where those of a symbolically traced graph are called."""
+    parts = module.modules() if isinstance(module, torch.fx.GraphModule) else ()
+    return any(type(part) is nn.Module and not part._modules for part in parts)
 
 
 def _is_lazy(module: nn.Module) -> bool:
     tensors = (tensor for table in (module._parameters, module._buffers) for _, tensor in table.items())
-    return any(map(is_lazy, tensors))
+    return any(tensor is not None and is_lazy(tensor) for tensor in tensors)
 
 
 def _parameter_sizes(modules: list[nn.Module]) -> list[int]:
