@@ -50,7 +50,7 @@ def latex_text(text: str) -> str:
 def _character(char: str) -> str:
     if char in _SPECIAL or char.isascii():
         return _SPECIAL.get(char, char)
-    letter, *marks = unicodedata.normalize("NFD", char)
+    letter, *marks = list(unicodedata.normalize("NFD", char))
     if letter.isascii() and letter.isalpha() and len(marks) == 1 and marks[0] in _ACCENTS:
         return f"\\{_ACCENTS[marks[0]]}{{{letter}}}"
     return f"{{[}}U+{ord(char):04X}]"
@@ -60,7 +60,7 @@ def as_latex(table: Table) -> str:
     figures = ", ".join(f"{name} {short}" for name, short, _ in table.headline.rows)
     lines = [
         r"% Needs \usepackage{booktabs}. With graphicx too, a table wider than the line is scaled to fit.",
-        r"\begingroup\small",
+        r"\begingroup\small\raggedright",
         rf"\noindent {latex_text(f'{table.title}: {figures}.')}\par\medskip",
     ]
     body = table.body

@@ -48,10 +48,10 @@ def module_rows(
     pending = [(Row(TOTAL, 0, totals[0], 0), 1)]  # with the number of copies that the row sums
     while pending:
         line, copies = pending.pop()
-        module, depth = line.module, line.depth + 1
-        if module is None or not children[module] or line.depth == max_depth:
+        if line.module is None or not children[line.module] or line.depth == max_depth:
             rows.append(line)
             continue
+        module, depth = line.module, line.depth + 1
         rest = own(module)
         runs = list(_runs(children[module], keys, likeness))
         if module and line.repeat == 1 and len(runs) == 1 and len(runs[0]) > 1 and not any(rest):

@@ -44,8 +44,8 @@ def as_csv(counts: Counts, view: View) -> str:
     else:
         rows = split_rows(counts, view.by, [(view.convention, None), *measures.values()])
         columns = {view.by: [row.label for row in rows], **dict(zip(measures, zip(*(r.amounts[1:] for r in rows))))}
-    notes = [f"{title(counts)}.", *(memory_sentences(counts) if view.shows_memory(counts) else ()), *caveats(counts)]
-    columns["notes"] = [" ".join(notes), *[""] * (len(columns[view.by]) - 1)]
+    notes = [title(counts), *(memory_sentences(counts) if view.shows_memory(counts) else ()), *caveats(counts)]
+    columns["notes"] = [" | ".join(notes), *[""] * (len(columns[view.by]) - 1)]
     return csv_text(list(columns), zip(*columns.values()))
 
 

@@ -30,7 +30,8 @@ function caption(pen, block) {
   const { totals, unit } = state.metric, room = block.width - 12;
   const name = block.own ? "(own)" : shortName(block.index), amount = amountOf(state.metric, block);
   const part = share(amount, totals[0]);
-  const wordings = [`${name}  ·  ${brief(amount, unit)}  ·  ${part}`, `${name}  ·  ${part}`, name];
+  const label = /^\d+$/.test(name) ? `${name} ${modules.kind[block.index]}` : name; // a bare index says little
+  const wordings = [`${label}  ·  ${brief(amount, unit)}  ·  ${part}`, `${label}  ·  ${part}`, label, name];
   for (let length = Math.min(name.length - 1, 40); length > 2; length--) {
     wordings.push(/\d$/.test(name) ? `…${name.slice(-length)}` : `${name.slice(0, length)}…`);
   }

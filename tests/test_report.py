@@ -1,0 +1,90 @@
+import copy
+import html
+import pickle
+import subprocess
+import sys
+from dataclasses import FrozenInstanceError
+from pathlib import Path
+
+import pytest
+import torch
+
+from analyzer import AnalysisError, Report, analyze
+from tests.render.samples import awkward, stack
+
+
+def test_it_shows_as_its_table():
+    report = awkward()
+    assert str(report) == repr(report) == report.table()
+    inside = report._repr_html_().removeprefix("<pre>").removesuffix("</pre>")
+    assert "<" not in inside and html.unescape(inside) == report.table(width=None)
+
+
+def test_it_is_an_immutable_value():
+    report = stack()
+    fresh = pickle.dumps(report)
+    report.table()
+    assert pickle.dumps(report) == fresh
+    assert len({report, pickle.loads(fresh), copy.deepcopy(report), stack()}) == 1
+    assert report != stack(train=True)
+    for name in ("notes", "macs", "anything"):
+        with pytest.raises(FrozenInstanceError):
+            setattr(report, name, 1)
+
+
+@pytest.mark.parametrize("by", ["module", "operator", "category"])
+@pytest.mark.parametrize("name", ["a.csv", "a.md", "a.tex", "a.html", "a.json"])
+def test_notes_and_unknown_operators_are_in_every_rendering(tmp_path, name, by):
+    stack().save(tmp_path / name, by=by, max_depth=0)
+    for text in ((tmp_path / name).read_text(encoding="utf-8"), stack().table(by=by, max_depth=0)):
+        assert "count depends on the data" in text
+        assert any("mylib::scan" in line and "head" in line for line in text.splitlines())
+
+
+def test_the_extension_may_be_in_any_case(tmp_path):
+    stack().save(tmp_path / "A.JSON")
+    assert Report.load(str(tmp_path / "A.JSON")) == stack()
+
+
+@pytest.mark.parametrize("name", ["a.xlsx", "a", "a.json.bak"])
+def test_a_wrong_extension_names_the_right_ones(tmp_path, name):
+    with pytest.raises(AnalysisError, match=r"use \.json, \.csv, \.md, \.tex or \.html"):
+        stack().save(tmp_path / name)
+    assert not list(tmp_path.iterdir())
+
+
+def test_a_bad_option_leaves_the_old_file(tmp_path):
+    (tmp_path / "a.md").write_text("old")
+    with pytest.raises(AnalysisError, match="no grouping named 'layer'"):
+        stack().save(tmp_path / "a.md", by="layer")
+    assert (tmp_path / "a.md").read_text() == "old"
+
+
+def test_only_json_loads(tmp_path):
+    stack().save(tmp_path / "a.csv")
+    with pytest.raises(AnalysisError, match=r"only a report saved as \.json"):
+        Report.load(tmp_path / "a.csv")
+
+
+def test_a_saved_report_is_read_and_rendered_without_torch(tmp_path):
+    stack().save(tmp_path / "a.json")
+    script = (
+        "import sys; from analyzer import Report; report = Report.load(sys.argv[1] + '/a.json'); print(report)\n"
+        "for extension in ('csv', 'md', 'tex', 'html'): report.save(sys.argv[1] + '/a.' + extension)\n"
+        "assert 'torch' not in sys.modules"
+    )
+    done = subprocess.run([sys.executable, "-c", script, tmp_path], cwd=Path(__file__).parents[1], capture_output=True)
+    assert done.returncode == 0, done.stderr
+
+
+@pytest.mark.parametrize("backward", [False, True])
+@pytest.mark.parametrize(("name", "folded"), [("resnet50", "layer3.1-5 x5"), ("swin_t", "features.5.0-5 x6")])
+def test_a_real_model_fits_a_terminal_and_survives_a_file(tmp_path, name, folded, backward):
+    with torch.device("meta"):
+        model = pytest.importorskip("torchvision").models.get_model(name).eval()
+    report = analyze(model, torch.ones(1, 3, 224, 224), backward=backward)
+    text = report.table(width=80)
+    assert max(map(len, text.splitlines())) <= 80
+    assert backward or folded in text
+    report.save(tmp_path / "a.json")
+    assert Report.load(tmp_path / "a.json") == report
