@@ -10,7 +10,7 @@ import torchvision
 from analyzer import profile
 from benchmarks.timing import medians
 
-ROUNDS, REPEATS = 5, 3
+ROUNDS, REPEATS = 3, 7
 PREFIX = "module:"
 
 
@@ -54,7 +54,7 @@ def test_own_times(name, show):
     model, x = torchvision.models.get_model(name).eval(), torch.randn(1, 3, 224, 224)
     rounds = []
     for _ in range(ROUNDS):  # in turns, so that a busy spell falls on all alike
-        result = profile(model, x, warmup=0, repeats=REPEATS, peak_flops=1, bandwidth=1)
+        result = profile(model, x, warmup=1, repeats=REPEATS, peak_flops=1, bandwidth=1)
         with torch.no_grad():
             direct_ms = medians({"direct": lambda: model(x)}, repeats=REPEATS)["direct"] * 1e3
         rounds.append((result, direct_ms, profiler_own_ms(model, x)))
