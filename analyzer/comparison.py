@@ -23,6 +23,7 @@ class Comparison:
 
     a: Report
     b: Report
+    names: tuple[str, str] = ("", "")
 
     def delta(self, metric: str = "macs", *, module: str = "") -> int:
         """``b``'s count less ``a``'s, for any metric or ``"peak_memory"``. A module that one lacks is zero there."""
@@ -69,10 +70,12 @@ class Comparison:
     def _shown(self, convention: str, max_depth: int | None, top: int | None) -> Difference:
         convention = View(convention=convention).convention
         changes = self.changes(convention, max_depth=max_depth)
-        return difference(self.a, self.b, changes, convention, limit("top", top, 0))
+        return difference(self.a, self.b, self.names, changes, convention, limit("top", top, 0))
 
 
-def compare(a: Report | str | os.PathLike[str], b: Report | str | os.PathLike[str]) -> Comparison:
+def compare(
+    a: Report | str | os.PathLike[str], b: Report | str | os.PathLike[str], *, names: tuple[str, str] | None = None
+) -> Comparison:
     """The totals, and the modules that changed, appeared or went, from ``a`` to ``b``: reports, or saved ones' paths.
 
     >>> import torch
@@ -82,8 +85,13 @@ def compare(a: Report | str | os.PathLike[str], b: Report | str | os.PathLike[st
     >>> result = compare(analyze(Sequential(Linear(7, 5)), x), analyze(Sequential(Linear(7, 6), Linear(6, 2)), x))
     >>> result.delta("macs"), [(change.module, change.status, change.delta()) for change in result.changes()]
     (57, [('1', 'added', 36), ('0', 'changed', 21)])
+
+    ``names`` are what the table calls the two; by default, their paths.
     """
-    return Comparison(as_report(a), as_report(b))
+    if names is not None and (isinstance(names, str) or len(names) != 2):
+        raise AnalysisError(f"names must be two, such as ('before', 'after'), not {names!r}")
+    first, second = names or [side if isinstance(side, (str, os.PathLike)) else "" for side in (a, b)]
+    return Comparison(as_report(a), as_report(b), (str(first), str(second)))
 
 
 def as_report(value: object) -> Report:

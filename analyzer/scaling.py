@@ -55,7 +55,7 @@ class Scaling:
             present = report is not None and any(row.name == module for row in report.modules)
             return measured(report, metric, module) if report and present else None
 
-        found = find_polynomial(count, axes)
+        found = find_polynomial(count, axes) if axes else None
         if found is None:
             return None
         for at, (name, axis) in enumerate(zip(self._varied, axes)):

@@ -37,7 +37,7 @@ def assert_budget(
     peak_memory: Limit = None,
     module: str = "",
 ) -> None:
-    """Raise an AssertionError, which names the largest modules, if a figure is over its limit or an operator is unknown.
+    """Raise an AssertionError, naming the largest modules, if a figure is over its limit or an operator is unknown.
 
     >>> import torch
     >>> from analyzer import analyze

@@ -37,13 +37,13 @@ def find_polynomial(function: Function, grid: Sequence[Sequence[Fraction]]) -> P
     """The polynomial of least degree through the grid, if points that did not determine it confirm it.
 
     Any n values lie on a polynomial of degree n - 1, which says nothing. So each axis must have a size to spare, and
-    gets more sizes until it has. Then points off the grid are tried as well. An axis of one size is a constant.
+    gets more sizes until it has. Then points off the grid are tried as well.
     """
     axes = [sorted(axis) for axis in grid]
     further = [_further_sizes(axis) for axis in axes]
     while True:
         found = _interpolate(function, axes)
-        short = next((at for at, axis in enumerate(axes) if 1 < len(axis) < found.degree(at) + 2), None)
+        short = next((at for at, axis in enumerate(axes) if len(axis) < found.degree(at) + 2), None)
         if short is None:
             break
         usable = (size for size in further[short] if _can_evaluate(function, axes, short, size))
@@ -62,8 +62,6 @@ def step_of(axis: Sequence[Fraction]) -> Fraction:
 
 def _further_sizes(axis: Sequence[Fraction]) -> Iterator[Fraction]:
     """Multiples of the axis's step, since a model may take no others: between its sizes, and then outside them."""
-    if len(axis) < 2:
-        return iter(())
     step, last = step_of(axis), axis[-1]
     gaps = sorted(itertools.pairwise(axis), key=lambda gap: gap[0] - gap[1])
     inside = (low + (high - low) // step // 2 * step for low, high in gaps)

@@ -13,7 +13,6 @@ from analyzer.cli import options, terminal
 from analyzer.cli.results import check_outputs, reports_of, strict_status
 from analyzer.cli.shapes import parse_limit
 from analyzer.comparison import FORMATS, compare
-from analyzer.render.text import printable
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -33,9 +32,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     check_outputs(args.output, FORMATS)
-    names = [args.a, args.b]
-    (a, a_heading), (b, b_heading) = reports_of(names, options.Request.of(args))
-    comparison = compare(a, b)
+    names = args.a, args.b
+    (a, _), (b, _) = reports_of(names, options.Request.of(args))
+    comparison = compare(a, b, names=names)
     view: dict[str, Any] = {"convention": args.convention or "macs", "top": args.top}
     view["max_depth"] = getattr(args, "depth", None)
     for path in args.output:
@@ -43,6 +42,5 @@ def run(args: argparse.Namespace) -> int:
     if args.markdown:
         print(comparison.markdown(**view), end="")
     else:
-        headings = (heading or f"Saved: {printable(name)}" for name, heading in zip(names, (a_heading, b_heading)))
-        print(*headings, "", comparison.table(**view, width=terminal.width()), sep="\n")
+        print(comparison.table(**view, width=terminal.width()))
     return strict_status(args.strict, [a, b])

@@ -33,7 +33,8 @@ def overrun(counts: Counts, metric: str, limit: int, module: str) -> str:
         if counts.memory.saved:
             lines += _heaviest("Most saved for backward", _own(counts, "saved_bytes", ""), None)
         else:
-            outputs = {row.name: row.output_bytes for row in counts.modules[1:]}
+            parents = {row.parent for row in counts.modules}
+            outputs = {row.name: row.output_bytes for at, row in enumerate(counts.modules) if at not in parents}
             lines += _heaviest("Largest outputs", outputs, None)
     else:
         totals, own = counts.by_module(metric), _own(counts, metric, module)

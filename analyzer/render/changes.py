@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Hashable, Iterable, Sequence
+from itertools import count, takewhile
 from typing import NamedTuple
 
 from analyzer.analysis.changes import COMPARED, Change
@@ -21,7 +22,7 @@ NAMES = {
     "trainable_params": "Trainable params",
     "peak_memory": "Peak memory",
 }
-_INDEX = re.compile(r"(?<![^.])(0|[1-9][0-9]{0,8})(?![^.])")
+_INDEX = re.compile(r"(?<![0-9])(0|[1-9][0-9]{0,8})(?![^.])")  # a number that ends a part of a name
 _SHORTEST_RUN = 3
 
 
@@ -45,22 +46,23 @@ def fold(modules: Iterable[tuple[str, Hashable]]) -> list[Run]:
     >>> [run.label for run in fold([("h.0.fc", 5), ("h.1.fc", 5), ("h.2.fc", 5), ("h.3.fc", 6)])]
     ['h.0-2.fc x3', 'h.3.fc']
     """
+    single = dict(modules)
     families: dict[tuple, dict[int, str]] = {}
-    for name, figures in modules:
-        found = _INDEX.search(name)
-        family = (name[: found.start()], name[found.end() :], figures) if found else (name, None, None)
-        families.setdefault(family, {})[int(found[0]) if found else 0] = name
-    runs = []
+    for name, figures in single.items():
+        for found in _INDEX.finditer(name):
+            families.setdefault((name[: found.start()], name[found.end() :], figures), {})[int(found[0])] = name
+    candidates = []
     for (head, tail, _), names in families.items():
-        for start in sorted(index for index in names if index - 1 not in names):
-            stop = start + 1
-            while stop in names:
-                stop += 1
-            if stop - start >= _SHORTEST_RUN:
-                runs.append(Run(f"{head}{start}-{stop - 1}{tail} x{stop - start}", names[start], stop - start))
-            else:
-                runs += [Run(names[index] or "(root)", names[index], 1) for index in range(start, stop)]
-    return runs
+        for start in (index for index in names if index - 1 not in names):
+            members = [names[index] for index in takewhile(names.__contains__, count(start))]
+            candidates.append((f"{head}{start}-{start + len(members) - 1}{tail} x{len(members)}", members))
+    runs = []
+    for label, members in sorted(candidates, key=lambda candidate: -len(candidate[1])):
+        if len(members) >= _SHORTEST_RUN and all(name in single for name in members):
+            runs.append(Run(label, members[0], len(members)))
+            for name in members:
+                del single[name]
+    return runs + [Run(name or "(root)", name, 1) for name in single]
 
 
 def fold_changes(changes: Sequence[Change], first: str) -> list[Change]:
@@ -91,7 +93,9 @@ def percent_cell(before: int, after: int) -> str:
     return "+-"[after < before] + share_cell(abs(after - before), before)
 
 
-def difference(a: Counts, b: Counts, changes: Sequence[Change], convention: str, top: int | None) -> Difference:
+def difference(
+    a: Counts, b: Counts, names: Sequence[str], changes: Sequence[Change], convention: str, top: int | None
+) -> Difference:
     metrics = ["macs", "flops", convention, "activations", "params"]
     metrics += ["trainable_params"] if any(side.trainable_params != side.params for side in (a, b)) else []
     totals = []
@@ -108,7 +112,8 @@ def difference(a: Counts, b: Counts, changes: Sequence[Change], convention: str,
     else:
         remarks = ["No module's counts differ."]
     remarks += [f"{side}: {caveat}" for side, counts in zip("AB", (a, b)) for caveat in caveats(counts)]
-    return Difference([f"A: {title(a)}", f"B: {title(b)}"], sheets, remarks)
+    titles = (f"{name} ({title(counts)})" if name else title(counts) for name, counts in zip(names, (a, b)))
+    return Difference([f"{side}: {text}" for side, text in zip("AB", titles)], sheets, remarks)
 
 
 def _module_sheet(rows: list[Change], convention: str, top: int | None) -> Sheet:
@@ -118,8 +123,9 @@ def _module_sheet(rows: list[Change], convention: str, top: int | None) -> Sheet
             columns += [metric for metric in COMPARED if row.delta(metric)][:1]
     if top is not None and len(rows) > top + 1:
         rest = rows[top:]
-        sums = ({metric: sum(row[side][metric] for row in rest) for metric in COMPARED} for side in (2, 3))  # type: ignore[index, misc]
-        rows = [*rows[:top], Change(f"({len(rest)} more)", "", *sums)]
+        before = {metric: sum(row.before[metric] for row in rest) for metric in COMPARED}
+        after = {metric: sum(row.after[metric] for row in rest) for metric in COMPARED}
+        rows = [*rows[:top], Change(f"({len(rest)} more)", "", before, after)]
     label = NAMES[convention]
     header = ["Module", "Status", f"{label} A", f"{label} B", *(f"{NAMES[metric]} +/-" for metric in columns)]
     cells = [

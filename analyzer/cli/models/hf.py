@@ -53,8 +53,6 @@ class Transformers(Source):
         try:
             with self._quiet():
                 return Built(self._class(config))
-        except Exception as error:
-            raise AnalysisError(f"transformers cannot build {self.name}: {type(error).__name__}: {error}") from error
         finally:
             torch.set_default_dtype(before)
 

@@ -6,16 +6,35 @@ recurrent layers between.
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from analyzer.api import analyze
-from analyzer.cli.models.tensors import on_meta
+from analyzer.cli.models.tensors import swapped
 from analyzer.errors import AnalysisError
 
 _CACHES = ("cache", "past_key_values", "cache_params", "state")  # each is its name in the output and in forward
+_MOST_TOKENS = 2**27
+
+
+class _Outline(NamedTuple):
+    """A tensor without its data, unless it holds one integer: a cache keeps its length and its window so."""
+
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+    integers: Any
+
+    @classmethod
+    def of(cls, tensor: Tensor) -> _Outline:
+        kept = not tensor.is_floating_point() and tensor.numel() == 1
+        return cls(tuple(tensor.shape), tensor.dtype, tensor.tolist() if kept else None)
+
+    def tensor(self) -> Tensor:
+        if self.integers is None:
+            return torch.empty(self.shape, dtype=self.dtype, device="meta")
+        return torch.tensor(self.integers, dtype=self.dtype)
 
 
 def decoding_step(model: Any, kwargs: dict[str, Any], past: int, *, decodes: bool, real: bool) -> dict[str, Any]:
@@ -25,8 +44,10 @@ def decoding_step(model: Any, kwargs: dict[str, Any], past: int, *, decodes: boo
         raise AnalysisError(f"--past needs {key} of two dimensions; use --batch and --seq in place of --input")
     first = kwargs[key][:, :1].clone()
     step = {**kwargs, "use_cache": True, **({key: first} if decodes else {})}
-    if past * len(first) > 2**28:
-        raise AnalysisError(f"a cache of {past} tokens for a batch of {len(first)} is over the limit of 2**28 tokens")
+    if past * len(first) > _MOST_TOKENS:
+        raise AnalysisError(
+            f"a cache of {past} tokens for a batch of {len(first)} is over the limit of {_MOST_TOKENS:,}"
+        )
     if not past and not decodes:
         return step
     prompt = {**kwargs, key: first.repeat(1, max(past, 1)), "use_cache": True}
@@ -52,7 +73,7 @@ def _shapes_of_output(model: nn.Module, prompt: dict[str, Any]) -> dict[str, Any
             self.model = model
 
         def forward(self, **kwargs: Any) -> None:
-            outputs.append(dict(self.model(**kwargs)))
+            outputs.append(swapped(dict(self.model(**kwargs)), Tensor, _Outline.of))
 
     analyze(Prefill(), (), prompt)
-    return on_meta(outputs[-1])
+    return swapped(outputs[-1], _Outline, _Outline.tensor)

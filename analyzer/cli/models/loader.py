@@ -6,7 +6,7 @@ import argparse
 import contextlib
 import re
 import sys
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterator
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -20,16 +20,18 @@ from analyzer.cli.models.archives import archive
 from analyzer.cli.models.factory import Factory
 from analyzer.cli.models.hf import Transformers
 from analyzer.cli.models.source import Built, Source
-from analyzer.cli.models.tensors import Maker, on_meta
+from analyzer.cli.models.tensors import Maker, swapped
 from analyzer.cli.models.vision import Timm, Torchvision
 from analyzer.cli.options import Request
+from analyzer.cli.terminal import width
 from analyzer.errors import AnalysisError
-from analyzer.render.text import printable
+from analyzer.render.sheet import text_paragraph
 from analyzer.render.units import format_bytes
 from analyzer.report import Report
 
 _PREFIXES = {"hf": Transformers, "timm": Timm, "torchvision": Torchvision}
-_FOR_WANT_OF_VALUES = re.compile(r"\bmeta\b|device|data pointer|not allocated|NotImplementedError", re.IGNORECASE)
+_ABOUT_VALUES = re.compile(r"meta\b|device|data pointer|not allocated", re.IGNORECASE)
+_ABOUT_SHAPES = re.compile(r"shape|size|dim|channel|height|width|expect", re.IGNORECASE)
 
 
 class Call(NamedTuple):
@@ -62,7 +64,7 @@ class Loader:
         try:
             return self._analyze(request, real=real)
         except AnalysisError as error:
-            if real or self._real or not _FOR_WANT_OF_VALUES.search(str(error).replace(self._source.name, "")):
+            if real or self._real or not _values_may_help(error):
                 raise
             if self._bytes > weights.UNASKED_LIMIT:
                 raise AnalysisError(f"{error}. {self._too_large(request)}") from error
@@ -71,13 +73,14 @@ class Loader:
 
     def call(self, request: Request, *, real: bool) -> Call:
         source = self._source
-        with contextlib.redirect_stdout(sys.stderr):  # what a model prints is no part of the result
+        with _model_code():
             built = self._built(request, real)
             real = real or self._real
             arguments = source.inputs(built, request, Maker(built.model, request.dtype, real=real))
         mode = f"{'train' if request.train else 'eval'} mode" if isinstance(built.model, nn.Module) else "as exported"
         cache = "" if request.past is None else f", one decoding step over a cache of {request.past} tokens"
-        heading = f"Model: {printable(source.title(built.model))}, {mode}{cache}\nInput: {printable(str(arguments))}"
+        lines = f"Model: {source.title(built.model)}, {mode}{cache}", f"Input: {arguments}"
+        heading = "\n".join(text_paragraph(line, width=width()) for line in lines)
         return Call(built.model, *arguments, heading)
 
     def _analyze(self, request: Request, *, real: bool) -> tuple[Report, str]:
@@ -85,9 +88,9 @@ class Loader:
         tracer = request.tracer or "auto"
         if tracer == "fx" and not (real or self._real) and isinstance(model, nn.Module):
             model.to("meta")  # torch.export wants all tensors on one device
-            args, kwargs = on_meta((args, kwargs))
+            args, kwargs = swapped((args, kwargs), torch.Tensor, lambda tensor: tensor.to("meta"))
         try:
-            with contextlib.redirect_stdout(sys.stderr):
+            with _model_code():
                 report = analyze(
                     model, args, kwargs, tracer=tracer, backward=request.train, optimizer=request.optimizer
                 )
@@ -114,8 +117,8 @@ class Loader:
             try:
                 with weights.weightless():
                     built = self._attempt(request)
-            except Exception as error:
-                if not _FOR_WANT_OF_VALUES.search(str(error).replace(source.name, "")):
+            except AnalysisError as error:
+                if not _values_may_help(error):
                     raise
                 self._real = True
             else:
@@ -134,9 +137,12 @@ class Loader:
             raise AnalysisError(self._too_large(request)) from None
 
     def _attempt(self, request: Request) -> Built:
-        with torch.random.fork_rng(devices=[]):
-            torch.default_generator.manual_seed(0)  # a count that depends on the data is then the same on each run
+        try:
             built = self._source.build(request)
+        except AnalysisError:
+            raise
+        except Exception as error:
+            raise AnalysisError(f"cannot build {self._source.name}: {type(error).__name__}: {error}") from error
         model = built.model
         if not isinstance(model, nn.Module):
             self._source.refuse(request, "dtype", why="an exported program keeps the dtypes it was exported with")
@@ -154,6 +160,26 @@ class Loader:
             return f"the weights of {name} take {size or 'more'}, which is more than this machine's memory"
         size = size or f"over {format_bytes(weights.UNASKED_LIMIT)}"
         return f"This needs real weights, and those of {name} take {size}; add --real-weights to allocate them"
+
+
+@contextlib.contextmanager
+def _model_code() -> Iterator[None]:
+    """What a model prints is no part of the result, and a count that depends on chance is the same on each run."""
+    with contextlib.redirect_stdout(sys.stderr), torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(0)
+        yield
+
+
+def _values_may_help(error: BaseException) -> bool:
+    """Whether a failure without weights is worth another try with them. Kernels fail on meta in many ways."""
+    while error.__cause__ is not None:
+        error = error.__cause__
+    said = str(error)
+    if _ABOUT_VALUES.search(said):
+        return True
+    return isinstance(error, (RuntimeError, AssertionError)) and not (
+        isinstance(error, AnalysisError) or _ABOUT_SHAPES.search(said)
+    )
 
 
 def _source_of(name: str) -> Source:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 import math
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -39,7 +39,7 @@ class Arguments(NamedTuple):
 
 
 class Maker:
-    """Floating tensors are on meta unless ``real``. Integers always have values: models look at masks and ids."""
+    """Floating tensors are on meta unless ``real``. Masks and integers always have values, since models look at them."""
 
     def __init__(self, model: Any, dtype: str | None, *, real: bool) -> None:
         self.real = real
@@ -58,14 +58,15 @@ class Maker:
         default = torch.int64 if _INTEGER_NAME.search(name) else self._dtype
         dtype = getattr(torch, spec.dtype) if spec.dtype else default
         floating = dtype.is_floating_point or dtype.is_complex
-        if floating and not self.real:
+        mask = "mask" in name or dtype is torch.bool
+        if floating and not (self.real or mask):
             return torch.empty(shape, dtype=dtype, device="meta")
         if (nbytes := math.prod(shape) * dtype.itemsize) > _LARGEST_INPUT:
             raise AnalysisError(
                 f"the input {spec} needs values, and would take {format_bytes(nbytes)}; "
                 f"keep it under {format_bytes(_LARGEST_INPUT)}"
             )
-        if "mask" in name or dtype is torch.bool:
+        if mask:
             return torch.ones(shape, dtype=dtype)
         if floating:
             return torch.rand(shape, generator=self._random).to(dtype)
@@ -106,17 +107,17 @@ def resized(specs: Sequence[InputSpec], request: Request) -> list[InputSpec]:
     return result
 
 
-def on_meta(value: Any) -> Any:
-    """The same arguments, with tensors that have only a shape and a dtype."""
-    if isinstance(value, Tensor):
-        return torch.empty(tuple(value.shape), dtype=value.dtype, device="meta")
+def swapped(value: Any, kind: type, swap: Callable[[Any], Any]) -> Any:
+    """A copy of some arguments, with ``swap`` applied to each ``kind`` in them, those in a cache included."""
+    if isinstance(value, kind):
+        return swap(value)
     if type(value) in (list, tuple):
-        return type(value)(map(on_meta, value))
+        return type(value)(swapped(item, kind, swap) for item in value)
     if type(value) is dict:
-        return {key: on_meta(item) for key, item in value.items()}
+        return {key: swapped(item, kind, swap) for key, item in value.items()}
     if any("Cache" in cls.__name__ for cls in type(value).__mro__):  # a cache, or one of its layers
         value = copy.copy(value)
-        vars(value).update(on_meta(vars(value)))
+        vars(value).update(swapped(vars(value), kind, swap))
     return value
 
 

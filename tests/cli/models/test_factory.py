@@ -1,0 +1,164 @@
+"""The user's own models, and when their weights are allocated."""
+
+import pytest
+import torch
+
+from analyzer.cli.models import weights
+
+NETS = """
+    import torch
+    from torch import nn
+
+    class Pair(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.table, self.fc = nn.Embedding(11, 7), nn.Linear(7, 5)
+
+        def forward(self, ids, mask, scale=1.0):
+            assert mask.all() and 0 <= ids.min() and ids.max() < 11
+            return self.fc(self.table(ids)) * scale
+
+    class Batch(nn.Linear):
+        def forward(self, batch):
+            return super().forward(batch["x"])
+
+    class Sparse(nn.Linear):
+        def forward(self, x):
+            y = super().forward(x)
+            return y[y.abs() >= 0]
+
+    class Chancy(nn.Linear):
+        def forward(self, x):
+            return super().forward(x.expand(int(torch.randint(1, 9999, ())), 7))
+
+    class Tied(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.a = self.b = nn.Parameter(torch.randn(3, 3))
+            self.register_buffer("turn", torch.ones(3, dtype=torch.complex64))
+
+        def forward(self, x):
+            assert self.turn.is_complex()
+            return x @ self.a @ self.b
+
+    ids, mask = torch.ones(2, 3, dtype=torch.long), torch.ones(2, 3, dtype=torch.bool)
+    instance = nn.Linear(7, 5)
+
+    def tensor(): return nn.Linear(7, 5), torch.ones(2, 3, 7)
+    def positional(): return Pair(), (ids, mask)
+    def flat(): return Pair(), ids, mask
+    def keywords(): return Pair(), {"ids": ids, "mask": mask, "scale": 2.0}
+    def both(): return Pair(), (ids,), {"mask": mask}
+    def batch(): return Batch(7, 5), {"x": torch.ones(2, 3, 7)}
+    def exported(): return torch.export.export(nn.Linear(7, 5), (torch.ones(2, 3, 7),))
+    def moved(): return nn.Linear(7, 5).to("cpu"), torch.ones(2, 3, 7)
+    def chatty():
+        print("hello")
+        return tensor()
+    def loads():
+        model, x = tensor()
+        model.load_state_dict({"weight": torch.ones(5, 7), "bias": torch.ones(5)})
+        return model, x
+
+    def sized(seq=3): return nn.Linear(7, 5), torch.ones(seq, 2, 7)
+    def tokens(): return nn.Sequential(nn.Embedding(11, 7), nn.Linear(7, 5))
+    def digits(): return nn.Sequential(nn.Conv2d(1, 2, 3), nn.Flatten(), nn.Linear(2 * 26 * 26, 10))
+    def recurrent(): return nn.LSTM(7, 5)
+    def sparse(): return Sparse(7, 5)
+    def huge(): return nn.Linear(2**20, 2**20)
+    def huge_sparse(): return Sparse(2**20, 2**20)
+    def needy(width): return nn.Linear(width, 5)
+    def weights(): return nn.Linear(7, 5).state_dict()
+"""
+
+
+@pytest.fixture(autouse=True)
+def nets(cli):
+    cli.write("nets.py", NETS)
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        *["tensor", "positional", "flat", "keywords", "both", "batch", "exported", "moved", "chatty", "loads"],
+        "instance --input 2x3x7",
+        "Pair --input 2x3:int64 --input mask=2x3:bool",
+        "Pair --input ids=2x3 --input mask=2x3",
+        "tokens --batch 2 --seq 3",
+    ],
+)
+def test_the_ways_to_give_a_model_and_its_inputs(cli, name):
+    assert cli.report(f"nets.py:{name}").macs == 2 * 3 * 7 * 5
+    assert cli.last.out.startswith("Model: ")
+    assert ("real weights" in cli.last.err) == (name in ("moved", "exported"))
+
+
+def test_sizes_reach_the_inputs_or_the_factory(cli):
+    assert [spec.shape for spec in cli.report("nets.py:both --batch 4 --seq 9").inputs] == [(4, 9), (4, 9)]
+    assert [spec.shape for spec in cli.report("nets.py:sized --seq 9").inputs] == [(9, 2, 7)]
+    assert cli.report("nets.py:tensor --dtype half").inputs[0].dtype == "float16"
+
+
+def test_a_parameter_in_two_places_counts_once_and_complex_buffers_stay_so(cli):
+    report = cli.report("nets.py:Tied --input 2x3 --dtype bfloat16")
+    assert (report.params, report.memory.params, report.macs) == (9, 2 * 9, 2 * 2 * 3 * 3)
+
+
+def test_modules_packages_and_files_of_one_name(cli):
+    cli.write("cli_package/__init__.py", "")
+    cli.write("cli_package/sizes.py", "WIDTH = 9")
+    cli.write(
+        "cli_package/net.py", "from torch import nn\nfrom .sizes import WIDTH\nbuild = lambda: nn.Linear(WIDTH, 2)"
+    )
+    assert cli.report("cli_package.net:build").macs == cli.report("cli_package/net.py:build").macs == 9 * 2
+    for folder, width in (("old", 3), ("new one", 4)):
+        cli.write(f"{folder}/json.py", f"from torch import nn\nbuild = lambda: nn.Linear({width}, 2)")
+    assert ["MACs", "6", "8", "+2", "+33.3%"] in map(
+        str.split, cli("diff old/json.py:build 'new one/json.py:build'").out.splitlines()
+    )
+
+
+def test_a_count_that_depends_on_chance_is_the_same_on_each_run(cli):
+    counts = set()
+    for seed in range(3):
+        torch.manual_seed(seed)
+        counts.add(cli.report("nets.py:Chancy --input 1x7").macs)
+    assert len(counts) == 1
+
+
+def test_four_terabytes_of_weights_are_never_allocated(cli):
+    assert cli.report("nets.py:huge").macs == 2**40
+    assert "take 4 TiB; add --real-weights" in cli.error("nets.py:huge_sparse")
+
+
+def test_a_model_that_needs_values_gets_real_weights_up_to_a_limit(cli, monkeypatch):
+    assert cli.report("nets.py:sparse").macs == 7 * 5
+    assert "built with real weights" in cli.last.err
+    monkeypatch.setattr(weights, "UNASKED_LIMIT", 7 * 5 * 4 - 1)
+    for line in ("nets.py:sparse", "nets.py:moved", "nets.py:tensor --tracer jit"):
+        assert "add --real-weights" in cli.error(line)
+        assert cli(f"{line} --real-weights").status == 0
+    monkeypatch.setattr(weights, "physical_memory", lambda: 100)
+    assert "this machine's memory" in cli.error("nets.py:sparse --real-weights")
+
+
+@pytest.mark.parametrize(
+    ("line", "advice"),
+    [
+        ("nets.py", "such as nets.py:build"),
+        ("absent.py:build", "no file named 'absent.py'"),
+        ("nets.py:tensr", "did you mean 'tensor'"),
+        ("absent_package.net:build", "no Python module named 'absent_package'"),
+        ("broken.py:build", "ModuleNotFoundError at broken.py:1: No module named 'absent_library'"),
+        ("nets.py:needy", "needs a value for width"),
+        ("nets.py:weights", "must return a torch.nn.Module"),
+        ("nets.py:Pair", "--input"),
+        ("nets.py:recurrent", "--input"),
+        ("nets.py:digits", "1x1x224x224 was a guess from the first layer; pass the right one with --input"),
+        ("nets.py:tokens --resolution 8", "--resolution does not apply"),
+        ("nets.py:tokens --seq 1000000000", "keep it under 2 GiB"),
+    ],
+)
+def test_bad_factories(cli, line, advice):
+    cli.write("broken.py", "import absent_library")
+    assert advice in cli.error(line)
