@@ -35,7 +35,7 @@ def draw(
 
     numeric = all(isinstance(size, (int, float)) for size in sizes)
     order = sorted(range(len(sizes)), key=sizes.__getitem__) if numeric else range(len(sizes))
-    xs = [sizes[at] if numeric else _literal(str(sizes[at])) for at in order]
+    xs: list[Any] = [sizes[at] if numeric else _literal(str(sizes[at])) for at in order]
     figure = Figure(figsize=(6.4, 4.2), dpi=150, layout="constrained")
     axes = figure.subplots()
     drawn = [

@@ -39,7 +39,7 @@ class Arguments(NamedTuple):
 
 
 class Maker:
-    """Floating tensors are on meta unless ``real``. Masks and integers always have values, since models look at them."""
+    """Floating tensors are on meta unless ``real``. Masks and integers have values, since models look at them."""
 
     def __init__(self, model: Any, dtype: str | None, *, real: bool) -> None:
         self.real = real

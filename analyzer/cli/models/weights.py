@@ -53,7 +53,8 @@ def weightless() -> Iterator[None]:
             twins[id(weight)] = weakref.ref(weight), twin
         return twins[id(weight)][1]
 
-    with register_module_parameter_registration_hook(to_meta), _LargeOnMeta(), warnings.catch_warnings():
+    hook = register_module_parameter_registration_hook(to_meta)  # type: ignore[arg-type]
+    with hook, _LargeOnMeta(), warnings.catch_warnings():
         warnings.filterwarnings("ignore", ".*meta parameter")  # load_state_dict, for each one
         yield
 

@@ -64,6 +64,7 @@ NETS = """
     def tokens(): return nn.Sequential(nn.Embedding(11, 7), nn.Linear(7, 5))
     def digits(): return nn.Sequential(nn.Conv2d(1, 2, 3), nn.Flatten(), nn.Linear(2 * 26 * 26, 10))
     def recurrent(): return nn.LSTM(7, 5)
+    def chancy(): return Chancy(7, 5)
     def sparse(): return Sparse(7, 5)
     def huge(): return nn.Linear(2**20, 2**20)
     def huge_sparse(): return Sparse(2**20, 2**20)
@@ -122,7 +123,7 @@ def test_a_count_that_depends_on_chance_is_the_same_on_each_run(cli):
     counts = set()
     for seed in range(3):
         torch.manual_seed(seed)
-        counts.add(cli.report("nets.py:Chancy --input 1x7").macs)
+        counts.add(cli.report("nets.py:chancy").macs)
     assert len(counts) == 1
 
 
