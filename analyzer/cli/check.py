@@ -1,4 +1,4 @@
-"""Hold a model to a budget, to a baseline, or to both. The exit status is 0 if it passes, 1 if not, 2 for bad input.
+"""Hold a model to a budget or a baseline. Exit status: 0 passed, 1 failed, 2 bad input.
 
 flop-analyzer check resnet50 --macs 4.2G --params 26M --peak-memory 2GiB
 flop-analyzer check model.py:build --baseline cost.json --update

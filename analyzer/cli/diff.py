@@ -1,4 +1,4 @@
-"""What changed from A to B: the totals, then the modules that changed, appeared or went, largest first.
+"""The totals of A and B, and the modules that changed, appeared or went, largest first.
 
 flop-analyzer diff resnet18 resnet34
 flop-analyzer diff before.json model.py:build --markdown
