@@ -3,6 +3,11 @@ import pytest
 LINES = pytest.StashKey[list]()
 
 
+def pytest_addoption(parser):
+    parser.addoption("--zoo", action="store_true", help="sweep every model of each zoo, and not a sample")
+    parser.addoption("--update-baselines", action="store_true", help="store the present counts as the baselines")
+
+
 @pytest.fixture
 def show(request):
     """A function that adds a line to the summary at the end of the run."""

@@ -12,6 +12,8 @@ def medians(contenders, *, repeats=5, warmups=1):
     """
     names = list(contenders)
     samples = {name: [] for name in names}
+    gc.collect()
+    gc.freeze()  # the models and libraries, so that collecting between turns is quick
     for turn in range(warmups + repeats):
         first = turn % len(names)
         for name in names[first:] + names[:first]:
@@ -19,6 +21,7 @@ def medians(contenders, *, repeats=5, warmups=1):
             start = time.perf_counter()
             contenders[name]()
             samples[name].append(time.perf_counter() - start)
+    gc.unfreeze()
     return {name: statistics.median(seconds[warmups:]) for name, seconds in samples.items()}
 
 

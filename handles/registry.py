@@ -117,6 +117,11 @@ class HandleSet:
         self.given = tuple(given)
         self._given = [table for table in (given, dict(_registered)) if table]
 
+    @property
+    def is_plain(self) -> bool:
+        """Whether only the built-in handles apply."""
+        return not self._given
+
     def cost(self, op: Op) -> Cost | None:
         """What ``op`` costs; None if that is unknown."""
         handle = self._users(op.name)

@@ -2,16 +2,19 @@
 
 from __future__ import annotations
 
+import operator
+
 from analyzer.analysis.counts import Memory, Moment
 from analyzer.graph import Graph
 
 # Tensors of a parameter's size and dtype that each optimizer keeps for it.
 OPTIMIZER_STATES = {"sgd": 0, "sgd-momentum": 1, "adam": 2, "adamw": 2}
 _TIMELINE_POINTS = 512
+_level = operator.itemgetter(0)
 
 
 def memory_of(graph: Graph, optimizer: str | None) -> Memory:
-    lifetimes = graph.lifetimes
+    lifetimes, calls = graph.lifetimes, graph.calls
     state = OPTIMIZER_STATES[optimizer] * sum(spec.nbytes for spec in lifetimes.trained) if optimizer else 0
     alive = lifetimes.params + lifetimes.buffers + lifetimes.inputs + state
     levels = [(alive, 0, "forward")]
@@ -23,7 +26,7 @@ def memory_of(graph: Graph, optimizer: str | None) -> Memory:
     stretch = -(-len(levels) // _TIMELINE_POINTS)
     if stretch > 1:
         levels = [max(levels[start : start + stretch], key=_level) for start in range(0, len(levels), stretch)]
-    timeline = tuple(Moment(level, graph.calls[call].module, phase) for level, call, phase in levels)
+    timeline = tuple([tuple.__new__(Moment, (level, calls[call][0], phase)) for level, call, phase in levels])
     peak = max(timeline, key=_level)
     return Memory(
         params=lifetimes.params,
@@ -38,7 +41,3 @@ def memory_of(graph: Graph, optimizer: str | None) -> Memory:
         device=lifetimes.device,
         timeline=timeline,
     )
-
-
-def _level(moment: tuple) -> int:
-    return moment[0]

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
 
 from analyzer.errors import AnalysisError, AnalysisWarning
 from analyzer.graph import Graph
@@ -13,12 +13,12 @@ from handles.registry import HandleSet, as_cost
 _MODULES_NAMED = 3
 
 
-def price(graph: Graph, handles: HandleSet) -> dict[Op, Cost | None]:
+def price(graph: Graph, handles: HandleSet, *, skip: Container[Op] = ()) -> dict[Op, Cost | None]:
     """The cost of each distinct operator call in the graph; None where it is unknown."""
     costs: dict[Op, Cost | None] = {}
     for node in graph.nodes:
         op = node.op
-        if op not in costs:
+        if op not in costs and op not in skip:
             try:
                 formula = graph.formulas.get(op)
                 costs[op] = handles.cost(op) if formula is None else as_cost(formula(op))

@@ -7,18 +7,36 @@ from collections import Counter
 from analyzer.analysis.counts import Entry, ModuleRow, Unknown
 from analyzer.analysis.pricing import price
 from analyzer.graph import Graph
+from handles import Op
 from handles.names import operator_key
 from handles.registry import HandleSet
 from handles.traffic import bytes_moved
 
 
-def tally(graph: Graph, handles: HandleSet) -> tuple[tuple[Entry, ...], tuple[Unknown, ...]]:
-    """The entries, without operators that are free in every metric, and the unknown operators."""
-    priced = {}
-    for op, cost in price(graph, handles).items():
+_KEPT = 1 << 14
+_Priced = tuple  # (key, category, an entry's amounts), or () if the amounts are all zero
+_built_in: dict[
+    Op, _Priced
+] = {}  # the dispatch tracer gives the same Op for the same call, from one analysis to the next
+
+
+def _priced(graph: Graph, handles: HandleSet) -> dict[Op, _Priced]:
+    """Unknown operators are left out."""
+    kept = _built_in if graph.sites is None and not graph.formulas and handles.is_plain else {}
+    ops = {node[0] for node in graph.nodes}
+    priced = {op: found for op in ops if (found := kept.get(op)) is not None}
+    if len(kept) > _KEPT:
+        kept.clear()
+    for op, cost in price(graph, handles, skip=priced).items() if len(priced) < len(ops) else ():
         if cost is not None:
             amounts = (1, cost.macs, cost.flops, cost.fvcore, cost.thop, cost.activations, bytes_moved(op))
-            priced[op] = (operator_key(op.name), cost.category, amounts) if any(amounts[1:]) else None
+            priced[op] = kept[op] = (operator_key(op.name), cost.category, amounts) if any(amounts[1:]) else ()
+    return priced
+
+
+def tally(graph: Graph, handles: HandleSet) -> tuple[tuple[Entry, ...], tuple[Unknown, ...]]:
+    """The entries, without operators that are free in every metric, and the unknown operators."""
+    priced = _priced(graph, handles)
     modules = [call.module for call in graph.calls]
     sums: dict[tuple, tuple[int, ...]] = {}
     unknown: Counter[tuple[int, str]] = Counter()
@@ -34,7 +52,7 @@ def tally(graph: Graph, handles: HandleSet) -> tuple[tuple[Entry, ...], tuple[Un
 
 
 def module_rows(graph: Graph) -> tuple[ModuleRow, ...]:
-    calls = Counter(call.module for call in graph.calls[1:])
+    calls = Counter([call[0] for call in graph.calls[1:]])
     calls[0] = calls[0] or 1  # a method other than forward does not enter the root
     rows = []
     for index, (name, parent, kind, parameters) in enumerate(graph.modules):
@@ -44,8 +62,11 @@ def module_rows(graph: Graph) -> tuple[ModuleRow, ...]:
             params += numel
             trainable += numel if requires_grad else 0
         outputs = graph.outputs.get(index, ())
-        shapes = tuple([spec.shape for spec in outputs])
-        nbytes = sum([spec.nbytes for spec in outputs])
+        if len(outputs) == 1:
+            shapes, nbytes = (outputs[0].shape,), outputs[0].nbytes
+        else:
+            shapes, nbytes = tuple(spec.shape for spec in outputs), sum(spec.nbytes for spec in outputs)  # type: ignore[assignment]
         saved = graph.lifetimes.saved.get(index, 0)
-        rows.append(ModuleRow(name, parent, kind, calls.get(index, 0), params, trainable, saved, shapes, nbytes))
+        row = (name, parent, kind, calls.get(index, 0), params, trainable, saved, shapes, nbytes)
+        rows.append(tuple.__new__(ModuleRow, row))
     return tuple(rows)

@@ -30,19 +30,24 @@ _PLAIN_HOLDERS = ("types", "argparse", "collections")  # the standard library's 
 _SHARED_PACKAGES = ("torch.fx", "torch._", "torch.distributed.", "torch.export", "torch.utils._pytree", "sympy")
 _HEAP_TYPE = 1 << 9
 _LINK_DEPTH = 4
+# The hooks for state_dict are shared with the original: no forward pass registers one.
+_HOOKS = tuple(name for name in vars(nn.Module()) if "ward" in name and "hooks" in name)
+_STANDARD = frozenset(vars(nn.Module()))
 
 
 class Copier:
     """Copies values so that whatever was one object stays one object. Call ``finish`` before using the copies."""
 
     def __init__(self, replace: Callable[[Tensor], Tensor]) -> None:
-        self._replace = replace
+        self.replace = replace
         self.memo: dict[int, Any] = {}
         self.tensors: list[Tensor] = []
         self.modules: list[nn.Module] = []
         self._originals: list[Any] = []  # keeps the ids in the memo taken
-        self._unfilled: list[tuple[Any, Any]] = []  # a work list, so that depth costs no stack
+        self._empty: list[tuple[nn.Module, nn.Module]] = []  # work lists, so that depth costs no stack
+        self._unfilled: list[tuple[Any, Any]] = []
         self._links: list[tuple[Any, Any]] = []
+        self._rules: dict[type, Callable[[Copier, Any], Any]] = {}
 
     def __call__(self, value: Any) -> Any:
         cls = type(value)
@@ -50,13 +55,17 @@ class Copier:
             return value
         twin = self.memo.get(id(value))
         if twin is None:
-            twin = self.memo[id(value)] = _rule(cls)(self, value)
+            twin = self.memo[id(value)] = (self._rules.get(cls) or self._rule(cls))(self, value)
             self._originals.append(value)
         return twin
 
     def finish(self) -> None:
-        while self._unfilled or self._links:
-            if self._unfilled:
+        while self._empty or self._unfilled or self._links:
+            if self._empty:
+                batch, self._empty = self._empty, []
+                for module, twin in batch:
+                    self._fill_module(module, twin)
+            elif self._unfilled:
                 self._fill(*self._unfilled.pop())
             else:  # last, since whether a closure is copied depends on what else was
                 holder, key = self._links.pop()
@@ -75,26 +84,46 @@ class Copier:
             else:
                 holder[key] = self(value)
 
+    def _rule(self, cls: type) -> Callable[[Copier, Any], Any]:
+        self._rules[cls] = _choose_rule(cls)
+        return self._rules[cls]
+
     def _module(self, module: nn.Module) -> nn.Module:
-        if scripted.is_scripted(module):
-            twin = scripted.copy_of(module, self)
-        else:
-            twin = object.__new__(type(module))
-            state = twin.__dict__
-            state.update(module.__dict__)
-            rest = []
-            for key, value in state.items():
-                cls = type(value)
-                if cls is OrderedDict and not value and key[0] == "_":  # most of a module is empty tables of hooks
-                    state[key] = OrderedDict()
-                elif cls not in _ATOMS:
-                    rest.append((key, value))
-            self._unfilled.append((state, rest))
+        twin = object.__new__(type(module))
+        self._empty.append((module, twin))
         self.modules.append(twin)
         return twin
 
+    def _fill_module(self, module: nn.Module, twin: nn.Module) -> None:
+        """The hot path: most of a module is its three tables, and empty tables of hooks."""
+        state = module.__dict__.copy()
+        object.__setattr__(twin, "__dict__", state)
+        state.pop("_compiled_call_impl", None)  # what module.compile() left
+        memo = self.memo
+        for name in ("_parameters", "_buffers", "_modules"):
+            table = state[name] = state[name].copy()
+            for key, value in table.items():
+                if value is not None:
+                    found = memo.get(id(value))
+                    table[key] = self(value) if found is None else found
+        for name in _HOOKS:
+            state[name] = self(state[name]) if state[name] else OrderedDict()
+        state["_non_persistent_buffers_set"] = state["_non_persistent_buffers_set"].copy()
+        for key, value in state.items():
+            if key in _STANDARD or (cls := type(value)) in _ATOMS:
+                continue
+            if cls is not tuple or not _ATOMS.issuperset(map(type, value)):
+                self._unfilled.append((state, [(key, value)]))
+
+    def _scripted(self, module: nn.Module) -> nn.Module:
+        self.modules.append(twin := scripted.copy_of(module, self))
+        return twin
+
+    def _lazy(self, tensor: Any) -> Tensor:
+        return type(tensor)(requires_grad=tensor.requires_grad, device=tensor.device, dtype=tensor.dtype)
+
     def _tensor(self, tensor: Tensor) -> Tensor:
-        twin = self._replace(tensor)
+        twin = self.replace(tensor)
         self.tensors.append(twin)
         if tensor.__dict__ and type(tensor) in (Tensor, nn.Parameter):
             twin.__dict__.update(tensor.__dict__)
@@ -231,7 +260,7 @@ def _parts(value: Any) -> list[Any]:
         return list(value)
     if isinstance(value, dict):
         return list(value.values())
-    return list(getattr(value, "__dict__", {}).values()) if _rule(type(value)) is Copier._object else []
+    return list(getattr(value, "__dict__", {}).values()) if _choose_rule(type(value)) is Copier._object else []
 
 
 def _is_constant(value: Any) -> bool:
@@ -248,7 +277,6 @@ def _slots(cls: type) -> list[Any]:
     return [item for base in owners for item in vars(base).values() if isinstance(item, types.MemberDescriptorType)]
 
 
-_rules: weakref.WeakKeyDictionary[type, Callable[[Copier, Any], Any]] = weakref.WeakKeyDictionary()
 _BUILT_IN_RULES: dict[type, Callable[[Copier, Any], Any]] = {
     dict: Copier._dict,
     OrderedDict: Copier._dict,
@@ -256,28 +284,21 @@ _BUILT_IN_RULES: dict[type, Callable[[Copier, Any], Any]] = {
     deque: Copier._list,
     set: Copier._set,
     tuple: Copier._tuple,
-    Tensor: Copier._tensor,
-    nn.Parameter: Copier._tensor,
     torch.Generator: Copier._generator,
     random.Random: Copier._deep,
     bytearray: Copier._deep,
 }
 
 
-def _rule(cls: type) -> Callable[[Copier, Any], Any]:
-    rule = _BUILT_IN_RULES.get(cls) or _rules.get(cls)
-    if rule is None:
-        rule = _rules[cls] = _choose_rule(cls)
-    return rule
-
-
 def _choose_rule(cls: type) -> Callable[[Copier, Any], Any]:
+    if cls in _BUILT_IN_RULES:
+        return _BUILT_IN_RULES[cls]
     module = str(cls.__module__)
     package = module.partition(".")[0]
     if issubclass(cls, nn.Module):
-        return Copier._module
+        return Copier._scripted if scripted.is_script_class(cls) else Copier._module
     if issubclass(cls, Tensor):
-        return Copier._tensor
+        return Copier._lazy if issubclass(cls, nn.parameter.UninitializedTensorMixin) else Copier._tensor
     if issubclass(cls, _LINKS):
         return Copier._link
     if issubclass(cls, (type, enum.Enum, types.ModuleType)) or module.startswith(_SHARED_PACKAGES):

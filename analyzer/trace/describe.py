@@ -16,7 +16,7 @@ from analyzer.errors import unknown_name
 from handles import Op, TensorSpec
 
 _OPERATORS_KEPT = 8192
-_ATOMS = frozenset({int, float, bool, complex, str, type(None)})
+ATOMS = frozenset({int, float, bool, complex, str, type(None)})
 
 
 @lru_cache(maxsize=128)
@@ -66,7 +66,7 @@ def tensors_in(value: Any, *, objects: bool = False) -> list[Tensor]:
         item = pending.pop()
         if isinstance(item, Tensor):
             found.append(item)
-        elif type(item) not in _ATOMS and id(item) not in seen:
+        elif type(item) not in ATOMS and id(item) not in seen:
             seen.add(id(item))
             if isinstance(item, (list, tuple)):
                 pending.extend(reversed(item))
@@ -81,21 +81,23 @@ def tensors_in(value: Any, *, objects: bool = False) -> list[Tensor]:
     return found
 
 
-def plain(value: Any) -> Any:
-    """An argument as a handle sees it."""
-    if type(value) in _ATOMS or isinstance(value, TensorSpec):
+def plain(value: Any, specs: list[TensorSpec] | None = None) -> Any:
+    """An argument as a handle sees it. Its tensors are added to ``specs``."""
+    cls = type(value)
+    if cls in ATOMS:
         return value
-    if isinstance(value, Tensor):
-        return spec_of(value)
+    if cls is TensorSpec or isinstance(value, Tensor):
+        spec = value if cls is TensorSpec else spec_of(value)
+        if specs is not None:
+            specs.append(spec)
+        return spec
     if isinstance(value, (list, tuple)):
-        return tuple(map(plain, value))
+        return tuple([item if type(item) in ATOMS else plain(item, specs) for item in value])
     if isinstance(value, dict):
-        return {key: plain(item) for key, item in value.items()}
-    if isinstance(value, (torch.dtype, torch.layout, torch.memory_format, torch.device)):
+        return {key: plain(item, specs) for key, item in value.items()}
+    if cls in (torch.dtype, torch.layout, torch.memory_format, torch.device):
         return torch_name(value)
-    if isinstance(value, torch.ScriptObject):
-        return plain(unpack(value)[0])
-    return None
+    return plain(unpack(value)[0], specs) if cls is torch.ScriptObject else None
 
 
 def unpack(packed: Any) -> tuple[Any, Any]:
@@ -112,12 +114,10 @@ def unpack(packed: Any) -> tuple[Any, Any]:
     return None, None
 
 
-def specs_in(value: Any) -> list[TensorSpec]:
-    if isinstance(value, TensorSpec):
-        return [value]
-    if isinstance(value, dict):
-        value = tuple(value.values())
-    return [spec for item in value for spec in specs_in(item)] if isinstance(value, tuple) else []
+def specs_in(value: Any) -> tuple[TensorSpec, ...]:
+    specs: list[TensorSpec] = []
+    plain(value, specs)
+    return tuple(specs)
 
 
 class Operator:
@@ -128,7 +128,7 @@ class Operator:
         self.func = func
         self.name: str = schema.name
         self.parameters = [argument.name for argument in schema.arguments]
-        self.defaults = [plain(arg.default_value) if arg.has_default_value() else None for arg in schema.arguments]
+        self.defaults = {arg.name: plain(arg.default_value) for arg in schema.arguments}
         aliases = {arg.name: arg.alias_info for arg in schema.arguments if arg.alias_info is not None}
         self.written = [name for name, alias in aliases.items() if alias.is_write]
         tags = {tag.name for tag in func.tags}
@@ -143,14 +143,14 @@ class Operator:
         return {**dict(zip(self.parameters, args)), **kwargs}
 
     def describe(self, args: Sequence[Any], kwargs: Mapping[str, Any], result: Any) -> Op:
-        named = dict(zip(self.parameters, self.defaults))
+        named, inputs = self.defaults.copy(), list[TensorSpec]()
         for name, value in self.bind(args, kwargs).items():
-            named[name] = plain(value)
-            if isinstance(value, torch.ScriptObject) and "bias" not in self.parameters:
-                named["bias"] = plain(unpack(value)[1])
-            elif name == "params" and value and isinstance(value[0], torch.ScriptObject):
-                named[name] = tuple(specs_in(named[name]))
-        return Op(self.name, tuple(specs_in(named)), tuple(specs_in(plain(result))), named, tags=self.tags)
+            named[name] = value if type(value) in ATOMS else plain(value, inputs)
+            if type(value) is torch.ScriptObject and "bias" not in self.parameters:
+                named["bias"] = plain(unpack(value)[1], inputs)
+            elif name == "params":  # a quantized recurrent layer's are packed by cell
+                named[name] = specs_in(named[name])
+        return Op(self.name, tuple(inputs), specs_in(result), named, tags=self.tags)
 
 
 _operators: dict[int, Operator] = {}

@@ -5,8 +5,8 @@ That one is active also turns the transformer fast paths off, for this thread al
 
 from __future__ import annotations
 
-import types
 from collections.abc import Callable
+from types import BuiltinFunctionType, FunctionType, MethodDescriptorType, MethodWrapperType, WrapperDescriptorType
 from typing import Any
 
 import torch
@@ -20,6 +20,7 @@ from analyzer.trace.higher_order import run_higher_order
 from analyzer.trace.modes import unrecorded
 from analyzer.trace.real import RealRecorder
 from analyzer.trace.recorder import Recorder
+from analyzer.trace.replay import replayer
 from analyzer.trace.sandbox import RealTensors
 from analyzer.trace.signals import NeedsAutograd, WritesWeights, enclosing_function, stack
 from analyzer.trace.simulator import Simulator
@@ -31,9 +32,7 @@ GRADIENTS = frozenset({torch.autograd.grad, torch.autograd.backward, Tensor.back
 ESCAPES = frozenset({Tensor.numpy, Tensor.__array__, Tensor.data_ptr, Tensor.__dlpack__})
 _SET_DATA = torch._C.TensorBase.data.__set__  # type: ignore[attr-defined]
 _SPECIAL = GRADIENTS | ESCAPES | {Tensor.tolist, _SET_DATA, F.scaled_dot_product_attention}
-_ORDINARY = frozenset(
-    {types.FunctionType, types.BuiltinFunctionType, types.MethodDescriptorType, types.MethodWrapperType}
-)
+_ORDINARY = frozenset({FunctionType, BuiltinFunctionType, MethodDescriptorType, WrapperDescriptorType})
 _AUGMENTED = frozenset(
     f"__i{name}__" for name in "add sub mul truediv div floordiv mod pow and or xor lshift rshift".split()
 )
@@ -89,9 +88,18 @@ class Watch(TorchFunctionMode):
         self.escaped: list[tuple[int, str | None]] = []  # (call, the autograd.Function it happened in)
         recorder.functions = self
 
+    def __enter__(self) -> Watch:
+        super().__enter__()
+        if isinstance(self._recorder, Simulator) and self._quick and not hasattr(self, "_call"):
+            self._call = replayer(self._recorder)
+        return self
+
     def __torch_function__(self, func: Any, types: Any, args: tuple = (), kwargs: Any = None) -> Any:
-        if self._quick and type(func) in _ORDINARY and func not in _SPECIAL:
-            return func(*args, **kwargs) if kwargs else func(*args)
+        if self._quick and func not in _SPECIAL:
+            if type(func) is MethodWrapperType:  # an attribute, such as shape
+                return func(*args)
+            if type(func) in _ORDINARY:
+                return self._call(func, args, kwargs or {})
         recorder, kwargs = self._recorder, kwargs or {}
         if isinstance(func, HigherOrderOperator):
             return run_higher_order(recorder, func, args, kwargs)

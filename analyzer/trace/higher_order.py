@@ -81,8 +81,6 @@ def _flex_statistics() -> int:
 
 def _record(recorder: Recorder, name: str, inputs: tuple, outputs: tuple) -> None:
     specs = plain(inputs)
-    op = Op(
-        f"higher_order::{name}", specs, tuple(specs_in(plain(outputs))), dict(zip(("query", "key", "value"), specs))
-    )
+    op = Op(f"higher_order::{name}", specs, specs_in(outputs), dict(zip(("query", "key", "value"), specs)))
     here = recorder.locate(()) if recorder.locate else (recorder.scopes.current, recorder.phase, recorder.category)
     recorder.nodes.append(Node(op, *here))

@@ -5,8 +5,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -25,24 +23,27 @@ class dispatch_mode:
         torch._C._pop_torch_dispatch_stack(None)
 
 
-@contextmanager
-def no_dispatch_modes() -> Iterator[None]:
+class no_dispatch_modes:
     """Set the dispatch modes aside. Tensor subclasses still dispatch."""
-    modes = [torch._C._pop_torch_dispatch_stack(None) for _ in range(torch._C._len_torch_dispatch_stack())]
-    try:
-        yield
-    finally:
-        for mode in reversed(modes):
+
+    def __enter__(self) -> None:
+        self._modes = [torch._C._pop_torch_dispatch_stack(None) for _ in range(torch._C._len_torch_dispatch_stack())]
+
+    def __exit__(self, *_: object) -> None:
+        for mode in reversed(self._modes):
             torch._C._push_on_torch_dispatch_stack(mode)
 
 
-@contextmanager
-def unrecorded() -> Iterator[None]:
+class unrecorded(no_dispatch_modes):
     """Run operators as they are, out of sight of any mode, autocast or vmap."""
-    with (
-        no_dispatch_modes(),
-        torch._C.DisableTorchFunction(),
-        torch._C._DisableFuncTorch(),
-        torch._C._DisableAutocast(),
-    ):
-        yield
+
+    def __enter__(self) -> None:
+        super().__enter__()
+        self._guards = [torch._C.DisableTorchFunction(), torch._C._DisableFuncTorch(), torch._C._DisableAutocast()]
+        for guard in self._guards:
+            guard.__enter__()
+
+    def __exit__(self, *_: object) -> None:
+        for guard in reversed(self._guards):
+            guard.__exit__(None, None, None)
+        super().__exit__()

@@ -11,6 +11,8 @@ from analyzer.graph import Module, Parameter
 from analyzer.trace.describe import spec_of
 from analyzer.trace.scripted import is_scripted
 
+_new = tuple.__new__  # several times faster than calling a named tuple
+
 
 class Tree(NamedTuple):
     """Each module once, under its first name, in the order of ``named_modules``."""
@@ -49,8 +51,8 @@ def describe_modules(tree: Tree, holders: Sequence[nn.Module]) -> list[Module]:
         for key, tensor in holder._parameters.items():
             if tensor is not None and id(tensor) not in seen:
                 seen[id(tensor)] = tensor
-                own.append(Parameter(key, spec_of(tensor), tensor.requires_grad))
-        modules.append(Module(name, parent, _kind(module), tuple(own)))
+                own.append(_new(Parameter, (key, spec_of(tensor), tensor.requires_grad)))
+        modules.append(_new(Module, (name, parent, _kind(module), tuple(own))))
     return modules
 
 

@@ -90,9 +90,7 @@ class Pass:
                     recorder.formulas,
                 )
         self._report_foreign_work()
-        # The recorder is part of cycles, and would keep the user's tensors until a collection.
-        recorder.functions = recorder.locate = None
-        recorder.scopes.listeners.clear()
+        recorder.close()
 
     def foreign_function(self) -> str | None:
         """The autograd.Function in which ``error`` was raised."""

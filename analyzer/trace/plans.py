@@ -8,17 +8,16 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from analyzer.trace.describe import Operator, operator_of, plain
+from analyzer.trace.describe import Operator, operator_of
 from analyzer.trace.modes import dispatch_mode
 from analyzer.trace.sandbox import is_dense
 from analyzer.trace.shortcuts import fused_attention, shortcut
-from analyzer.trace.standin import CPU, Layout, StandIn, layout_of
+from analyzer.trace.standin import CPU, META, Layout, StandIn, layout_of
 from analyzer.trace.values import flat_tensors, swap
 from handles import Op
 
 ATTENTION = "aten::scaled_dot_product_attention"
 PLANS_KEPT = 1 << 14
-_META = torch.device("meta")
 COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
 # Arguments whose memory a kernel reads on the host without asking whether there is any.
 _READ_ON_HOST = frozenset({"batch_sizes", "lengths", "tensor_indices_or_sections", "input_lengths", "target_lengths"})
@@ -53,13 +52,14 @@ class NoPlan(Exception):
     """The result cannot be told from layouts alone."""
 
 
-plans: dict[tuple, Plan] = {}
+plans: dict[tuple, Plan] = {}  # by operator and arguments
+replays: dict[tuple, tuple[Plan, list[int] | None]] = {}  # by torch function and arguments, with the operands' order
 
 
-def remember(key: tuple, plan: Plan) -> None:
-    if len(plans) >= PLANS_KEPT:
-        plans.clear()
-    plans[key] = plan
+def remember(table: dict, key: tuple, value: Any) -> None:
+    if len(table) >= PLANS_KEPT:
+        table.clear()
+    table[key] = value
 
 
 def is_composite(func: Any) -> bool:
@@ -81,8 +81,8 @@ def attention_is_fused(args: tuple, kwargs: dict[str, Any]) -> bool:
 def on_meta(tensor: StandIn) -> Tensor:
     layout = tensor._standin_layout
     if not layout.offset:
-        return torch.empty_strided(layout.shape, layout.strides, dtype=layout.dtype, device=_META)
-    whole = torch.empty(max(layout.nbytes // layout.dtype.itemsize, layout.offset), dtype=layout.dtype, device=_META)
+        return torch.empty_strided(layout.shape, layout.strides, dtype=layout.dtype, device=META)
+    whole = torch.empty(max(layout.nbytes // layout.dtype.itemsize, layout.offset), dtype=layout.dtype, device=META)
     return whole.as_strided(layout.shape, layout.strides, layout.offset)
 
 
@@ -100,21 +100,21 @@ def make_plan(
     devices: list[torch.device] = []
 
     def convert(value: Any) -> Any:
-        if isinstance(value, torch.device):
+        cls = type(value)
+        if cls is StandIn:
+            given.append(value)
+            metas.append(known[id(value)] if known and id(value) in known else on_meta(value))
+            return metas[-1]
+        if cls is torch.device:
             devices.append(value)
-            return _META
-        if isinstance(value, torch.Generator):
-            return None
-        given.append(value)
-        metas.append(known[id(value)] if known and id(value) in known else on_meta(value))
-        return metas[-1]
+            return META
+        return None if cls is torch.Generator else value
 
-    meta_args, meta_kwargs = swap((args, kwargs), (StandIn, torch.device, torch.Generator), convert)  # type: ignore[arg-type]
+    meta_args, meta_kwargs = swap(args, object, convert), swap(kwargs, object, convert)
     if meta_kwargs.get("pin_memory"):
         meta_kwargs["pin_memory"] = False
     if not given and "device" in operator.parameters:
-        meta_kwargs["device"] = _META
-    before = [layout_of(meta) for meta in metas]
+        meta_kwargs["device"] = META
     storages = [meta.untyped_storage()._cdata for meta in metas]
     result, scratch = _run(operator, meta_args, meta_kwargs, fused)
 
@@ -127,7 +127,6 @@ def make_plan(
     for position, tensor in enumerate(returned):
         if not is_dense(tensor):
             raise NoPlan
-        layout = layout_of(tensor, device if tensor.is_meta else None)
         storage = tensor.untyped_storage()
         source = next((index for index, meta in enumerate(metas) if meta is tensor), -1)
         itself = source >= 0
@@ -137,6 +136,8 @@ def make_plan(
             source, itself, layout = -1, False, layout_of(torch.empty_like(tensor), device)
         elif source >= 0:
             layout = layout_of(tensor, given[source]._standin_layout.device)
+        else:
+            layout = layout_of(tensor, device if tensor.is_meta else None)
         if tensor.is_conj() or tensor.is_neg():
             source, plan.reads = -1, None
         if source < 0:
@@ -151,9 +152,9 @@ def make_plan(
     plan.written = [index for index, meta in enumerate(metas) if id(meta) in targets]
     if "inplace_view" in operator.tags and operator.name not in ("aten::set_", "aten::resize_", "aten::resize_as_"):
         plan.written = []
-    elif operator.name == "aten::set_" or any(layout_of(metas[index]) is not before[index] for index in plan.written):
+    elif operator.name == "aten::set_" or any(metas[index].shape != given[index].shape for index in plan.written):
         plan.reads = None
-    plan.op = operator.describe(args, kwargs, swap(result, Tensor, plain))
+    plan.op = operator.describe(args, kwargs, [output.layout.spec for output in plan.outputs])
     return plan, returned
 
 

@@ -69,6 +69,12 @@ class Recorder:
             self.locate = locate
             scopes.current, self.phase, self.category = before
 
+    def close(self) -> None:
+        """Break the cycles, which would keep the user's tensors until a collection."""
+        self.functions = self.locate = None
+        self._routes.clear()
+        self.scopes.listeners.clear()
+
     def record(self, op: Op) -> None:
         self.nodes.append(Node(op, self.scopes.current, self.phase, self.category))
 

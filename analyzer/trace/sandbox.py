@@ -15,7 +15,6 @@ from analyzer.trace.copying import Copier
 from analyzer.trace.modes import unrecorded
 from analyzer.trace.modules import Tree
 from analyzer.trace.process import compiler
-from analyzer.trace.scripted import is_scripted
 
 
 class Sandbox:
@@ -32,14 +31,11 @@ class Sandbox:
         weight: Callable[[Tensor], Tensor],
         given: Callable[[Tensor], Tensor],
     ) -> None:
-        replace = weight
-        self.copier = copier = Copier(
-            lambda t: _lazy_twin(t) if isinstance(t, UninitializedTensorMixin) else replace(t)
-        )
+        self.copier = copier = Copier(weight)
         self.modules: list[nn.Module] = [copier(module) for module in tree.objects]
         copier.finish()
         held = len(copier.tensors)
-        replace = given
+        copier.replace = given
         self.args: tuple = copier(args)
         self.kwargs: dict[str, Any] = copier(kwargs)
         copier.finish()
@@ -54,24 +50,18 @@ class Sandbox:
 
     def __exit__(self, *_: object) -> None:
         for module in self.copier.modules:  # break the cycles, so that memory is freed now and not at some collection
-            if not is_scripted(module):
-                module.__dict__.pop("_compiled_call_impl", None)
-                module.__dict__.pop("forward", None)
-
-
-def _lazy_twin(tensor: Any) -> Tensor:
-    with torch._C.DisableTorchFunction():
-        return type(tensor)(requires_grad=tensor.requires_grad, device=tensor.device, dtype=tensor.dtype)
+            state = module.__dict__
+            state["_compiled_call_impl"] = state["forward"] = None
 
 
 def _unwrap(modules: list[nn.Module]) -> None:
     """Make wrappers that spread, synchronise or compile a module simply call it."""
     optimized = getattr(compiler(), "OptimizedModule", ())
-    for module in modules:
+    spreading = (nn.DataParallel, DistributedDataParallel)
+    classes = {cls for cls in set(map(type, modules)) if issubclass(cls, (spreading, optimized, nn.RNNBase))}
+    for module in modules if classes else ():
         state = module.__dict__
-        if state.get("_compiled_call_impl") is not None:
-            state["_compiled_call_impl"] = None
-        if isinstance(module, (nn.DataParallel, DistributedDataParallel)):
+        if isinstance(module, spreading):
             state["forward"] = _call_child(module.module, getattr(module, "device_ids", None))
         elif isinstance(module, optimized):
             state["forward"] = _call_child(module._orig_mod, None)

@@ -8,13 +8,14 @@ from threading import get_ident
 from types import FrameType
 from typing import Any, Protocol
 
-from torch import Tensor, nn
+from torch import nn
 from torch.nn.modules import module as torch_module
 
 from analyzer.errors import AnalysisError
 from analyzer.graph import Call, Module
 from analyzer.trace.describe import show_specs, spec_of, tensors_in
 from analyzer.trace.scripted import is_scripted
+from analyzer.trace.standin import StandIn
 from handles import TensorSpec
 
 _SUMMARY_WIDTH = 400
@@ -80,7 +81,9 @@ class Scopes:
 
 
 def describe(value: Any) -> tuple[TensorSpec, ...]:
-    return (spec_of(value),) if isinstance(value, Tensor) else tuple(map(spec_of, tensors_in(value)))
+    if type(value) is StandIn:
+        return (value._standin_layout.spec,)
+    return tuple(map(spec_of, tensors_in(value)))
 
 
 def summary(error: BaseException) -> str:
@@ -131,7 +134,7 @@ class _Scope:
             or torch_module._global_forward_hooks
             or torch_module._global_forward_pre_hooks
         ):
-            run = self.__wrapped__
+            run = self.own or type(module).forward.__get__(module)
         else:
             run = module._call_impl
         if get_ident() != scopes._thread:
@@ -148,7 +151,7 @@ class _Scope:
             raise
         finally:
             scopes.current = caller
-            for listener in reversed(scopes.listeners):
+            for listener in scopes.listeners:
                 listener.left(call, output)
         if index not in scopes.outputs:
             scopes.outputs[index] = scopes.describe(output)

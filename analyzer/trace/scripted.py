@@ -11,8 +11,12 @@ import torch
 from torch import nn
 
 
+def is_script_class(cls: type) -> bool:
+    return type(cls).__name__ == "ScriptMeta"
+
+
 def is_scripted(module: nn.Module) -> bool:
-    return "_c" in module.__dict__ or "_actual_script_module" in module.__dict__
+    return type(type(module)) is not type and is_script_class(type(module))
 
 
 def copy_of(module: Any, copy_value: Callable[[Any], Any]) -> nn.Module:

@@ -11,8 +11,10 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch._prims_common import suggest_memory_format
 
 from analyzer.trace.describe import Operator
+from analyzer.trace.standin import CPU, META
 from analyzer.trace.values import flat_tensors, swap
 
 Arguments = dict[str, Any]
@@ -25,7 +27,7 @@ _LIKE_POINTWISE = frozenset(
 
 
 def _new(shape: Sequence[int], like: Tensor) -> Tensor:
-    return torch.empty(shape, dtype=like.dtype, device="meta")
+    return torch.empty(shape, dtype=like.dtype, device=META)
 
 
 def _ordered(shape: Sequence[int], model: Tensor) -> Tensor:
@@ -34,18 +36,18 @@ def _ordered(shape: Sequence[int], model: Tensor) -> Tensor:
         return _new(shape, model)
     strides = model.stride()
     order = sorted(range(len(shape)), key=lambda dim: (-strides[dim], -model.shape[dim]))
-    return torch.empty_permuted(shape, order, dtype=model.dtype, device="meta")
+    return torch.empty_permuted(shape, order, dtype=model.dtype, device=META)
 
 
 def _miniature(tensor: Tensor) -> Tensor:
     """Real ones, at most two a side, laid out like ``tensor``."""
     shape = [min(size, 2) for size in tensor.shape]
     if tensor.is_contiguous():
-        return torch.ones(shape, dtype=tensor.dtype, device="cpu")
+        return torch.ones(shape, dtype=tensor.dtype, device=CPU)
     strides = tensor.stride()
     dense = _ordered(shape, tensor).stride()
     kept = [new if old else 0 for old, new in zip(strides, dense)]
-    return torch.ones(1 << len(shape), dtype=tensor.dtype, device="cpu").as_strided(shape, kept)
+    return torch.ones(1 << len(shape), dtype=tensor.dtype, device=CPU).as_strided(shape, kept)
 
 
 def _broadcast(shapes: Sequence[Sequence[int]]) -> list[int] | None:
@@ -100,6 +102,29 @@ def _mm(a: Arguments) -> Any:
     return None
 
 
+def _conv2d(a: Arguments) -> Any:
+    # [batch, in, *size] * [out, in / groups, *kernel] -> [batch, out, *positions]
+    x, weight, bias = a["input"], a["weight"], a.get("bias")
+    stride, padding, dilation = a.get("stride", (1, 1)), a.get("padding", (0, 0)), a.get("dilation", (1, 1))
+    groups = a.get("groups", 1)
+    if isinstance(padding, str) or not (
+        x.dim() == weight.dim() == 4 and len(stride) == len(padding) == len(dilation) == 2
+    ):
+        return None
+    (batch, channels, *sizes), (width, per_group, *kernel) = x.shape, weight.shape
+    if min(*stride, *dilation, *kernel, *sizes, groups) < 1 or min(padding) < 0 or channels != per_group * groups:
+        return None
+    positions = [
+        (n + 2 * p - d * (k - 1) - 1) // s + 1 for n, k, s, p, d in zip(sizes, kernel, stride, padding, dilation)
+    ]
+    if min(positions) < 1 or width % groups or not _alike(x, weight, bias) or not _fit((width,), bias):
+        return None
+    # Either operand can make the result channels-last.
+    last = any(t.stride(1) < t.stride(3) and suggest_memory_format(t) == torch.channels_last for t in (x, weight))
+    order = torch.channels_last if last else torch.contiguous_format
+    return torch.empty((batch, width, *positions), dtype=x.dtype, device=META, memory_format=order)
+
+
 def _batch_norm(a: Arguments) -> Any:
     x = a["input"]
     others = (a["weight"], a["bias"], a["running_mean"], a["running_var"])
@@ -134,6 +159,13 @@ def _reduce(a: Arguments) -> Any:
         return None
     keep = a.get("keepdim", False)
     return _new([1 if dim in dims else size for dim, size in enumerate(x.shape) if keep or dim not in dims], x)
+
+
+def _select(a: Arguments) -> Any:
+    x, dim, index = a["self"], a["dim"], a["index"]
+    if _dims(x, dim) is None or not -x.shape[dim] <= index < x.shape[dim]:
+        return None
+    return x.narrow(dim, index, 1).squeeze(dim)
 
 
 def _roll(a: Arguments) -> Any:
@@ -210,6 +242,7 @@ def fused_attention(a: Arguments) -> Any:
 
 _RULES: dict[str, Callable[[Arguments], Any]] = {
     "aten::linear": _linear,
+    "aten::conv2d": _conv2d,
     "aten::mm": _mm,
     "aten::addmm": _mm,
     "aten::batch_norm": _batch_norm,
@@ -217,6 +250,7 @@ _RULES: dict[str, Callable[[Arguments], Any]] = {
     "aten::layer_norm": _layer_norm,
     "aten::mean": _reduce,
     "aten::sum": _reduce,
+    "aten::select": _select,
     "aten::roll": _roll,
     "aten::cat": _cat,
     "aten::adaptive_avg_pool2d": _adaptive_avg_pool2d,

@@ -16,7 +16,7 @@ from analyzer.trace.plans import NoPlan, Output, Plan, make_plan, plans, remembe
 from analyzer.trace.recorder import Recorder
 from analyzer.trace.sandbox import is_dense, is_wrapper, own_copy, storages_of, view_of
 from analyzer.trace.signals import NeedsValues
-from analyzer.trace.standin import CPU, Layout, StandIn, Storage, become, layout_of, stand_in
+from analyzer.trace.standin import CPU, META, Layout, StandIn, Storage, become, layout_of, stand_in
 from analyzer.trace.values import Operand, Step, TooLarge, compute, defer, flat_tensors, swap
 from handles.registry import HandleSet
 
@@ -24,10 +24,12 @@ _new = tuple.__new__
 _ABOUT_VALUES = re.compile(r"meta (tensor|device)|data[- ]dependent|fake tensor|not allocated|could not run", re.I)
 _VALUE_TAGS = frozenset({"data_dependent_output", "dynamic_output_shape"})
 _TESTS = ("aten::is_nonzero", "aten::equal", "aten::allclose")
-_KEYED_AS_IS = frozenset({int, type(None), str, torch.dtype, torch.device, torch.layout, torch.memory_format})
+_KEYED_AS_IS = frozenset(
+    {int, type(None), type(...), str, torch.dtype, torch.device, torch.layout, torch.memory_format}
+)
 
 
-class _Unkeyable(Exception):
+class Unkeyable(Exception):
     """An argument is a sparse, nested or quantized tensor, or a packed weight."""
 
 
@@ -52,15 +54,14 @@ class Simulator(Recorder):
         self.drew = False
         self.asked: NeedsValues | None = None  # a request for data that could be met
         self.doubt: Exception | None = None  # an error of a meta kernel, which the real one may not have raised
+        self.reads = 0  # of values
+        self.applied: list | None = None  # while set, gets (plan, operands, result) of each operator
         self._adopted: dict[int, tuple[Tensor, Tensor]] = {}
         self._storages: dict[int, Storage] = {}
         self._blind: dict[int, Tensor] = {}  # real sparse, nested or quantized tensors that were computed from zeros
 
-    def weight(self, tensor: Tensor) -> Tensor:
-        return self._take(tensor, given=False)
-
     def given(self, tensor: Tensor) -> Tensor:
-        return self._take(tensor, given=True)
+        return self.weight(tensor, given=True)
 
     def adopt(self, tensor: Tensor) -> Tensor:
         if type(tensor) is StandIn or not is_dense(tensor) or torch._C._functorch.is_functorch_wrapped_tensor(tensor):
@@ -69,7 +70,7 @@ class Simulator(Recorder):
         if found is not None:
             return found[1]
         with unrecorded():
-            return self._take(tensor, given=False)
+            return self.weight(tensor)
 
     def rebind(self, tensor: Tensor, new: StandIn) -> None:
         """``tensor.data = new``. A lazy layer does this to a parameter that was no stand-in."""
@@ -81,30 +82,28 @@ class Simulator(Recorder):
         else:
             become(self.adopt(tensor), layout, new._standin_storage)  # type: ignore[arg-type]
 
-    def _take(self, tensor: Tensor, *, given: bool) -> Tensor:
-        cls = type(tensor)
-        parameter = cls is nn.Parameter or (cls is not Tensor and isinstance(tensor, nn.Parameter))
+    def weight(self, tensor: Tensor, given: bool = False) -> Tensor:
+        """A stand-in for a tensor that the model holds, or that it is ``given``."""
         if not is_dense(tensor):
             return own_copy(tensor)
-        layout = layout_of(tensor)
+        cls, layout = type(tensor), layout_of(tensor)
+        parameter = cls is nn.Parameter or (cls is not Tensor and isinstance(tensor, nn.Parameter))
         if cls is not Tensor and cls is not nn.Parameter and is_wrapper(tensor):  # such as a quantized weight
             inner = storages_of(tensor)
-            self.has_meta = self.has_meta or not inner or any(part.device.type == "meta" for part in inner)
+            self.has_meta = self.has_meta or not inner or any(part.device == META for part in inner)
             storage = Storage(sum(part.nbytes() for part in inner) or layout.nbytes)
         else:
+            real = tensor.untyped_storage()
+            new = Storage(real.nbytes())
+            storage = self._storages.setdefault(real._cdata, new)
+            if tensor.is_meta:
+                self._take_meta(new, layout, given)
+            elif not parameter and not tensor.is_conj() and not tensor.is_neg():
+                new.value = Step([real], given and layout.dtype.is_floating_point), 0
             if cls is not Tensor and not parameter:
                 self.subclass = cls
-            real = tensor.untyped_storage()
-            storage = self._storages.get(real._cdata)  # type: ignore[assignment]
-            if storage is None:
-                storage = self._storages[real._cdata] = Storage(real.nbytes())
-                if tensor.is_meta:
-                    self._take_meta(storage, layout, given)
-                elif not parameter and not tensor.is_conj() and not tensor.is_neg():
-                    storage.value = Step([real], varies=given and tensor.is_floating_point()), 0
         twin = stand_in(layout, storage, tensor.requires_grad)
-        if parameter:
-            twin._is_param = True  # type: ignore[attr-defined]  # what isinstance(twin, nn.Parameter) looks at
+        twin._is_param = parameter
         self._adopted[id(tensor)] = tensor, twin
         return twin
 
@@ -117,13 +116,13 @@ class Simulator(Recorder):
                 storage.value = Step([ones.untyped_storage()], varies=True), 0
 
     def allocate(self, nbytes: int) -> Storage:
-        storage = _Activation(nbytes)
-        call = self.scopes.current
+        storage = object.__new__(_Activation)
+        storage.nbytes, storage.value, call = nbytes, None, self.scopes.current
         storage.events, storage.end = self.events, (-nbytes, call, self.phase)
         self.events.append((nbytes, call, self.phase))
         return storage
 
-    def _key(self, values: Any, tensors: list[StandIn]) -> tuple:
+    def key(self, values: Any, tensors: list[StandIn]) -> tuple:
         key: list[Any] = []
         for value in values:
             cls = type(value)
@@ -132,14 +131,16 @@ class Simulator(Recorder):
                 key.append(value._standin_layout)
             elif cls in _KEYED_AS_IS:
                 key.append(value)
-            elif cls is list or cls is tuple:
-                key.append(self._key(value, tensors))
+            elif cls is list or cls is tuple or cls is torch.Size:
+                key.append((cls, self.key(value, tensors)))
             elif cls is float or cls is bool or cls is complex:  # 1, 1.0 and True are equal, but promote differently
                 key.append((cls, value))
+            elif cls is slice:
+                key.append((cls, self.key((value.start, value.stop, value.step), tensors)))
             elif cls is torch.Generator:
                 key.append(cls)
             else:
-                raise _Unkeyable
+                raise Unkeyable
         return tuple(key)
 
     def attend(self, func: Any, args: tuple, kwargs: dict[str, Any], fused: bool) -> Any:
@@ -148,10 +149,10 @@ class Simulator(Recorder):
     def run(self, func: Any, args: tuple, kwargs: dict[str, Any], fused: bool = False) -> Any:
         tensors: list[StandIn] = []
         try:
-            key = (id(func), fused, self._key(args, tensors))
+            key = (id(func), fused, torch.get_default_dtype(), self.key(args, tensors))
             if kwargs:
-                key += (tuple(kwargs), self._key(kwargs.values(), tensors))  # type: ignore[assignment]
-        except _Unkeyable:
+                key += (tuple(kwargs), self.key(kwargs.values(), tensors))  # type: ignore[assignment]
+        except Unkeyable:
             return self._run_foreign(func, args, kwargs, fused)
         plan = plans.get(key)
         if plan is None:
@@ -161,18 +162,23 @@ class Simulator(Recorder):
                     plan, _ = make_plan(operator, args, kwargs, fused=fused)
             except Exception as error:
                 return self._run_on_values(operator, args, kwargs, tensors, error)
-            remember(key, plan)
+            remember(plans, key, plan)
         return self.apply(plan, func, args, kwargs, tensors)
 
     def apply(self, plan: Plan, func: Any, args: tuple, kwargs: dict[str, Any], tensors: list[StandIn]) -> Any:
         call = self.scopes.current
         self.nodes.append(_new(Node, (plan.op, call, self.phase, self.category)))
-        if plan.single is not None:
-            result = made = self._output(plan.single, tensors)
+        single = plan.single
+        if single is not None:
+            layout = single[0]
+            made = stand_in(layout, self.allocate(layout.nbytes)) if single[1] < 0 else self._output(single, tensors)
+            result = made
         else:
             made = [self._output(output, tensors) for output in plan.outputs]
             returned = iter(made)
             result = swap(plan.result, Output, lambda _: next(returned))
+        if self.applied is not None:
+            self.applied.append((plan, tensors, result))
         if plan.scratch:
             self.allocate(plan.scratch)
         if plan.fresh or plan.written:
@@ -214,6 +220,7 @@ class Simulator(Recorder):
         """The real tensor, which must not be written; or the signal to start again with real arithmetic."""
         value = tensor._standin_storage.value
         self.escapes += raw
+        self.reads += 1
         if value is None or (self.assume_ones and value[0].varies and not branch):
             raise self.stop(NeedsValues(what, raw=raw, branch=branch))
         try:
@@ -269,8 +276,8 @@ class Simulator(Recorder):
                 return func(*args, **kwargs)
         args, kwargs = swap((args, kwargs), Tensor, self.adopt)
         try:
-            self._key((args, tuple(kwargs.values())), [])
-        except _Unkeyable:
+            self.key((args, tuple(kwargs.values())), [])
+        except Unkeyable:
             return self._run_real(operator_of(func), args, kwargs, False)
         return self.run(func, args, kwargs, fused)
 

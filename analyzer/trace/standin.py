@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+import operator
 import threading
 from typing import Any, NoReturn
 
@@ -13,7 +15,7 @@ from analyzer.trace.describe import show_specs, torch_name
 from analyzer.trace.signals import NeedsValues
 from handles import TensorSpec
 
-CPU = torch.device("cpu")
+CPU, META = torch.device("cpu"), torch.device("meta")
 _LAYOUTS_KEPT = 1 << 15
 _make_wrapper = Tensor._make_wrapper_subclass
 _forbid_pointer = torch._C._set_throw_on_mutable_data_ptr
@@ -30,11 +32,11 @@ class Layout:
         self.strides: tuple[int, ...] = strides
         self.offset = offset
         self.dtype = dtype
-        self.device = CPU if device.type == "meta" else device  # so that fused kernels are chosen as in a real run
+        self.device = device
         self.spec = TensorSpec(self.shape, torch_name(dtype))
-        last = offset + sum((size - 1) * stride for size, stride in zip(shape, strides))
-        self.nbytes = (last + 1) * dtype.itemsize if all(shape) else 0  # of storage, up to the last element
-        self.own_bytes = self.spec.numel * dtype.itemsize
+        self.own_bytes = math.prod(shape) * dtype.itemsize
+        last = offset + sum(map(operator.mul, shape, strides)) - sum(strides)
+        self.nbytes = (last + 1) * dtype.itemsize if self.own_bytes else 0  # of storage, up to the last element
 
 
 _layouts: dict[tuple, Layout] = {}
@@ -46,9 +48,8 @@ def layout_of(tensor: Tensor, device: torch.device | None = None) -> Layout:
     if layout is None:
         if len(_layouts) >= _LAYOUTS_KEPT:
             _layouts.clear()
-        if key[4].type == "meta":
-            layout = layout_of(tensor, CPU)
-        layout = _layouts[key] = layout or Layout(*key)  # type: ignore[arg-type]
+        # Meta tensors pass for CPU ones, so that fused kernels are chosen as in a real run.
+        layout = _layouts[key] = layout_of(tensor, CPU) if key[4] == META else Layout(*key)
     return layout
 
 
@@ -80,7 +81,8 @@ def _simulator() -> Any:
 class StandIn(Tensor):
     """The methods here are those that read memory without going through the dispatcher."""
 
-    __slots__ = ("_standin_layout", "_standin_storage")
+    __slots__ = ("_is_param", "_standin_layout", "_standin_storage")
+    _is_param: bool  # what isinstance(tensor, nn.Parameter) looks at
     _standin_layout: Layout
     _standin_storage: Storage
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]

@@ -6,12 +6,13 @@ which starts from a copy of the old result.
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from analyzer.trace.describe import ATOMS
 from analyzer.trace.sandbox import view_of
 from analyzer.trace.standin import CPU, Layout, StandIn
 
@@ -25,18 +26,17 @@ class TooLarge(Exception):
 class Step:
     """``varies`` is set where the value comes from a floating-point input or a random draw, and so is data."""
 
-    __slots__ = ("args", "fresh", "func", "kwargs", "random", "results", "sources", "varies", "written")
+    sources: Sequence[Operand] = ()
+    func: Any = None
+    args: Any = ()
+    kwargs: Any = None
+    fresh: Any = ()  # (position among the returned tensors, layout) of each new storage
+    written: Any = ()  # positions in `sources`; their results follow the new storages
+    random = False
 
-    def __init__(self, results: list | None = None, *, varies: bool = False) -> None:
+    def __init__(self, results: list | None = None, varies: bool = False) -> None:
         self.results = results
         self.varies = varies
-        self.sources: list[Operand] = []
-        self.func: Any = None
-        self.args: Any = ()
-        self.kwargs: Any = None
-        self.fresh: Any = ()  # (position among the returned tensors, layout) of each new storage
-        self.written: Any = ()  # positions in `sources`; their results follow the new storages
-        self.random = False
 
 
 class Operand(NamedTuple):
@@ -48,14 +48,12 @@ class Operand(NamedTuple):
 
 def swap(value: Any, kind: Any, change: Callable[[Any], Any]) -> Any:
     """``value`` with ``change`` applied to each instance of ``kind``, through lists, tuples and dicts."""
-    if isinstance(value, kind):
-        return change(value)
     cls = type(value)
     if cls is list or cls is tuple:
-        return cls([swap(item, kind, change) for item in value])
+        return cls([item if type(item) in ATOMS else swap(item, kind, change) for item in value])
     if cls is dict:
         return {key: swap(item, kind, change) for key, item in value.items()}
-    return value
+    return change(value) if isinstance(value, kind) else value
 
 
 def flat_tensors(result: Any) -> list[Tensor]:
@@ -67,10 +65,11 @@ def flat_tensors(result: Any) -> list[Tensor]:
 def defer(func: Any, args: Any, kwargs: Any, reads: int) -> Step:
     """A step for this call, whose result depends on the values of its first ``reads`` tensors."""
     step = Step()
+    step.sources = sources = list[Operand]()
 
     def freeze(tensor: StandIn) -> Operand:
-        operand = Operand(tensor._standin_layout, tensor._standin_storage.value if len(step.sources) < reads else None)
-        step.sources.append(operand)
+        operand = Operand(tensor._standin_layout, tensor._standin_storage.value if len(sources) < reads else None)
+        sources.append(operand)
         step.varies = step.varies or (operand.value is not None and operand.value[0].varies)
         return operand
 

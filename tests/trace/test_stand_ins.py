@@ -96,3 +96,26 @@ def test_recurrent_layers(layer, depth, both_ways, batch_first, steps):
 def test_attention(queries, keys, heads_last, width):
     query = torch.ones(2, queries, 3, 8).transpose(1, 2) if heads_last else torch.ones(2, 3, queries, 8)
     check(F.scaled_dot_product_attention, query, torch.ones(2, 3, keys, 8), torch.ones(2, 3, keys, width))
+
+
+def test_remembered_calls_follow_autocast_and_the_default_dtype():
+    def function(x, counts):
+        with torch.autocast("cpu"):
+            cast = x @ x.T
+        return x @ x.T, cast, x @ x.T, counts / 2, torch.zeros(3)
+
+    inputs = torch.ones(3, 4), torch.ones(3, dtype=torch.long)
+    check(function, *inputs)
+    torch.set_default_dtype(torch.float64)
+    try:
+        check(function, *inputs)
+    finally:
+        torch.set_default_dtype(torch.float32)
+
+
+@quick
+@given(tensors([2, 3, 6, 5], torch.float32), st.sampled_from([torch.contiguous_format, torch.channels_last]), sizes)
+def test_memory_order_through_a_convolution(x, order, kernel):
+    check(nn.Conv2d(3, 4, kernel).to(memory_format=order), x.contiguous())
+    check(nn.Conv2d(3, 4, kernel), x.contiguous(memory_format=order))
+    check(nn.Conv2d(3, 4, kernel), x)

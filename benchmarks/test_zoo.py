@@ -1,0 +1,110 @@
+"""Real models against independent counts: a sample of each zoo, or with --zoo all of it."""
+
+import pytest
+import torch
+
+from analyzer import AnalysisError, FlopAnalyzer, analyze
+from benchmarks import zoo
+from benchmarks.oracle import reference_macs
+
+pytestmark = pytest.mark.filterwarnings("ignore")
+
+# For each argument of a test: the sample, and what lists them all.
+SWEEPS = {
+    "published": (
+        [
+            "alexnet",
+            "mobilenet_v3_small",
+            "convnext_tiny",
+            "swin_v2_t",
+            "inception_v3",
+            "lraspp_mobilenet_v3_large",
+            "s3d",
+        ],
+        lambda: [name for family in ("", "segmentation", "video") for name in zoo.torchvision_names(family)],
+    ),
+    "convolutional": (
+        ["resnet18", "mnasnet0_5"],
+        lambda: [name for name in zoo.torchvision_names("") if not name.startswith(("vit", "swin", "maxvit"))],
+    ),
+    "unpublished": (
+        ["fasterrcnn_mobilenet_v3_large_320_fpn", "raft_small"],
+        lambda: zoo.torchvision_names("detection") + zoo.torchvision_names("optical_flow"),
+    ),
+    "quantized": (["quantized_shufflenet_v2_x0_5"], lambda: zoo.torchvision_names("quantization")),
+    "timm": (["beit_base_patch16_224", "cait_m36_384", "ghostnet_050", "sequencer2d_l"], zoo.timm_names),
+    "causal": (["gpt2", "gemma2", "mixtral", "qwen3_next", "mamba"], zoo.causal_lm_names),
+    "other": (list(zoo.OTHERS), lambda: list(zoo.OTHERS)),
+}
+
+
+def pytest_generate_tests(metafunc):
+    for argument, (sample, everything) in SWEEPS.items():
+        if argument in metafunc.fixturenames:
+            metafunc.parametrize(argument, everything() if metafunc.config.getoption("zoo") else sample)
+
+
+def whole(model, args, kwargs, **options):
+    report = analyze(model, args, kwargs, **options)
+    assert report.unknown_ops == {}
+    return report
+
+
+def check(model, args, kwargs, backward=True):
+    report = whole(model, args, kwargs)
+    assert report.macs == reference_macs(model, args, kwargs)
+    if backward:
+        assert whole(model, args, kwargs, backward=True).total(phase="forward") == report.macs
+
+
+def test_torchvision_publishes_the_same_macs(published):
+    import torchvision
+
+    for weights in torchvision.models.get_model_weights(published):
+        model, args, kwargs = zoo.torchvision_model(published, weights=weights)
+        assert round(whole(model, args, kwargs).macs / 1e9, 3) == weights.meta["_ops"], weights
+    whole(model, args, kwargs, backward=True)
+
+
+def test_jit_equals_fvcore_and_dispatch(convolutional):
+    from fvcore.nn import FlopCountAnalysis
+
+    model, args, _ = zoo.torchvision_model(convolutional, "cpu")
+    ours = FlopAnalyzer(model, args, tracer="jit")
+    with torch.no_grad():
+        assert ours.by_module() == FlopCountAnalysis(model, args).by_module()
+    assert ours.unknown_ops() == {}
+    assert dict(ours.by_module()) == analyze(model, args).by_module("fvcore")
+
+
+def test_torchvision_detection_and_flow(unpublished):
+    check(*zoo.torchvision_model(unpublished), backward=unpublished.startswith("raft"))
+
+
+def test_torchvision_quantized(quantized):
+    plain = zoo.torchvision_model(quantized.removeprefix("quantized_"))
+    assert whole(*zoo.torchvision_model(quantized)).macs == reference_macs(*plain)
+
+
+def test_timm(timm):
+    check(*zoo.timm_model(timm))
+
+
+def test_causal_lm(causal):
+    try:
+        model, args, kwargs = zoo.causal_lm(causal)
+    except Exception as error:
+        pytest.skip(f"transformers cannot build {causal} from its default config: {type(error).__name__}")
+    try:
+        analyze(model, args, kwargs)
+    except AnalysisError as error:
+        if "needs values" in str(error):
+            pytest.xfail(f"{causal} routes by values, and so needs real weights")
+        with pytest.raises(type(error.__cause__)):
+            reference_macs(model, args, kwargs)
+        pytest.skip(f"{causal} does not run from its default config")
+    check(model, args, kwargs, backward=causal not in ("rwkv", "xlstm"))  # in eval mode these write to saved tensors
+
+
+def test_other_architectures(other):
+    check(*zoo.OTHERS[other]())
