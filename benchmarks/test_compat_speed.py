@@ -9,6 +9,7 @@ from torch import nn
 from analyzer import FlopAnalyzer, complexity_stats_table, get_model_complexity_info
 from benchmarks.timing import beside, medians
 
+pytestmark = pytest.mark.timing
 models = pytest.importorskip("torchvision.models")
 
 NAMES = ["resnet18", "resnet50", "mobilenet_v2", "efficientnet_b0"]

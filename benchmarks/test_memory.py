@@ -54,7 +54,7 @@ def test_peak_beside_the_cpu_profiler(name, mode, show):
     events = [event for event in record.profiler.kineto_results.events() if event.name() == "[memory]"]
     real = max(itertools.accumulate(event.nbytes() for event in sorted(events, key=lambda event: event.start_ns())))
     show(
-        f"peak above the weights, {name} {mode}: {ours / 2**20:.1f} MiB, real {real / 2**20:.1f} ({ours / real - 1:+.1%})"
+        f"peak above weights, {name} {mode}: {ours / 2**20:.1f} MiB, real {real / 2**20:.1f} ({ours / real - 1:+.1%})"
     )
     assert ours == pytest.approx(real, rel=0.05)
 

@@ -10,6 +10,7 @@ import torchvision
 from analyzer import profile
 from benchmarks.timing import medians
 
+pytestmark = pytest.mark.timing
 ROUNDS, REPEATS = 3, 7
 PREFIX = "module:"
 

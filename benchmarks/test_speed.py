@@ -18,7 +18,7 @@ from analyzer.trace import plans, standin
 from benchmarks import zoo
 from benchmarks.timing import beside, medians
 
-pytestmark = pytest.mark.filterwarnings("ignore")
+pytestmark = [pytest.mark.timing, pytest.mark.filterwarnings("ignore")]
 MODELS = ("resnet50", "vit_b_16", "swin_t", "efficientnet_b0", "bert", "llama-70b")
 
 

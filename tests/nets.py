@@ -1,5 +1,6 @@
 """Building blocks for small test models."""
 
+import pytest
 import torch
 from torch import nn
 
@@ -25,3 +26,9 @@ def dense(width_in, width_out, **options):
 
 def matrix(*shape):
     return nn.Parameter(torch.rand(shape))
+
+
+def torchscript(name):
+    """A function of torch.jit, such as ``script``. The test is skipped on a torch that no longer has it."""
+    function = getattr(getattr(torch, "jit", None), name, None)
+    return function or pytest.skip(f"this torch has no torch.jit.{name}")

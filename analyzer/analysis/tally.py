@@ -12,7 +12,6 @@ from handles.names import operator_key
 from handles.registry import HandleSet
 from handles.traffic import bytes_moved
 
-
 _KEPT = 1 << 14
 _Priced = tuple  # (key, category, an entry's amounts), or () if the amounts are all zero
 _built_in: dict[

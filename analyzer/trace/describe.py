@@ -34,7 +34,7 @@ def spec_of(tensor: Tensor) -> TensorSpec:
             return TensorSpec((0,), dtype)
         if tensor.is_nested:
             return _nested_spec(tensor, dtype)
-        if tensor.layout in (torch.strided, torch._mkldnn):  # type: ignore[attr-defined]
+        if tensor.layout in (torch.strided, torch._mkldnn):
             return TensorSpec(tuple(tensor.shape), dtype)
         with torch._C._DisableTorchDispatch():
             values = tensor._values() if tensor.is_sparse else tensor.values()

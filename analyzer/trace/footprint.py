@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from analyzer.trace.describe import unpack, tensors_in
+from analyzer.trace.describe import tensors_in, unpack
 from analyzer.trace.sandbox import is_dense, is_wrapper, storages_of
 from analyzer.trace.standin import StandIn
 

@@ -30,7 +30,7 @@ from handles.names import category_within
 
 GRADIENTS = frozenset({torch.autograd.grad, torch.autograd.backward, Tensor.backward})
 ESCAPES = frozenset({Tensor.numpy, Tensor.__array__, Tensor.data_ptr, Tensor.__dlpack__})
-_SET_DATA = torch._C.TensorBase.data.__set__  # type: ignore[attr-defined]
+_SET_DATA = torch._C.TensorBase.data.__set__
 _SPECIAL = GRADIENTS | ESCAPES | {Tensor.tolist, _SET_DATA, F.scaled_dot_product_attention}
 _ORDINARY = frozenset({FunctionType, BuiltinFunctionType, MethodDescriptorType, WrapperDescriptorType})
 _AUGMENTED = frozenset(

@@ -123,9 +123,9 @@ class _GraphJob(Job):
         children: dict[str, dict[str, None]] = {}
         for name in (*declared, *real, *kinds, *own):
             while name:
-                parent = name.rpartition(".")[0]
-                children.setdefault(parent, {})[name] = None
-                name = parent
+                owner = name.rpartition(".")[0]
+                children.setdefault(owner, {})[name] = None
+                name = owner
         self.listed, self.numbers = [], {}
         pending = [("", -1)]
         while pending:
@@ -152,6 +152,10 @@ class _GraphJob(Job):
         return self.listed
 
 
+def _is_args_and_kwargs(inputs: Any) -> bool:
+    return isinstance(inputs, tuple) and [type(part) for part in inputs] == [tuple, dict]
+
+
 class _Stepper(Interpreter):
     def __init__(self, module: GraphModule, scopes: Scopes, numbers: dict[str, int], opened: list) -> None:
         super().__init__(module, graph=module.graph)
@@ -161,7 +165,7 @@ class _Stepper(Interpreter):
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         spec = getattr(self.module, "_in_spec", None)
-        if spec is not None and spec.num_children == 2 and spec.child(1).type is dict:
+        if spec is not None and _is_args_and_kwargs(spec.unflatten([None] * spec.num_leaves)):
             flat = _pytree.tree_flatten_spec((args, kwargs), spec)
         else:
             bound = self._signature.bind(self.module, *args, **kwargs)

@@ -52,7 +52,7 @@ class _FlexAttention(torch.autograd.Function):
             statistics = (query.new_empty(rows, dtype=torch.float32) for _ in range(_flex_statistics()))
             outputs = (query.new_empty((*rows, value.shape[-1])), *statistics)
             for output in outputs:
-                output._standin_storage.value = None  # type: ignore[attr-defined]
+                output._standin_storage.value = None
         else:
             with no_dispatch_modes():
                 outputs = tuple(real())

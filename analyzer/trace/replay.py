@@ -26,7 +26,7 @@ _NEVER = frozenset(getattr(torch.Tensor, name) for name in _QUERIES)  # mostly t
 
 def replayer(simulator: Simulator) -> Callable[[Any, tuple, Any], Any]:
     """A function that calls ``func(*args, **kwargs)``. Make it once the modes of the run are entered."""
-    usual = _excluded_keys()  # autocast, for one, changes these, and with them what a function does
+    usual: Any = _excluded_keys()  # autocast, for one, changes these, and with them what a function does
     key_of, apply, nodes = simulator.key, simulator.apply, simulator.nodes
     if (
         torch._C._is_any_autocast_enabled()
@@ -55,7 +55,7 @@ def replayer(simulator: Simulator) -> Callable[[Any, tuple, Any], Any]:
                 return apply(plan, None, args, kwargs, operands)
             return func(*args, **kwargs)  # the result has a value, whose step needs the operator's own arguments
         start, reads = len(nodes), simulator.reads
-        simulator.applied = applied = []
+        simulator.applied = applied = list[Any]()
         try:
             result = func(*args, **kwargs)
         finally:

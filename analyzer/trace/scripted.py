@@ -27,7 +27,7 @@ def copy_of(module: Any, copy_value: Callable[[Any], Any]) -> nn.Module:
     for name, child in children.items():
         native.setattr(name, child._c)
     names = [*dict(module._parameters.items()), *dict(module._buffers.items())]
-    concrete = module.__dict__.get("_concrete_type") or torch._C.ConcreteModuleType.from_jit_type(native._type())  # type: ignore[attr-defined]
+    concrete: Any = module.__dict__.get("_concrete_type") or torch._C.ConcreteModuleType.from_jit_type(native._type())
     for name in {*names, *concrete.get_attributes()}:
         value = native.getattr(name)
         if isinstance(value, (torch.Tensor, list, dict)):

@@ -169,6 +169,7 @@ class Simulator(Recorder):
         call = self.scopes.current
         self.nodes.append(_new(Node, (plan.op, call, self.phase, self.category)))
         single = plan.single
+        made: Any
         if single is not None:
             layout = single[0]
             made = stand_in(layout, self.allocate(layout.nbytes)) if single[1] < 0 else self._output(single, tensors)
@@ -261,7 +262,7 @@ class Simulator(Recorder):
                 result = self.apply(plan, operator.func, args, kwargs, tensors)
                 for tensor, real in zip(flat_tensors(result), returned):
                     if not real.is_meta and not operator.written:
-                        tensor._standin_storage.value = Step([real.untyped_storage()]), 0  # type: ignore[attr-defined]
+                        tensor._standin_storage.value = Step([real.untyped_storage()]), 0
                 return result
         if len(known) == len(tensors):
             return self._run_real(operator, args, kwargs, branch)

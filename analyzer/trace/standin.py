@@ -19,7 +19,7 @@ CPU, META = torch.device("cpu"), torch.device("meta")
 _LAYOUTS_KEPT = 1 << 15
 _make_wrapper = Tensor._make_wrapper_subclass
 _forbid_pointer = torch._C._set_throw_on_mutable_data_ptr
-_set_data = torch._C.TensorBase.data.__set__  # type: ignore[attr-defined]
+_set_data = torch._C.TensorBase.data.__set__
 
 
 class Layout:
@@ -43,7 +43,7 @@ _layouts: dict[tuple, Layout] = {}
 
 
 def layout_of(tensor: Tensor, device: torch.device | None = None) -> Layout:
-    key = (tensor.size(), tensor.stride(), tensor.storage_offset(), tensor.dtype, device or tensor.device)
+    key: tuple = (tensor.size(), tensor.stride(), tensor.storage_offset(), tensor.dtype, device or tensor.device)
     layout = _layouts.get(key)
     if layout is None:
         if len(_layouts) >= _LAYOUTS_KEPT:

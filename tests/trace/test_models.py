@@ -14,7 +14,7 @@ from torch.nn.utils import parametrizations, prune, rnn
 from torch.utils.checkpoint import checkpoint
 
 from analyzer import AnalysisError, FlopAnalyzer, analyze
-from tests.nets import Net, dense, matrix
+from tests.nets import Net, dense, matrix, torchscript
 
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::UserWarning", "ignore::FutureWarning")
 MODELS = {}
@@ -152,12 +152,12 @@ def custom_operator_with_a_torch_body():
 
 @model({"": 4 * 6 * 9 + 4 * 9 * 2, "0": 4 * 6 * 9, "0.0": 4 * 6 * 9, "0.1": 0}, jit=False, fx=False)
 def scripted_child():
-    return nn.Sequential(torch.jit.script(nn.Sequential(dense(6, 9), nn.ReLU())), dense(9, 2)), X
+    return nn.Sequential(torchscript("script")(nn.Sequential(dense(6, 9), nn.ReLU())), dense(9, 2)), X
 
 
 @model({"": 4 * 6 * 9, "0": 4 * 6 * 9}, jit=False, fx=False)
 def traced_model():
-    return torch.jit.trace(nn.Sequential(dense(6, 9), nn.ReLU()), X), X
+    return torchscript("trace")(nn.Sequential(dense(6, 9), nn.ReLU()), X), X
 
 
 def _square(x: torch.Tensor) -> torch.Tensor:
@@ -166,7 +166,7 @@ def _square(x: torch.Tensor) -> torch.Tensor:
 
 @model({"": 4 * 6 * 4}, jit=False, fx=False)
 def scripted_function():
-    square = torch.jit.script(_square)
+    square = torchscript("script")(_square)
     return Net(lambda m, x: square(x)), X
 
 
