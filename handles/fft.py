@@ -1,4 +1,4 @@
-"""Fourier transforms. Every function of ``torch.fft``, and ``stft``, is made of these three."""
+"""Fourier transforms. Every function of ``torch.fft``, and ``stft``, is made of the three kernels."""
 
 from __future__ import annotations
 
@@ -20,3 +20,11 @@ def fft(x: TensorSpec, out: TensorSpec, dim: Sequence[int], normalization: int, 
     points = prod(signal.shape[axis] for axis in dim)
     butterflies = round(2.5 * reals(signal) * log2(points)) if points else 0
     return Cost(flops=butterflies + (normalization != 0) * reals(out))
+
+
+@HANDLES.add("istft")
+def inverse_stft(x: TensorSpec, out: TensorSpec, n_fft: int) -> Cost:
+    """An inverse transform per frame, 2 flops per number to window it and add it in, and 1 per output to rescale."""
+    # (..., bins, frames) -> (..., samples)
+    frames = TensorSpec((*x.shape[:-2], x.shape[-1], n_fft), out.dtype)
+    return Cost(flops=fft(frames, frames, (-1,), normalization=1).flops + 2 * reals(frames) + reals(out))

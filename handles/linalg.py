@@ -1,6 +1,6 @@
 """Direct factorisations and solvers, by the leading terms of their textbook flops.
 
-Iterative methods (eigenvalues, singular values, the matrix exponential) have no count that shapes decide.
+Iterative methods (eigenvalues, singular values) have no count that shapes decide.
 """
 
 from __future__ import annotations
@@ -40,8 +40,31 @@ def qr(x: TensorSpec, out: TensorSpec, mode: str) -> Cost:
     factor = elimination(x, 2).flops
     if mode == "r":
         return Cost(flops=factor)
-    (m, n), k = out.shape[-2:], min(x.shape[-2:])
-    return Cost(flops=factor + _batched(out, 12 * m * n * k - 6 * (m + n) * k**2 + 4 * k**3).flops)
+    return Cost(flops=factor + _from_reflectors(out, min(x.shape[-2:])).flops)
+
+
+def _from_reflectors(q: TensorSpec, k: int) -> Cost:
+    m, n = q.shape[-2:]
+    return _batched(q, 12 * m * n * k - 6 * (m + n) * k**2 + 4 * k**3)
+
+
+@HANDLES.add("linalg_householder_product")
+def householder_product(tau: TensorSpec, out: TensorSpec) -> Cost:
+    """4 m n k - 2 (m + n) k^2 + 4/3 k^3 flops per m x n matrix made of k reflectors."""
+    return _from_reflectors(out, tau.shape[-1])
+
+
+@HANDLES.add("ormqr", tau="input2")
+def reflect(tau: TensorSpec, out: TensorSpec, left: bool) -> Cost:
+    """4 m k - 2 k^2 flops per vector of length m that k reflectors are applied to."""
+    (m, vectors), k = out.shape[-2:][:: 1 if left else -1], tau.shape[-1]
+    return _batched(out, 3 * vectors * (4 * m * k - 2 * k**2))
+
+
+@HANDLES.add("linalg_matrix_exp")
+def exponential(x: TensorSpec) -> Cost:
+    """10 n^3 flops per matrix: the five products of a Taylor polynomial of degree 18, and no squarings."""
+    return cubic(x, 30)
 
 
 @HANDLES.add("linalg_solve_triangular", matrix="self")

@@ -5,6 +5,7 @@ from __future__ import annotations
 from math import prod
 
 from handles.activation import log_softmax
+from handles.products import product, total
 from handles.records import Cost, Op, TensorSpec
 from handles.shapes import broadcast
 from handles.table import Table
@@ -70,14 +71,52 @@ def multilabel_margin(x: TensorSpec) -> Cost:
     return Cost(flops=4 * x.numel * prod(x.shape[-1:]))
 
 
+@HANDLES.add("ctc_loss _ctc_loss")
+def ctc(log_probs: TensorSpec, targets: TensorSpec, reduction: int = _NONE) -> Cost:
+    """13 flops per state of the lattice, padding included, and the mean or sum."""
+    # (steps, batch, classes); at each step a target of n labels has 2n + 1 states
+    batch = prod(log_probs.shape[1:-1])
+    states = log_probs.shape[0] * (2 * targets.numel + batch)
+    by_length = batch * (reduction == _MEAN)
+    return Cost(flops=_CTC_STATE * states + by_length + _reduced(batch, reduction))
+
+
 @HANDLES.add("_ctc_loss_backward")
-def ctc_backward(log_alpha: TensorSpec) -> Cost:
+def ctc_backward(log_probs: TensorSpec, targets: TensorSpec) -> Cost:
     """Twice the forward pass: the lattice from its other end, and the two combined."""
-    return Cost(flops=2 * _CTC_STATE * log_alpha.numel)
+    return Cost(flops=2 * ctc(log_probs, targets).flops)
 
 
-@HANDLES.add("_ctc_loss")
-def ctc(op: Op) -> Cost:
-    """13 flops per state of the padded lattice."""
-    # the second output: (batch, steps, 2 * longest target + 1)
-    return Cost(flops=_CTC_STATE * op.outputs[1].numel)
+@HANDLES.add("""
+    torch_nn::_linear_cross_entropy_batch_chunked torch_nn::_linear_cross_entropy_batch_chunked_no_reduction
+""")
+def linear_cross_entropy(
+    op: Op,
+    x: TensorSpec,
+    linear_weight: TensorSpec,
+    target: TensorSpec,
+    linear_bias: TensorSpec | None = None,
+    weight: TensorSpec | None = None,
+    reduction: str = "none",
+) -> Cost:
+    """`linear`, then `cross_entropy`, whatever the chunks; and any gradients that it makes on the way."""
+    # (rows, features), (classes, features)
+    logits = TensorSpec((x.shape[0], linear_weight.shape[0]), x.dtype)
+    scores = product(logits.numel * x.shape[1], logits, passes=linear_bias is not None)
+    loss = cross_entropy(logits, target, ("none", "mean", "sum").index(reduction), 0, weight)
+    return total(scores, loss, early_gradients(op), category="matmul")
+
+
+def early_gradients(op: Op) -> Cost:
+    """The part of the backward pass that the chunked ``linear_cross_entropy`` does while it has a chunk's logits."""
+    x, weight = op.inputs[:2]
+    logits = TensorSpec((x.shape[0], weight.shape[0]), x.dtype)
+    gradients = {
+        "compute_input_grad": product(logits.numel * x.shape[1], x),
+        "compute_linear_weight_grad": product(logits.numel * x.shape[1], weight),
+        "compute_linear_bias_grad": Cost(flops=max(logits.numel - weight.shape[0], 0)),
+    }
+    needed = [cost for flag, cost in gradients.items() if op.args.get(flag)]
+    # the gradients of the likelihood and of the log-softmax, which all three share
+    shared = Cost(flops=2 * x.shape[0] + 4 * logits.numel - x.shape[0] if needed else 0)
+    return total(shared, *needed, category="matmul")

@@ -46,7 +46,7 @@ def out_of_place(name: str) -> str:
     return name[:-1] if name.endswith("_") and not name.endswith("__") else name
 
 
-_OURS = ("aten", "quantized", "_quantized", "onednn", "mkldnn", "mkl", "sparse", "torchvision", "higher_order")
+_OURS = "aten quantized _quantized onednn mkldnn mkl sparse torch_nn torchvision higher_order".split()
 
 # Kernels of one operation, by a pattern for the bare name. The first that fits decides.
 _KERNELS = (

@@ -13,3 +13,16 @@ test_forward = table_test(
         "irfft": case(torch.fft.irfft, torch.ones(3, 9, dtype=torch.cfloat), flops=3 * (5 * 16 * 4 // 2 + 16)),
     }
 )
+
+test_inverse_stft = table_test(
+    {
+        # 2 x 6 frames of 16 points, 4 apart
+        "windowed": case(
+            lambda x, window: torch.istft(x, 16, window=window),
+            torch.rand(2, 9, 6, dtype=torch.cfloat),
+            torch.hann_window(16),
+            flops=2 * 6 * (5 * 16 * 4 // 2 + 16 + 2 * 16) + 2 * (5 * 4),
+        ),
+    },
+    tracers=("dispatch", "jit"),
+)
