@@ -13,9 +13,10 @@ from typing import Any, TypeVar
 from torch import nn
 from torch.export import ExportedProgram
 from torch.fx import GraphModule
+from torch.nn.utils.rnn import PackedSequence
 
 from analyzer.analysis.pricing import warn_unknown
-from analyzer.compat.costing import Costed, JitHandle, cost_model
+from analyzer.compat.costing import Costed, JitHandle, cost_model, why_unused
 from analyzer.compat.parameters import as_module
 from analyzer.compat.tally import ROLL_UPS, Tally
 from analyzer.errors import unknown_name
@@ -114,8 +115,8 @@ class JitModelAnalysis:
         for name, handle in given.items():
             if not isinstance(name, str) or not (handle is None or callable(handle)):
                 raise TypeError(f"expected an operator's name and a function or None, got {name!r} and {handle!r}")
-            if "::" not in name:
-                _logger.warning("The handle for %r will never be used: operators have names like 'aten::linear'.", name)
+            if (handle is not None or "::" not in name) and (reason := why_unused(name)):
+                _logger.warning("The handle for %r will never be used: %s", name, reason)
         self._overrides = self._overrides | given  # a new dict, since copies of this analysis share the old one
         self._stats = None
         return self
@@ -173,7 +174,8 @@ class JitModelAnalysis:
         return self._stats
 
     def _trace(self) -> Costed:
-        job = (self._model, *as_arguments(self._inputs, self._kwargs), self._tracer, self._overrides)
+        inputs = tuple(self._inputs) if _takes_fields(self._model, self._inputs) else self._inputs
+        job = (self._model, *as_arguments(inputs, self._kwargs), self._tracer, self._overrides)
         if self._warn_trace != "none":
             return cost_model(*job)
         with warnings.catch_warnings():
@@ -239,6 +241,17 @@ def _choice(what: str, name: str, choices: Collection[str]) -> str:
     if name not in choices:
         raise unknown_name(what, name, choices)
     return name
+
+
+def _takes_fields(model: Any, inputs: Any) -> bool:
+    """Whether ``inputs`` is a named tuple whose fields ``forward`` can take one by one, as fvcore passes them."""
+    if not isinstance(inputs, tuple) or not hasattr(inputs, "_fields") or isinstance(inputs, PackedSequence):
+        return False
+    try:
+        inspect.signature(model.forward).bind_partial(*inputs)
+    except (AttributeError, TypeError, ValueError):
+        return False
+    return True
 
 
 def _levels_to_user() -> int:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import numbers
+import re
 from collections import Counter
 from collections.abc import Callable, Mapping
 from contextlib import suppress
@@ -13,9 +14,10 @@ import torch
 
 from analyzer.analysis.pricing import price
 from analyzer.compat.jit_values import look_alike_sites, only_in_jit
-from analyzer.errors import AnalysisError
+from analyzer.errors import AnalysisError, UnknownNameError
 from analyzer.graph import Graph, Node, Site
 from analyzer.trace import JitCannotTrace, trace
+from analyzer.trace.describe import check_operator_names
 from handles import Cost
 from handles.registry import HandleSet
 
@@ -39,10 +41,23 @@ class Costed:
         return [(node.op.name, modules[calls[node.call].module].name, 1) for node in self.unknown]
 
 
+def why_unused(kind: str) -> str | None:
+    """Why no node of this kind ever reaches a handle. That is no error: fvcore lets a table hold stale names."""
+    if kind.startswith("prim::PythonOp."):
+        return None
+    if only_in_jit(kind):
+        return "such nodes are TorchScript's bookkeeping, and no work of the model's"
+    try:
+        check_operator_names([kind])
+    except UnknownNameError as error:
+        return str(error)
+    return None if re.fullmatch(r"\w+::\w+", kind, re.ASCII) else "operators have names like 'aten::linear'"
+
+
 def cost_model(model: Any, args: tuple, kwargs: dict[str, Any], tracer: str, overrides: Overrides) -> Costed:
     """The costs from the tracer named, or for ``"auto"`` from jit wherever it gives a whole, right graph."""
     # A tracer keeps an operator whole if it has a handle, and that is what the user's function must be given.
-    whole = HandleSet({kind: lambda op: 0 for kind in overrides if "::" in kind and not only_in_jit(kind)})
+    whole = HandleSet({kind: lambda op: 0 for kind in overrides if why_unused(kind) is None})
 
     def run(name: str) -> Costed:
         return _cost_graph(trace(model, args, kwargs, tracer=name, handles=whole), overrides)

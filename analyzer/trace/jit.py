@@ -9,12 +9,13 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch._ops import HigherOrderOperator
+from torch.nn.parameter import is_lazy
 
 from analyzer.errors import AnalysisError
 from analyzer.graph import Graph, Lifetimes
 from analyzer.trace.describe import spec_of
 from analyzer.trace.functions import ESCAPES, GRADIENTS, Guard, is_in_place
-from analyzer.trace.jit_graph import CELLS, GraphReader, comes_from_sizes
+from analyzer.trace.jit_graph import CALL_SCOPE, CELLS, GraphReader, comes_from_sizes
 from analyzer.trace.job import Job
 from analyzer.trace.modes import no_dispatch_modes
 from analyzer.trace.process import RandomState, collected_warnings
@@ -25,10 +26,16 @@ from analyzer.trace.signals import JitCannotTrace, WritesWeights, enclosing_func
 from handles import Op, TensorSpec
 
 _INSTEAD = 'use tracer="dispatch"'
+_SIZE_READS = frozenset({Tensor.size, Tensor.numel, torch.numel, torch._C.TensorBase.shape.__get__})
+_SET_DATA = torch._C.TensorBase.data.__set__
 
 
 class _Finished(BaseException):
     """Leaves the tracer before it deletes unused operators or looks at the outputs."""
+
+
+class _NeedsTracedSizes(Exception):
+    """The forward pass failed with ints for sizes; its branches for the tracer may count on tensors."""
 
 
 def trace_jit(job: Job) -> Graph:
@@ -39,10 +46,18 @@ def trace_jit(job: Job) -> Graph:
     for name, module in zip(job.tree.names, job.tree.objects):
         if is_scripted(module):
             raise JitCannotTrace(f"the jit tracer cannot name scopes inside TorchScript module {name!r}; {_INSTEAD}")
-    try:
-        return _Trace(job, private=False).graph()
-    except WritesWeights:
-        return _Trace(job, private=True).graph()
+    # A traced size is a tensor, which rounds, hashes and passes type checks unlike an int, and so can change the work.
+    # But it is also one of a PythonOp's inputs, which a handle written for TorchScript finds by position.
+    private, int_sizes = False, not any(name.startswith("prim::PythonOp") for name in job.handles.given)
+    while True:
+        try:
+            return _Trace(job, private=private, int_sizes=int_sizes).graph()
+        except WritesWeights:
+            if private:
+                raise
+            private = True
+        except _NeedsTracedSizes:
+            int_sizes = False
 
 
 @contextmanager
@@ -65,9 +80,11 @@ class _TracedTensors(RealTensors):
 class _Trace(Guard):
     """The function mode and the scope listener of one trace."""
 
-    def __init__(self, job: Job, *, private: bool) -> None:
+    def __init__(self, job: Job, *, private: bool, int_sizes: bool) -> None:
         super().__init__(_TracedTensors(job.tree, private=private))
         self._job = job
+        self._int_sizes = int_sizes
+        self._gave_ints = False
         self._scopes = Scopes()
         self._scopes.listeners.append(self)
         self._scopes.describe = self._describe
@@ -96,11 +113,13 @@ class _Trace(Guard):
         if self._refusal:
             raise JitCannotTrace(f"the jit tracer cannot follow {self._refusal}; {_INSTEAD}")
         if error is not None:
+            if self._gave_ints:
+                raise _NeedsTracedSizes
             where = scopes.explain(error, modules, inputs)
             raise JitCannotTrace(
                 f"forward failed in {where} (if it runs outside the jit tracer, {_INSTEAD})"
             ) from error
-        graph = Graph("jit", modules, scopes.calls, [], inputs, scopes.outputs, self._notes, Lifetimes(), sites=[])
+        graph = Graph("jit", modules, scopes.calls, [], inputs, scopes.outputs, self._notes, Lifetimes())
         graph.formulas = {op: job.module_handle(scopes.calls[call].module) for call, op in self._replaced.items()}  # type: ignore[misc]
         graph.tracer_warnings = caught
         GraphReader(graph, job.handles, self._foreign, self._replaced).read(self._state.graph())
@@ -126,8 +145,7 @@ class _Trace(Guard):
                 failure.append(error)
             raise _Finished
 
-        lazy = torch.nn.parameter.UninitializedTensorMixin
-        tensors = tuple(tensor for tensor in sandbox.copier.tensors if not isinstance(tensor, lazy))
+        tensors = tuple(tensor for tensor in sandbox.copier.tensors if not is_lazy(tensor))
         with torch.no_grad(), collected_warnings() as caught:
             try:
                 torch._C._create_graph_by_tracing(traced, tensors, lambda _: "", False, False)  # type: ignore[call-arg]
@@ -142,7 +160,7 @@ class _Trace(Guard):
             return describe(value)
 
     def entered(self, call: int, args: tuple, kwargs: dict[str, Any]) -> None:
-        self._state.push_scope(str(call))
+        self._state.push_scope(f"{CALL_SCOPE}{call}")
         if self._job.module_handles and self._job.module_handle(self._scopes.calls[call].module):
             self._arguments[call] = args, kwargs
 
@@ -154,7 +172,13 @@ class _Trace(Guard):
                 self._replaced[call] = self._job.module_op(module, *self._arguments.pop(call), output)
 
     def __torch_function__(self, func: Any, types: Any, args: tuple = (), kwargs: Any = None) -> Any:
+        if self._int_sizes and func in _SIZE_READS:
+            self._gave_ints = True
+            with _paused():
+                return super().__torch_function__(func, types, args, kwargs)
         name = getattr(func, "__name__", "")
+        if func == _SET_DATA and not is_lazy(args[0]) and len(set(self._describe(args))) > 1:
+            self._refuse("an assignment to .data that changes a shape or dtype")  # the graph would keep the old one
         if func in GRADIENTS or name == "_make_dual":
             self._refuse("a forward pass that takes gradients")
         if isinstance(func, HigherOrderOperator):

@@ -21,6 +21,7 @@ from analyzer.trace.values import swap
 from handles import Op, TensorSpec
 from handles.registry import HandleSet
 
+CALL_SCOPE = "analyzer call "  # then its number; the model's own hooks may open scopes too
 CELLS = frozenset({"lstm_cell", "gru_cell", "rnn_tanh_cell", "rnn_relu_cell"})
 _SIZES = ("aten::size", "aten::numel")
 _CONVERSIONS = ("prim::NumToTensor", "aten::Int", "aten::ScalarImplicit", "aten::IntImplicit", "aten::FloatImplicit")
@@ -28,11 +29,21 @@ _SCALAR_TYPES = (  # in the order of torch's enumeration, since the graph holds 
     "uint8 int8 int16 int32 int64 float16 float32 float64 complex32 complex64 complex128 bool qint8 quint8 qint32 "
     "bfloat16"
 ).split()
-_ENUMERATIONS = {
+_NUMBER_TYPES = (torch.int64, torch.float64, torch.bool, torch.complex128)
+_ENUMERATIONS: dict[str, list[Any]] = {
     "ScalarType": [getattr(torch, name) for name in _SCALAR_TYPES],
     "Layout": [torch.strided],
     "MemoryFormat": [torch.contiguous_format, torch.preserve_format, torch.channels_last, torch.channels_last_3d],
 }
+
+
+def _inputs(node: Any) -> list[Any]:
+    """By index, since one of torch's iterators ends with a C++ exception, which costs more than all its items."""
+    return list(map(node.inputsAt, range(node.inputsSize())))
+
+
+def _outputs(node: Any) -> list[Any]:
+    return list(map(node.outputsAt, range(node.outputsSize())))
 
 
 def comes_from_sizes(value: Any) -> bool:
@@ -47,7 +58,7 @@ def comes_from_sizes(value: Any) -> bool:
             return False
         elif value.unique() not in seen:
             seen.add(value.unique())
-            pending.extend(node.inputs())
+            pending.extend(_inputs(node))
     return sized
 
 
@@ -65,9 +76,15 @@ def _operator(schema: str) -> tuple[Operator, list[list | None]] | None:
     return operator_of(func), tables
 
 
+def _call(operator: Operator, args: list[Any]) -> Any:
+    """A graph lists keyword-only arguments with the others."""
+    positional = sum(not argument.kwarg_only for argument in operator.func._schema.arguments)
+    return operator.func(*args[:positional], **dict(zip(operator.parameters[positional:], args[positional:])))
+
+
 def _jit_values(node: Any, owner: Any) -> tuple[list[Any], list[Any]]:
     """``owner`` is the graph, without which its values would be gone."""
-    return list(node.inputs()), list(node.outputs())
+    return _inputs(node), _outputs(node)
 
 
 class GraphReader:
@@ -75,9 +92,10 @@ class GraphReader:
 
     def __init__(self, graph: Graph, handles: HandleSet, foreign: set[str], replaced: dict[int, Op]) -> None:
         self._graph, self._handles, self._foreign, self._replaced = graph, handles, foreign, replaced
-        self._sites: list[Site] = graph.sites  # type: ignore[assignment]
+        self._sites: list[Site] = []
+        graph.sites = self._sites
         self._values: dict[int, Any] = {}  # by a jit value's number: a TensorSpec, a constant, or a list of them
-        self._sized: dict[int, Any] = {}  # the values that come from sizes, as the traced code saw them
+        self._sized: set[int] = set()  # the values that come from sizes
         self._functions: list[tuple[int, int]] = []  # open PythonOp sites, with the number of their first output
 
     def read(self, source: Any) -> None:
@@ -92,12 +110,13 @@ class GraphReader:
             kind = node.kind()
             if kind == "prim::TracedModuleForward":
                 scope = node.s("scope")
-                inner = int(scope) if scope.isdigit() else call
-                if inner in self._replaced and scope.isdigit():
+                ours = scope.startswith(CALL_SCOPE)
+                inner = int(scope.removeprefix(CALL_SCOPE)) if ours else call
+                if ours and inner in self._replaced:
                     self._graph.nodes.append(Node(self._replaced[inner], inner))
                 else:
                     pending.append((iter(next(node.blocks()).nodes()), inner, "recurrent" if scope in CELLS else None))
-            elif kind != "prim::Constant":
+            elif kind not in ("prim::Constant", "prim::ListConstruct"):  # these are read where they are used
                 self._close_functions(node)
                 self._node(node, kind, call, category)
         self._close_functions(None)
@@ -123,21 +142,16 @@ class GraphReader:
         if kind == "prim::Constant":
             result = value.toIValue()
             if isinstance(result, Tensor):  # a Python number beside a tensor is wrapped as one
-                wrapped = not result.dim() and result.dtype in (
-                    torch.int64,
-                    torch.float64,
-                    torch.bool,
-                    torch.complex128,
-                )
+                wrapped = not result.dim() and result.dtype in _NUMBER_TYPES
                 result = result.item() if wrapped else TensorSpec(tuple(result.shape), torch_name(result.dtype))
         elif kind == "prim::ListConstruct":
-            result = [self._value(item) for item in node.inputs()]
+            result = [self._value(item) for item in _inputs(node)]
         elif value.isCompleteTensor():
             tensor = value.type()
             result = TensorSpec(tuple(tensor.sizes()), torch_name(tensor.dtype()))
         elif value.type().kind() == "ListType":
             unpacked = next((use.user for use in value.uses() if use.user.kind() == "prim::ListUnpack"), None)
-            result = [self._value(item) for item in unpacked.outputs()] if unpacked else None
+            result = [self._value(item) for item in _outputs(unpacked)] if unpacked else None
         self._values[number] = result
         return result
 
@@ -146,15 +160,15 @@ class GraphReader:
         start = len(nodes)
         values = functools.partial(_jit_values, node, self._source)
         if kind == "prim::PythonOp":
-            self._functions.append((len(self._sites), min((out.unique() for out in node.outputs()), default=0)))
+            self._functions.append((len(self._sites), min((out.unique() for out in _outputs(node)), default=0)))
             self._sites.append(Site(f"{kind}.{node.pyname()}", call, start, start, values))
             return
         if self._fold_size(node, kind) or kind.startswith("prim::"):
             if kind in ("prim::CallFunction", "prim::CallMethod", "prim::TracedFork", "prim::fork"):
                 raise JitCannotTrace('the jit tracer cannot see into a TorchScript function; use tracer="dispatch"')
             return
-        args = [self._value(value) for value in node.inputs()]
-        outputs = [self._value(value) for value in node.outputs()]
+        args = [self._value(value) for value in _inputs(node)]
+        outputs = [self._value(value) for value in _outputs(node)]
         found = _operator(node.schema())
         if found is None:
             nodes.append(Node(Op(kind), call, "forward", category))
@@ -178,10 +192,10 @@ class GraphReader:
 
     def _fold_size(self, node: Any, kind: str) -> bool:
         """Work out arithmetic on sizes, which is no work of the model's, so that arguments made from it are known."""
-        if node.outputsSize() != 1:
-            return False
+        if node.outputsSize() != 1 or not (self._sized or kind in _SIZES):
+            return kind in _CONVERSIONS
         output = node.output()
-        inputs = list(node.inputs())
+        inputs = _inputs(node)
         if kind in _SIZES:
             spec = self._value(inputs[0])
             spec = spec if isinstance(spec, TensorSpec) else TensorSpec(())
@@ -201,9 +215,9 @@ class GraphReader:
                     args[index] = torch.tensor(args[index], dtype=value.type().dtype(), device=CPU)
                 elif table and args[index] is not None:
                     args[index] = table[args[index]]
-            positional = sum(not argument.kwarg_only for argument in operator.func._schema.arguments)
-            result = operator.func(*args[:positional], **dict(list(zip(operator.parameters, args))[positional:])).item()
-        self._values[output.unique()] = self._sized[output.unique()] = result
+            result = _call(operator, args).item()
+        self._values[output.unique()] = result
+        self._sized.add(output.unique())
         return True
 
     def _open(self, operator: Operator, args: list[Any]) -> list[Node] | None:
@@ -213,7 +227,6 @@ class GraphReader:
             args, TensorSpec, lambda spec: torch.empty(spec.shape, dtype=getattr(torch, spec.dtype), device="meta")
         )
         tensors = swap(tensors, Tensor, simulator.weight)
-        positional = sum(not argument.kwarg_only for argument in operator.func._schema.arguments)
         outer, running.simulator = running.simulator, simulator
         try:
             with (
@@ -222,7 +235,7 @@ class GraphReader:
                 Watch(simulator),
                 dispatch_mode(simulator),
             ):
-                operator.func(*tensors[:positional], **dict(list(zip(operator.parameters, tensors))[positional:]))
+                _call(operator, tensors)
         except (Exception, Restart):
             return None
         finally:

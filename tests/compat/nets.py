@@ -3,18 +3,7 @@
 import torch
 from torch import nn
 
-
-class Net(nn.Module):
-    """A module that holds ``parts`` and whose forward is ``body(self, ...)``."""
-
-    def __init__(self, body, **parts):
-        super().__init__()
-        self.body = body
-        for name, part in parts.items():
-            setattr(self, name, part)
-
-    def forward(self, *args, **kwargs):
-        return self.body(self, *args, **kwargs)
+from tests.nets import Net
 
 
 def small_cnn():

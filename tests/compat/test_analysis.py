@@ -12,7 +12,8 @@ import analyzer
 from analyzer import ActivationAnalyzer, AnalysisError, FlopAnalyzer, JitModelAnalysis
 from analyzer.errors import AnalysisWarning
 from handles import get_shape
-from tests.compat.nets import CONV, IMAGE, LINEAR, NORM, ROWS, Net, Project, small_cnn, with_unknown
+from tests.compat.nets import CONV, IMAGE, LINEAR, NORM, ROWS, Project, small_cnn, with_unknown
+from tests.nets import Net
 
 both_tracers = pytest.mark.parametrize("tracer", ["jit", "dispatch"])
 

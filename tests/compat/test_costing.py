@@ -6,7 +6,8 @@ from torch import nn
 
 from analyzer import AnalysisError, FlopAnalyzer
 from handles import get_shape
-from tests.compat.nets import CONV, IMAGE, LINEAR, NORM, ROWS, Net, Project, gram, small_cnn, with_unknown
+from tests.compat.nets import CONV, IMAGE, LINEAR, NORM, ROWS, Project, gram, small_cnn, with_unknown
+from tests.nets import Net
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*torch.jit.script")
 

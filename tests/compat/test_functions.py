@@ -7,7 +7,8 @@ from torch import nn
 from analyzer import activation_count, flop_count, get_model_complexity_info, parameter_count, parameter_count_table
 from analyzer.compat import costing
 from analyzer.errors import AnalysisError, AnalysisWarning
-from tests.compat.nets import CONV, IMAGE, LINEAR, NORM, ROWS, Net, small_cnn, with_unknown
+from tests.compat.nets import CONV, IMAGE, LINEAR, NORM, ROWS, small_cnn, with_unknown
+from tests.nets import Net
 
 
 def test_flop_count():

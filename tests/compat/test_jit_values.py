@@ -6,7 +6,7 @@ import torch.nn.functional as F
 from torch import nn
 
 from analyzer import FlopAnalyzer, JitModelAnalysis
-from tests.compat.nets import Net
+from tests.nets import Net
 
 CASES = {
     "conv": ("aten::_convolution", nn.Conv2d(4, 6, (3, 2), stride=(2, 1), padding=1, groups=2), (2, 4, 7, 9)),

@@ -1,6 +1,5 @@
 """Set UPDATE_GOLDEN=1 to overwrite the files in golden/ with what the code gives now."""
 
-import os
 import re
 from pathlib import Path
 
@@ -18,7 +17,9 @@ from analyzer import (
     flop_count_table,
     parameter_count_table,
 )
-from tests.compat.nets import IMAGE, ROWS, Net, small_cnn, with_unknown
+from tests.compat.nets import IMAGE, ROWS, small_cnn, with_unknown
+from tests.nets import Net
+from tests.render.samples import check_golden
 
 LAYOUTS = [complexity_stats_table, flop_count_table, complexity_stats_str]
 
@@ -84,10 +85,7 @@ def test_golden(layout, monkeypatch):
     monkeypatch.setenv("FORCE_COLOR", "1")
     model = hazards()
     text = layout(FlopAnalyzer(model, ROWS), activations=ActivationAnalyzer(model, ROWS))
-    path = Path(__file__).with_name("golden") / f"{layout.__name__}.txt"
-    if os.environ.get("UPDATE_GOLDEN"):
-        path.write_text(text, encoding="utf-8")
-    assert text == path.read_text(encoding="utf-8")
+    check_golden(Path(__file__).with_name("golden") / f"{layout.__name__}.txt", text)
 
 
 def test_columns_add_up():
