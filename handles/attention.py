@@ -67,6 +67,7 @@ def attention_backward(query: TensorSpec, key: TensorSpec, value: TensorSpec, dr
 @HANDLES.add("_efficient_attention_forward", cum_seq_q="cu_seqlens_q")
 @HANDLES.add("_efficient_attention_backward", cum_seq_q="cu_seqlens_q", backward=True)
 @HANDLES.add("_cudnn_attention_forward", heads_first=True)
+@HANDLES.add("_cudnn_attention_forward_no_dropout_inplace", heads_first=True, dropout_p=0.0)
 @HANDLES.add("_cudnn_attention_backward", heads_first=True, backward=True)
 def attention_kernel(
     query: TensorSpec,
@@ -74,12 +75,14 @@ def attention_kernel(
     value: TensorSpec,
     dropout_p: float,
     cum_seq_q: TensorSpec | None = None,
+    seqused_k: TensorSpec | None = None,
+    block_table: TensorSpec | None = None,
     heads_first: bool = False,
     backward: bool = False,
 ) -> Cost | None:
-    """As `scaled_dot_product_attention`; unknown for several packed sequences, whose lengths are a tensor's values."""
+    """As `scaled_dot_product_attention`; unknown for packed sequences or a paged cache, whose lengths are values."""
     # (batch, length, heads, width), or (length, heads, width) with the sequences end to end
-    if cum_seq_q is not None and cum_seq_q.numel > 2:
+    if (cum_seq_q is not None and cum_seq_q.numel > 2) or seqused_k is not None or block_table is not None:
         return None
     q, k, v = (
         shape if heads_first and len(shape) == 4 else (*shape[:-3], shape[-2], shape[-3], shape[-1])

@@ -146,8 +146,17 @@ def grouped(x: TensorSpec, mat2: TensorSpec, out: TensorSpec, bias: TensorSpec |
     """Rows x contracted x columns MACs, times the groups if both operands have them."""
     # (g, m, k) @ (g, k, n). An operand without g is cut into the groups along m, k or n, which then hold them all.
     groups = x.shape[0] if len(x.shape) == len(mat2.shape) == 3 else 1
-    packed = 2 if x.dtype.endswith("_x2") else 1  # two 4-bit numbers to an element
-    return product(groups * prod(x.shape[-2:]) * packed * mat2.shape[-1], out, passes=bias is not None)
+    return product(groups * _unpacked(x) * mat2.shape[-1], out, passes=bias is not None)
+
+
+@HANDLES.add("_scaled_addmm")
+def scaled_addmm(mat1: TensorSpec, out: TensorSpec, beta: complex = 1, alpha: complex = 1) -> Cost:
+    """As the float `addmm`."""
+    return product(_unpacked(mat1) * out.shape[-1], out, passes=_scaling(beta, alpha))
+
+
+def _unpacked(matrix: TensorSpec) -> int:
+    return prod(matrix.shape[-2:]) * (2 if matrix.dtype.endswith("_x2") else 1)  # two 4-bit numbers to an element
 
 
 @HANDLES.add("_foreach_mm", left="self")

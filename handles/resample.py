@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from math import prod
+from math import gcd, prod
 
 from handles.records import Cost, TensorSpec
-from handles.shapes import reals
+from handles.shapes import reals, width
 from handles.table import Table
 
 HANDLES = Table()
@@ -49,6 +49,14 @@ def upsample(
     """2k - 1 flops per output for its k neighbours, `taps` along each dimension; none for a single one."""
     flops = blend(_neighbours(x, out, taps, antialias)) * reals(out)
     return Cost(flops=flops, fvcore=fvcore * out.numel, thop=thop * out.numel, category="resample")
+
+
+@HANDLES.add("_upsample_inter_area2d")
+def by_area(x: TensorSpec, out: TensorSpec) -> Cost:
+    """2k - 1 flops per output for the k inputs that it overlaps."""
+    # n cells and m cells over one length share gcd(n, m) of their ends, and so cut it into n + m - gcd(n, m) pieces
+    overlaps = prod(x.shape[:2]) * prod(n + m - gcd(n, m) for n, m in zip(x.shape[2:], out.shape[2:]))
+    return Cost(flops=(2 * overlaps - out.numel) * width(out), category="resample")
 
 
 @HANDLES.add(

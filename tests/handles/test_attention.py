@@ -96,8 +96,15 @@ def test_a_nested_batch_sums_its_items():
     assert cost("aten::scaled_dot_product_attention", x, x, x).macs == 3 * (5 * 5 + 2 * 2) * (8 + 8)
 
 
-def test_packed_sequences_are_unknown_unless_there_is_one():
-    packed = partial(cost, "aten::_flash_attention_forward", (5, 3, 8), (7, 3, 8), (7, 3, 8))
+def test_a_paged_cache_is_unknown():
+    paged = partial(cost, "aten::_flash_attention_forward", (5, 3, 8), (9, 16, 3, 8), (9, 16, 3, 8))
+    lengths = {"cum_seq_q": TensorSpec((2,), "int32"), "seqused_k": TensorSpec((1,), "int32")}
+    assert paged(**lengths, block_table=TensorSpec((1, 4), "int32")) is None
+
+
+@pytest.mark.parametrize("kernel", ["_flash_attention_forward", "_cudnn_attention_forward_no_dropout_inplace"])
+def test_packed_sequences_are_unknown_unless_there_is_one(kernel):
+    packed = partial(cost, f"aten::{kernel}", (5, 3, 8), (7, 3, 8), (7, 3, 8))
     assert packed(cum_seq_q=TensorSpec((2,), "int32")).macs == 3 * 5 * 7 * (8 + 8)
     assert packed(cum_seq_q=TensorSpec((3,), "int32")) is None
 

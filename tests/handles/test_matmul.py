@@ -130,5 +130,11 @@ def test_kernels_by_their_shapes(name, a, b, out, macs):
     assert cost(f"aten::{name}", out, self=a, mat2=b).macs == macs
 
 
+def test_a_scaled_addmm_costs_what_a_float_one_does():
+    operands = {"self": (5, 16), "mat1": TensorSpec((5, 32), "float8_e4m3fn"), "mat2": (32, 16)}
+    found = cost("aten::_scaled_addmm_", (5, 16), **operands, beta=1, alpha=2)
+    assert (found.macs, found.flops) == (5 * 32 * 16, 2 * 5 * 32 * 16 + 2 * 5 * 16)
+
+
 def test_two_sparse_operands_are_unknown():
     assert cost("aten::mm", (5, 3), self=TensorSpec((5, 7), stored=4), mat2=TensorSpec((7, 3), stored=2)) is None

@@ -1,6 +1,5 @@
 import pytest
 import torch
-from fvcore.nn import FlopCountAnalysis
 from torch import nn
 
 from tests.handles.tables import backward_test, case, counts, table_test
@@ -38,10 +37,12 @@ test_backward = backward_test(
 )
 
 
+@pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="fvcore needs torch.jit.script")
 @pytest.mark.parametrize("name", sorted(CASES.keys() - {"rms"}))
 def test_the_fvcore_terms_are_fvcores(name):
     module, inputs, expected = CASES[name]
-    assert FlopCountAnalysis(module, inputs).unsupported_ops_warnings(False).total() == expected["fvcore"]
+    analysis = pytest.importorskip("fvcore.nn").FlopCountAnalysis(module, inputs)
+    assert analysis.unsupported_ops_warnings(False).total() == expected["fvcore"]
 
 
 def test_equal_to_the_norms_written_out():

@@ -131,6 +131,7 @@ def test_a_table_refuses_a_second_rule():
         table.add("bmm aten::mm")(Cost)
 
 
+@pytest.mark.skipif(not hasattr(torch.jit, "trace"), reason="this torch has no torch.jit.trace")
 @pytest.mark.filterwarnings("ignore")
 def test_get_shape_reads_jit_values():
     graph = torch.jit.trace(lambda x: x.sum(0, keepdim=True), torch.rand(2, 3)).graph

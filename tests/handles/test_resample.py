@@ -1,8 +1,10 @@
 from functools import partial
 
+import pytest
+import torch
 import torch.nn.functional as F
 
-from tests.handles.tables import backward_test, case, table_test
+from tests.handles.tables import backward_test, case, counts, table_test
 
 IMAGE, N = (2, 3, 4, 5), 2 * 3 * 8 * 10
 
@@ -54,3 +56,12 @@ test_backward = backward_test(
         "grid": case(sample("bilinear"), IMAGE, (2, 8, 10, 2), flops=(1 + 2) * 2 * 4 * N),
     }
 )
+
+
+@pytest.mark.skipif(not hasattr(torch.ops.aten, "_upsample_inter_area2d"), reason="this torch has no inter-area mode")
+@pytest.mark.parametrize("size", [(2, 5), (3, 2), (6, 7)])
+def test_resizing_by_area_blends_the_inputs_that_an_output_depends_on(size):
+    resize = partial(F.interpolate, size=size, mode="inter-area")
+    weights = resize(torch.eye(4 * 5).view(-1, 1, 4, 5))  # of each input in each output
+    neighbours = (weights > 1e-4).sum(0)
+    assert counts(resize, IMAGE)["flops"] == 2 * 3 * (2 * neighbours - 1).sum()
