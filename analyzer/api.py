@@ -66,6 +66,7 @@ def analyze(
         handles=handle_set,
         method=method,
         module_handles=module_handles,
+        memory=True,
         backward=backward,
         loss=loss,
     )

@@ -10,7 +10,7 @@ from torch import nn
 from analyzer.errors import AnalysisError, unknown_name
 from analyzer.graph import Graph
 from analyzer.trace.describe import check_operator_names
-from analyzer.trace.dispatch import trace_dispatch
+from analyzer.trace.dispatch import take_lifetimes, trace_dispatch
 from analyzer.trace.fx import is_graph, trace_fx
 from analyzer.trace.jit import trace_jit
 from analyzer.trace.job import Job
@@ -40,6 +40,7 @@ def trace(
     handles: HandleSet,
     method: str | None = None,
     module_handles: Mapping[type, Handle] | None = None,
+    memory: bool = False,
     backward: bool = False,
     loss: Callable[[Any], Any] | None = None,
 ) -> Graph:
@@ -60,4 +61,9 @@ def trace(
             error = JitCannotTrace if tracer == "jit" else AnalysisError
             raise error(f"an ExportedProgram is read by the fx tracer, not by {tracer}")
         return trace_fx(job)
-    return trace_jit(job) if tracer == "jit" else trace_dispatch(job)
+    if tracer != "jit":
+        return trace_dispatch(job)
+    graph = trace_jit(job)
+    if memory:  # a TorchScript graph says nothing of storages
+        take_lifetimes(graph, trace_dispatch(job))
+    return graph

@@ -21,30 +21,39 @@ _running_node = torch._C._current_autograd_node
 
 
 class Ledger:
-    """Autograd numbers its nodes as it makes them. Noting the number at each change of scope tells whose a node is."""
+    """Autograd numbers its nodes as it makes them. Noting the numbers as the run goes tells whose a node is."""
 
     def __init__(self, recorder: Recorder) -> None:
         self._recorder = recorder
-        self._numbers: list[int] = []
-        self._owners: list[tuple[int, str | None]] = []
-        self._regions = {0: 0}  # call -> the call that started the checkpoint around it, or itself
-        self._last = 0
+        self._seen = _next_number()
+        self._numbers: list[int] = [self._seen]
+        self._owners: list[tuple[int, str | None]] = [(0, None)]
+        self._starters: dict[int, int] = {}  # call -> the call that started the nearest checkpoint around it
+        self._last = 0  # the owner of the node that is running
         self._base = 0  # whose work it is when a checkpoint runs its function again, outside any module
         self.in_backward = False
-        self.mark()
 
-    def mark(self) -> None:
-        self._numbers.append(_next_number())
-        self._owners.append((self._recorder.scopes.current or self._base, self._recorder.category))
+    def claim(self, call: int, category: str | None) -> None:
+        """The nodes made since the last claim are this call's."""
+        number = _next_number()
+        if number > self._seen and self._owners[-1] != (call, category):
+            self._numbers.append(self._seen)
+            self._owners.append((call, category))
+        self._seen = number
 
     def entered(self, call: int, args: tuple, kwargs: dict[str, Any]) -> None:
         caller = self._recorder.scopes.calls[call].parent
-        outer = self._regions.get(caller, caller)
-        self._regions[call] = outer if outer != caller else caller if _called_by_checkpoint() else call
-        self.mark()
+        if self.in_backward and not caller:
+            self.locate(())
+            caller = self._base
+        self.claim(caller, None)
+        if _called_by_checkpoint():
+            self._starters[call] = caller
+        elif caller in self._starters:
+            self._starters[call] = self._starters[caller]
 
     def left(self, call: int, output: Any) -> None:
-        self.mark()
+        self.claim(call, None)
 
     def locate(self, args: tuple) -> tuple[int, str, str | None]:
         recorder = self._recorder
@@ -58,14 +67,10 @@ class Ledger:
             self._last, category = self._owners[bisect.bisect_right(self._numbers, number) - 1]
         if not self.in_backward:
             return self._last, "forward", category
-        if current:
-            return current, "recompute", recorder.category
-        base = self._regions.get(self._last, self._last)
-        if base != self._base:
-            self._base = base
-            self.mark()
-        if torch.is_grad_enabled():
-            return base, "recompute", recorder.category
+        reentrant = isinstance(node, torch.autograd.function.FunctionCtx) and hasattr(node, "run_function")
+        self._base = self._last if reentrant else self._starters.get(self._last, self._last)
+        if current or torch.is_grad_enabled():
+            return current or self._base, "recompute", recorder.category
         return self._last, "backward", category
 
 
@@ -105,7 +110,7 @@ def scalar_loss(output: Any, loss: Any) -> Tensor:
 
 def differentiate(loss: Tensor, adopt: Callable[[Tensor], Tensor]) -> None:
     """``loss.backward()``, with the function mode left on. ``adopt`` returns a leaf as it is if it is ours."""
-    _check_leaves(loss, adopt)
+    check_leaves([loss], adopt)
     # One thread, so that scopes and node numbers mean the same on every device.
     with torch.autograd.set_multithreading_enabled(False), torch._C._DisableAutocast():
         torch.autograd.Variable._execution_engine.run_backward(
@@ -113,16 +118,17 @@ def differentiate(loss: Tensor, adopt: Callable[[Tensor], Tensor]) -> None:
         )
 
 
-def _check_leaves(loss: Tensor, adopt: Callable[[Tensor], Tensor]) -> None:
-    seen, pending = set(), [loss.grad_fn]
+def check_leaves(roots: list[Tensor], adopt: Callable[[Tensor], Tensor]) -> None:
+    """Refuse a backward pass that would write the ``.grad`` of a tensor of the user's."""
+    seen, pending = set(), [root.grad_fn for root in roots]
     while pending:
         node = pending.pop()
         if node is not None and node not in seen:
             seen.add(node)
             pending.extend(function for function, _ in node.next_functions)
             leaf = getattr(node, "variable", None) if node.name() == "torch::autograd::AccumulateGrad" else None
-            if type(leaf) is torch.nn.Parameter and adopt(leaf) is not leaf:
+            if leaf is not None and adopt(leaf) is not leaf:
                 raise AnalysisError(
-                    f"the loss depends on a parameter ({show_specs([spec_of(leaf)])}) that is reached from outside the "
+                    f"the loss depends on a tensor ({show_specs([spec_of(leaf)])}) that is reached from outside the "
                     "model, and whose .grad would be written; make it an attribute of the model or an input"
                 )

@@ -27,7 +27,7 @@ _ATOMS = frozenset(
 )
 _LINKS = (types.FunctionType, types.MethodType, functools.partial, weakref.ref, *weakref.ProxyTypes)
 _PLAIN_HOLDERS = ("types", "argparse", "collections")  # the standard library's other objects are handles to something
-_SHARED_PACKAGES = ("torch.fx", "torch._", "torch.distributed.", "torch.export", "torch.utils._pytree", "sympy")
+_SHARED_PACKAGES = ("torch.fx", "torch._", "torch.distributed.", "torch.export", "torch.utils._", "sympy")
 _HEAP_TYPE = 1 << 9
 _LINK_DEPTH = 4
 # The hooks for state_dict are shared with the original: no forward pass registers one.

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from analyzer.errors import AnalysisError
-from analyzer.graph import Graph
+from analyzer.graph import Call, Graph
 from analyzer.trace.job import Job
 from analyzer.trace.passes import Pass, Settings
 from analyzer.trace.process import compiler
@@ -77,8 +77,10 @@ def _escalate(attempt: Pass, settings: Settings, notes: list[str]) -> bool:
             raise AnalysisError(f"{attempt.failed_in} failed in {where}") from error
         settings.real = True
         function = attempt.foreign_function()
-        if function and any(words in str(error) for words in _NULL_POINTER):
-            settings.foreign = recorder.scopes.culprit(error), function
+        if any(words in str(error) for words in _NULL_POINTER):
+            culprit = recorder.scopes.culprit(error)
+            where = f"{place(graph.modules[culprit])}, where compiled code reads a tensor's memory"
+            settings.foreign = (culprit, function) if function else None
         notes.append(
             f"The model was run for real, since stand-ins failed in {where.rstrip('.')}. "
             "Work that it does outside torch's operators is not counted."
@@ -107,10 +109,26 @@ def _assumed(graph: Graph, signal: NeedsValues) -> str:
 
 def _add_backward(graph: Graph, step: Graph) -> None:
     """Forward counts stay those of whole operators; the training step gives the other phases, and the memory."""
-    first = {module: call for call, (module, _) in reversed(list(enumerate(graph.calls)))}
-    calls = [first.get(module, 0) for module, _ in step.calls]
+    called = len(graph.calls)
+    calls = take_lifetimes(graph, step)
     graph.nodes += [node._replace(call=calls[node.call]) for node in step.nodes if node.phase != "forward"]
     graph.formulas.update(step.formulas)
     graph.notes += step.notes
-    graph.lifetimes = step.lifetimes
-    graph.lifetimes.events = [(nbytes, calls[call], phase) for nbytes, call, phase in step.lifetimes.events]
+    if len(graph.calls) > called:
+        graph.notes.append(
+            f"The forward count leaves out {place(graph.modules[graph.calls[called].module])}, which runs only when "
+            "gradients are on; its backward work counts."
+        )
+
+
+def take_lifetimes(graph: Graph, other: Graph) -> list[int]:
+    """Give ``graph`` the memory of another run of the same model. Returns its call for each of the other's."""
+    first = {module: call for call, (module, _) in reversed(list(enumerate(graph.calls)))}
+    for module, _ in other.calls:
+        if module not in first:
+            first[module] = len(graph.calls)
+            graph.calls.append(Call(module, 0))
+    calls = [first[module] for module, _ in other.calls]
+    graph.lifetimes = other.lifetimes
+    graph.lifetimes.events = [(nbytes, calls[call], phase) for nbytes, call, phase in other.lifetimes.events]
+    return calls

@@ -5,7 +5,7 @@ That one is active also turns the transformer fast paths off, for this thread al
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import sys
 from types import BuiltinFunctionType, FunctionType, MethodDescriptorType, MethodWrapperType, WrapperDescriptorType
 from typing import Any
 
@@ -15,6 +15,7 @@ from torch._ops import HigherOrderOperator, OpOverload, OpOverloadPacket
 from torch.nn import functional as F
 from torch.overrides import TorchFunctionMode
 
+from analyzer.trace.backward import check_leaves
 from analyzer.trace.describe import operator_of
 from analyzer.trace.higher_order import run_higher_order
 from analyzer.trace.modes import unrecorded
@@ -25,12 +26,13 @@ from analyzer.trace.sandbox import RealTensors
 from analyzer.trace.signals import NeedsAutograd, WritesWeights, enclosing_function, stack
 from analyzer.trace.simulator import Simulator
 from analyzer.trace.standin import StandIn
-from analyzer.trace.values import swap
+from analyzer.trace.values import flat_tensors, swap
 from handles.names import category_within
 
 GRADIENTS = frozenset({torch.autograd.grad, torch.autograd.backward, Tensor.backward})
 ESCAPES = frozenset({Tensor.numpy, Tensor.__array__, Tensor.data_ptr, Tensor.__dlpack__})
 _SET_DATA = torch._C.TensorBase.data.__set__
+_REQUIRES_GRAD = torch._C.TensorBase.requires_grad.__get__
 _SPECIAL = GRADIENTS | ESCAPES | {Tensor.tolist, _SET_DATA, F.scaled_dot_product_attention}
 _ORDINARY = frozenset({FunctionType, BuiltinFunctionType, MethodDescriptorType, WrapperDescriptorType})
 _AUGMENTED = frozenset(
@@ -84,7 +86,6 @@ class Watch(TorchFunctionMode):
         self._recorder = recorder
         self._simulated = isinstance(recorder, Simulator)
         self._quick = self._simulated and not recorder.autograd
-        self.on_category: Callable[[], None] | None = None
         self.escaped: list[tuple[int, str | None]] = []  # (call, the autograd.Function it happened in)
         recorder.functions = self
 
@@ -109,7 +110,9 @@ class Watch(TorchFunctionMode):
             raise recorder.stop(NeedsAutograd())
         if func in ESCAPES or func is Tensor.tolist:
             return self._read(func, args, kwargs)
-        if not self._quick and getattr(func, "__name__", "") not in ("__get__", "__set__"):
+        if func == _REQUIRES_GRAD and self._simulated and sys._getframe(1).f_code.co_name == "_validate_device":
+            return False  # flex attention has no backward kernel on the CPU, which meta weights pass for
+        if not self._quick:
             # A parameter reached through a global must neither get a gradient nor, in a real run, be written.
             args, kwargs = swap((args, kwargs), Tensor, self._adopt)
         if func is F.scaled_dot_product_attention and args and args[0].is_nested and not recorder.autograd:
@@ -120,27 +123,26 @@ class Watch(TorchFunctionMode):
         return self._with_autograd(func, types, args, kwargs) if recorder.autograd else func(*args, **kwargs)
 
     def _adopt(self, tensor: Tensor) -> Tensor:
+        if isinstance(tensor, torch.nn.parameter.UninitializedTensorMixin):
+            return tensor
         return self._recorder.adopt(tensor) if tensor.requires_grad or not self._simulated else tensor
 
     def _with_autograd(self, func: Any, types: Any, args: tuple, kwargs: dict[str, Any]) -> Any:
         """With autograd on, the dispatcher shows only an operator's pieces; they keep its category."""
         recorder = self._recorder
-        if func is F.multi_head_attention_forward and _redispatch is not None:
-            with self:
+        if func in GRADIENTS and func is not torch.autograd.grad:
+            check_leaves(flat_tensors(args[0]), recorder.adopt)
+        if (func is F.multi_head_attention_forward or func in GRADIENTS) and _redispatch is not None:
+            with self:  # to see the calls inside too
                 return _redispatch(func, types, args, kwargs)
         category = None if recorder.category else category_within(getattr(func, "__name__", "").partition(".")[0])
         if category is None:
             return func(*args, **kwargs)
-        self._set_category(category)
+        recorder.category = category
         try:
             return func(*args, **kwargs)
         finally:
-            self._set_category(None)
-
-    def _set_category(self, category: str | None) -> None:
-        self._recorder.category = category
-        if self.on_category is not None:
-            self.on_category()
+            recorder.category = None
 
     def _set_data(self, tensor: Tensor, new: Tensor) -> None:
         recorder = self._recorder

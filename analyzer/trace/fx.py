@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import functools
 import inspect
+import re
 import threading
 from collections.abc import Iterator
 from dataclasses import fields
@@ -93,10 +94,18 @@ def _note_call(called: set[int], index: int, *_: Any) -> None:
     called.add(index)
 
 
+def _module_name(source: str) -> str:
+    """Dynamo gives the expression that reaches a module, such as ``getattr(L['self'].layers, '0')``."""
+    if "L['" not in source:
+        return source
+    path = re.sub(r"getattr\(|L\['\w+'\]|\._modules", "", source)
+    return ".".join(re.findall(r"[^\[\]'(),. ]+", path))
+
+
 def _scopes_of(node: torch.fx.Node) -> Iterator[tuple[str, str, str]]:
     """(call, module name, class name) of each module around a node, outermost first."""
-    for call, (name, kind) in (node.meta.get("nn_module_stack") or {}).items():
-        if name:
+    for call, (source, kind) in (node.meta.get("nn_module_stack") or {}).items():
+        if name := _module_name(source):
             yield call, name, kind.rpartition(".")[2] if isinstance(kind, str) else kind.__name__
 
 

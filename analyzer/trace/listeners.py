@@ -61,7 +61,7 @@ class ScriptedOwners:
     def locate(self, args: tuple) -> tuple[int, str, str | None]:
         recorder, calls = self._recorder, self._recorder.scopes.calls
         call, phase, category = self._inner(args) if self._inner else (recorder.scopes.current, "forward", None)
-        if calls[call].module in self._scripted:
+        if phase != "backward" and calls[call].module in self._scripted:
             owner = next((self._owners[id(arg)] for arg in args if id(arg) in self._owners and arg is not None), None)
             if owner is not None and owner != calls[call].module:
                 calls.append(Call(owner, call))

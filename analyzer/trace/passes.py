@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 import traceback
 from contextlib import ExitStack
 from dataclasses import dataclass, field
@@ -27,6 +28,14 @@ from analyzer.trace.signals import Restart, enclosing_function
 from analyzer.trace.simulator import Simulator
 from analyzer.trace.standin import running
 from handles import Op
+
+_PRODUCT = re.compile(r"mm$|convolution|attention")
+
+
+def _end_autocast() -> None:
+    """Under the caller's autocast, its cache of cast weights would outlive the forward pass, and the analysis."""
+    if torch._C._is_any_autocast_enabled():
+        torch.clear_autocast_cache()
 
 
 @dataclass
@@ -69,6 +78,9 @@ class Pass:
             with sandbox:
                 inputs = tuple(map(spec_of, sandbox.inputs))
                 self._measure_inputs(sandbox)
+                if inner := sandbox.loosen():
+                    recorder.release(inner)
+                del inner
                 try:
                     self._traced(sandbox)
                 except Restart as signal:
@@ -76,6 +88,7 @@ class Pass:
                 except Exception as error:
                     self.error = error
                 finally:
+                    _end_autocast()
                     random.drew = not isinstance(recorder, Simulator) or recorder.drew
                 self._measure_weights(sandbox)
                 self.graph = Graph(
@@ -106,11 +119,16 @@ class Pass:
         if recorder.autograd:
             ledger = Ledger(recorder)
             scopes.listeners.append(ledger)
-            recorder.locate, self._watch.on_category = ledger.locate, ledger.mark
+            recorder.locate, recorder.claim = ledger.locate, ledger.claim
         if job.module_handles and not self._backward:
             module_handles = ModuleHandles(job, recorder)
             scopes.listeners.append(module_handles)
             self._covered = module_handles.covered
+        elif job.module_handles and any(map(job.module_handle, range(len(sandbox.modules)))):
+            self._notes.append(
+                "A handle for a module class replaces its forward work only; its backward and recompute work is "
+                "counted from the operators that ran."
+            )
         if any(map(is_scripted, sandbox.modules)):
             scripted = ScriptedOwners(job, sandbox, recorder)
             recorder.locate = scripted.locate
@@ -135,22 +153,26 @@ class Pass:
             with torch._C.DisableTorchFunction():
                 self._lifetimes.outputs = footprint(tensors_in(output, objects=True))
             if ledger is not None and self._backward:
-                self.failed_in = "loss="
+                self.failed_in, start = "loss=", len(recorder.nodes)
                 loss = scalar_loss(output, job.loss)
                 del output
-                self._measure_saved(loss)
-                self.failed_in, ledger.in_backward = "backward", True
-                differentiate(loss, recorder.adopt)
-            self._lifetimes.events = recorder.events[:]
+                if any(_PRODUCT.search(node.op.name) for node in recorder.nodes[start:]):
+                    self._notes.append("The products in loss= are not in the forward count, but their gradients count.")
+                self._step(loss, ledger)
+            self._lifetimes.events = recorder.settled_events()
         if scripted:
             scripted.assume_called()
 
-    def _measure_saved(self, loss: torch.Tensor) -> None:
-        """With the output dropped, what is still alive is the loss and what autograd holds."""
-        saved, calls = self._lifetimes.saved, self.recorder.scopes.calls
-        for nbytes, call, _ in self.recorder.events:
-            saved[calls[call].module] = saved.get(calls[call].module, 0) + nbytes
-        saved[0] = max(saved.get(0, 0) - spec_of(loss).nbytes, 0)
+    def _step(self, loss: torch.Tensor, ledger: Ledger) -> None:
+        """The backward pass. What it frees of the forward pass's tensors is what was saved for it."""
+        recorder, saved = self.recorder, self._lifetimes.saved
+        _end_autocast()
+        self.failed_in, ledger.in_backward, start = "backward", True, len(recorder.events)
+        differentiate(loss, recorder.adopt)
+        for nbytes, call, phase in recorder.events[start:]:
+            if phase == "forward" and nbytes < 0:
+                module = recorder.scopes.calls[call].module
+                saved[module] = saved.get(module, 0) - nbytes
 
     def _measure_inputs(self, sandbox: Sandbox) -> None:
         lifetimes = self._lifetimes

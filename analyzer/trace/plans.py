@@ -2,15 +2,14 @@
 
 from __future__ import annotations
 
-import weakref
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from analyzer.trace.describe import Operator, operator_of
-from analyzer.trace.modes import dispatch_mode
+from analyzer.trace.describe import Operator
 from analyzer.trace.sandbox import is_dense
+from analyzer.trace.scratch import has_kernel, has_pieces, metered, recurrent_scratch
 from analyzer.trace.shortcuts import fused_attention, shortcut
 from analyzer.trace.standin import CPU, META, Layout, StandIn, layout_of
 from analyzer.trace.values import flat_tensors, swap
@@ -18,7 +17,6 @@ from handles import Op
 
 ATTENTION = "aten::scaled_dot_product_attention"
 PLANS_KEPT = 1 << 14
-COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
 # Arguments whose memory a kernel reads on the host without asking whether there is any.
 _READ_ON_HOST = frozenset({"batch_sizes", "lengths", "tensor_indices_or_sections", "input_lengths", "target_lengths"})
 _LAYOUT_DONORS = frozenset(f"aten::{name}" for name in ("to", "type_as", "expand_as", "view_as", "reshape_as"))
@@ -60,13 +58,6 @@ def remember(table: dict, key: tuple, value: Any) -> None:
     if len(table) >= PLANS_KEPT:
         table.clear()
     table[key] = value
-
-
-def is_composite(func: Any) -> bool:
-    try:
-        return torch._C._dispatch_has_kernel_for_dispatch_key(func.name(), COMPOSITE)
-    except RuntimeError:  # a TorchScript primitive, which the dispatcher does not have
-        return False
 
 
 def attention_is_fused(args: tuple, kwargs: dict[str, Any]) -> bool:
@@ -175,7 +166,7 @@ def _result_device(operator: Operator, given: list[StandIn], asked: list[torch.d
     return asked[0] if asked[0].index is not None else torch.empty(0, device=asked[0]).device
 
 
-def _run(operator: Operator, args: tuple, kwargs: dict[str, Any], fused: bool) -> tuple[Any, int]:
+def _run(operator: Operator, args: tuple, kwargs: dict[str, Any], fused: bool = False) -> tuple[Any, int]:
     """The meta result, and the bytes of temporaries that a composite operator needs on top of it."""
     if fused:
         named = operator.bind(args, kwargs)
@@ -184,45 +175,11 @@ def _run(operator: Operator, args: tuple, kwargs: dict[str, Any], fused: bool) -
             return result, mask.numel() * result.itemsize if mask is not None and mask.dtype == torch.bool else 0
     result = shortcut(operator, args, kwargs)
     if result is not None:
-        return result, 0
+        return result, recurrent_scratch(operator, args, kwargs, result) if "params" in operator.parameters else 0
     if not _READ_ON_HOST.isdisjoint(operator.parameters):
         named = operator.bind(args, kwargs)
         if any(isinstance(named.get(name), Tensor) and named[name].is_meta for name in _READ_ON_HOST):
             raise NoPlan
-    builtin = operator.name.startswith("aten::")
-    if not builtin and not torch._C._dispatch_has_kernel_for_dispatch_key(operator.func.name(), "Meta"):
+    if not operator.name.startswith("aten::") and not has_kernel(operator.func, "Meta"):
         raise NoPlan  # a catch-all kernel of an extension may read memory
-    if (
-        "view" in operator.tags
-        or not builtin
-        or operator.name.startswith("aten::conv")
-        or not is_composite(operator.func)
-    ):
-        return operator.func(*args, **kwargs), 0
-    meter = _Meter(args)
-    with dispatch_mode(meter):
-        result = operator.func._op_dk(COMPOSITE, *args, **kwargs)
-    return result, meter.peak - meter.alive
-
-
-class _Meter:
-    """A dispatch mode that follows the storages that a composite operator makes and frees."""
-
-    def __init__(self, args: tuple) -> None:
-        self.alive = self.peak = 0
-        self._seen = {tensor.untyped_storage()._cdata for tensor in flat_tensors(args)}
-
-    def __torch_dispatch__(self, func: Any, types: Any, args: tuple = (), kwargs: Any = None) -> Any:
-        result, scratch = _run(operator_of(func), args, kwargs or {}, False)
-        for tensor in flat_tensors(result):
-            storage = tensor.untyped_storage() if is_dense(tensor) else None
-            if storage is not None and storage._cdata not in self._seen:
-                self._seen.add(storage._cdata)
-                self.alive += storage.nbytes()
-                weakref.finalize(storage, self._free, storage._cdata, storage.nbytes())
-        self.peak = max(self.peak, self.alive + scratch)
-        return result
-
-    def _free(self, key: int, nbytes: int) -> None:
-        self._seen.discard(key)
-        self.alive -= nbytes
+    return metered(operator, args, kwargs, _run) if has_pieces(operator) else (operator.func(*args, **kwargs), 0)

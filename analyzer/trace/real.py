@@ -5,12 +5,15 @@ from __future__ import annotations
 import weakref
 from typing import Any
 
+import torch
 from torch import Tensor
 
-from analyzer.trace.describe import operator_of
+from analyzer.trace.describe import Operator, operator_of
+from analyzer.trace.footprint import footprint
 from analyzer.trace.modes import unrecorded
 from analyzer.trace.recorder import Recorder
-from analyzer.trace.sandbox import RealTensors, storages_of
+from analyzer.trace.sandbox import RealTensors, is_dense, is_wrapper, storages_of
+from analyzer.trace.scratch import has_pieces, metered
 from analyzer.trace.signals import WritesWeights
 from analyzer.trace.values import flat_tensors
 from handles.registry import HandleSet
@@ -23,7 +26,24 @@ class RealRecorder(Recorder):
         self._alive: set[int] = set()
 
     def adopt(self, tensor: Tensor) -> Tensor:
-        return self.tensors.redirect(tensor)
+        twin = self.tensors.redirect(tensor)
+        if twin is tensor and self.autograd and self._is_users_leaf(tensor):
+            return self.tensors.take_in(tensor)
+        return twin
+
+    def _is_users_leaf(self, tensor: Tensor) -> bool:
+        with torch._C.DisableTorchFunction():
+            if type(tensor) is not Tensor or not (tensor.requires_grad and tensor.is_leaf) or self.tensors.owns(tensor):
+                return False
+            if torch._C._functorch.is_functorch_wrapped_tensor(tensor):
+                return False
+            return not any(storage._cdata in self._alive for storage in storages_of(tensor))
+
+    def release(self, inputs: list[Tensor]) -> None:
+        for tensor in filter(is_dense, inputs):
+            end = (-footprint([tensor]), 0, "input")
+            if self.tensors.forget(tensor):
+                weakref.finalize(tensor.untyped_storage(), self.events.append, end).atexit = False
 
     def run(self, func: Any, args: tuple, kwargs: dict[str, Any]) -> Any:
         operator = operator_of(func)
@@ -33,13 +53,15 @@ class RealRecorder(Recorder):
                 if self.tensors.holds([named.get(name) for name in operator.written]):
                     raise self.stop(WritesWeights())
             before = operator.describe(args, kwargs, None) if "inplace_view" in operator.tags else None
-            result = func(*args, **kwargs)
+            result, scratch = _run(operator, args, kwargs)
             self.record(before or operator.describe(args, kwargs, result))
             given = {part._cdata for tensor in flat_tensors([args, [*kwargs.values()]]) for part in storages_of(tensor)}
             for tensor in flat_tensors(result):
                 for storage in storages_of(tensor):
                     if storage._cdata not in given and storage._cdata not in self._alive:
                         self._track(storage)
+        if scratch:
+            self.events += [(nbytes, self.scopes.current, self.phase) for nbytes in (scratch, -scratch)]
         return result
 
     def _track(self, storage: Any) -> None:
@@ -53,3 +75,9 @@ class RealRecorder(Recorder):
             events.append((-nbytes, call, phase))
 
         weakref.finalize(storage, free).atexit = False
+
+
+def _run(operator: Operator, args: tuple, kwargs: dict[str, Any]) -> tuple[Any, int]:
+    if has_pieces(operator) and all(is_dense(tensor) and not is_wrapper(tensor) for tensor in flat_tensors(args)):
+        return metered(operator, args, kwargs, _run)
+    return operator.func(*args, **kwargs), 0

@@ -13,8 +13,9 @@ from torch import Tensor
 from analyzer.graph import Event, Node
 from analyzer.trace.describe import Operator, operator_of
 from analyzer.trace.modes import dispatch_mode
-from analyzer.trace.plans import ATTENTION, COMPOSITE, attention_is_fused, is_composite
+from analyzer.trace.plans import ATTENTION, attention_is_fused
 from analyzer.trace.scopes import Scopes
+from analyzer.trace.scratch import COMPOSITE, has_kernel
 from analyzer.trace.signals import NeedsAutograd, NeedsValues, Restart
 from analyzer.trace.values import flat_tensors, swap
 from handles import Cost, Op
@@ -23,6 +24,8 @@ from handles.registry import Handle, HandleSet
 
 Route = Callable[[Any, tuple, dict[str, Any]], Any]
 _PYTHON_KERNEL = re.compile(r"^(\w+)(?:\[alias\])?: registered at .*?(?:\.py|<[^>]*>|/dev/null):\d+ ::", re.MULTILINE)
+# Autograd does these in place, unless a dispatch mode is watching.
+_WOULD_BE_IN_PLACE = frozenset(f"aten::{name}" for name in ("add", "index_add", "index_put", "scatter", "scatter_add"))
 _ALLOCATION = re.compile(r"aten::(new_)?(empty|zeros)(_like|_strided)?")
 
 
@@ -33,6 +36,7 @@ class Recorder:
         self.scopes = Scopes()
         self.nodes: list[Node] = []
         self.events: list[Event] = []
+        self.reusable: list[int] = []  # events for results that a real run would write over an operand
         self.formulas: dict[Op, Handle] = {}
         self.phase = "forward"
         self.category: str | None = None
@@ -42,6 +46,7 @@ class Recorder:
         self.opaque: set[str] = set()  # custom operators whose bodies are not all torch operators
         # Where an operator does not simply belong to the current call, this gives (call, phase, category) for it.
         self.locate: Callable[[tuple], tuple[int, str, str | None]] | None = None
+        self.claim: Callable[[int, str | None], None] | None = None  # is told of each operator's call and category
         self.functions: Any = None  # the function mode, to be entered again around a body written in Python
         self._routes: dict[int, Route] = {}
 
@@ -53,6 +58,22 @@ class Recorder:
         """The tensor to use in place of one that the model reached from outside the sandbox."""
         raise NotImplementedError
 
+    def release(self, inputs: list[Tensor]) -> None:
+        """Let go of these inputs, and record their end: a model may replace what a cache holds."""
+        raise NotImplementedError
+
+    def settled_events(self) -> list[Event]:
+        """The events so far, with the operand of a result that would be in place freed before it and not after."""
+        events = self.events[:]
+        for index in self.reusable:
+            for later in range(index + 1, len(events)):
+                if events[later][0] == -events[index][0]:
+                    events[index], events[later] = events[later], events[index]
+                    break
+                if events[later][0] > 0:
+                    break
+        return events
+
     def __torch_dispatch__(self, func: Any, types: Any, args: tuple = (), kwargs: Any = None) -> Any:
         route = self._routes.get(id(func))
         if route is None:
@@ -62,16 +83,22 @@ class Recorder:
         scopes = self.scopes
         before = scopes.current, self.phase, self.category
         scopes.current, self.phase, self.category = self.locate(args)
+        if self.claim is not None:
+            self.claim(scopes.current, self.category)
         locate, self.locate = self.locate, None  # the pieces of an opened operator stay where it is
         try:
-            return route(func, args, kwargs or {})
+            first = len(self.events)
+            result = route(func, args, kwargs or {})
+            if self.phase == "backward" and len(self.events) > first and operator_of(func).name in _WOULD_BE_IN_PLACE:
+                self.reusable.append(first)
+            return result
         finally:
             self.locate = locate
             scopes.current, self.phase, self.category = before
 
     def close(self) -> None:
         """Break the cycles, which would keep the user's tensors until a collection."""
-        self.functions = self.locate = None
+        self.functions = self.locate = self.claim = None
         self._routes.clear()
         self.scopes.listeners.clear()
 
@@ -98,7 +125,7 @@ class Recorder:
         if not builtin and operator.func.overloadpacket in _torch_formulas():
             return self._with_formula
         if builtin:
-            return self._open_composite if is_composite(operator.func) else self.run
+            return self._open_composite if has_kernel(operator.func, COMPOSITE) else self.run
         return self._open_custom
 
     def _need_autograd(self, func: Any, args: tuple, kwargs: dict[str, Any]) -> Any:
@@ -126,8 +153,7 @@ class Recorder:
     def _with_formula(self, func: Any, args: tuple, kwargs: dict[str, Any]) -> Any:
         """A library told torch's own counter what this operator costs, in FLOPs at two per MAC."""
         start = len(self.nodes)
-        has_shape_rule = torch._C._dispatch_has_kernel_for_dispatch_key(func.name(), "Meta")
-        result = (self.run if has_shape_rule else self._open_custom)(func, args, kwargs)
+        result = (self.run if has_kernel(func, "Meta") else self._open_custom)(func, args, kwargs)
         flops = int(_torch_formulas()[func.overloadpacket](*args, **kwargs, out_val=result))
         op = operator_of(func).describe(args, kwargs, result)
         self.formulas[op] = lambda _: Cost(macs=flops // 2, flops=flops)

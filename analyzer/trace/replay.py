@@ -17,7 +17,7 @@ from analyzer.trace.simulator import Simulator, Unkeyable
 from analyzer.trace.standin import StandIn
 
 _STATELESS = ("torch.nn.functional", "torch.functional", "torch._tensor")
-_excluded_keys = torch._C._dispatch_tls_local_exclude_set
+_autocast = torch._C._is_any_autocast_enabled
 _dispatch_modes = torch._C._len_torch_dispatch_stack
 _default_dtype = torch.get_default_dtype
 _QUERIES = ("size", "dim", "numel", "stride", "is_contiguous", "is_floating_point", "contiguous", "__len__")
@@ -26,17 +26,12 @@ _NEVER = frozenset(getattr(torch.Tensor, name) for name in _QUERIES)  # mostly t
 
 def replayer(simulator: Simulator) -> Callable[[Any, tuple, Any], Any]:
     """A function that calls ``func(*args, **kwargs)``. Make it once the modes of the run are entered."""
-    usual: Any = _excluded_keys()  # autocast, for one, changes these, and with them what a function does
     key_of, apply, nodes = simulator.key, simulator.apply, simulator.nodes
-    if (
-        torch._C._is_any_autocast_enabled()
-        or not simulator.handles.is_plain
-        or torch._C._len_torch_function_stack() > 1
-    ):
-        usual = None
+    # A user's handles and function modes, like autocast, change what a function comes down to.
+    usual = simulator.handles.is_plain and torch._C._len_torch_function_stack() == 1
 
     def call(func: Any, args: tuple, kwargs: Any) -> Any:
-        if func in _NEVER or usual is None or _excluded_keys() != usual or _dispatch_modes() != 1:
+        if func in _NEVER or not usual or _autocast() or _dispatch_modes() != 1:
             return func(*args, **kwargs)
         tensors: list[StandIn] = []
         try:

@@ -32,15 +32,29 @@ class Sandbox:
         given: Callable[[Tensor], Tensor],
     ) -> None:
         self.copier = copier = Copier(weight)
-        self.modules: list[nn.Module] = [copier(module) for module in tree.objects]
-        copier.finish()
-        held = len(copier.tensors)
-        copier.replace = given
-        self.args: tuple = copier(args)
-        self.kwargs: dict[str, Any] = copier(kwargs)
-        copier.finish()
+        try:
+            self.modules: list[nn.Module] = [copier(module) for module in tree.objects]
+            copier.finish()
+            held = len(copier.tensors)
+            copier.replace = given
+            self.args: tuple = copier(args)
+            self.kwargs: dict[str, Any] = copier(kwargs)
+            copier.finish()
+        except AnalysisError:
+            raise
+        except Exception as error:
+            raise AnalysisError(
+                f"the model and its inputs are run as a copy, and making that failed: {type(error).__name__}: {error}"
+            ) from error
         self.held, self.inputs = copier.tensors[:held], copier.tensors[held:]
         _unwrap(copier.modules)
+
+    def loosen(self) -> list[Tensor]:
+        """Stop holding the inputs that lie inside a container or object, and give them."""
+        direct = {id(value) for value in (*self.args, *self.kwargs.values())}
+        inner = [tensor for tensor in self.inputs if id(tensor) not in direct and not tensor.requires_grad]
+        self.inputs, self.copier.tensors, self.copier.memo = [], [], {}
+        return inner
 
     def entry(self, method: str | None) -> Callable[..., Any]:
         return getattr(self.modules[0], method) if method else self.modules[0]
@@ -147,6 +161,18 @@ class RealTensors:
         if found is not None:
             return found[1]
         return self.take_in(tensor) if type(tensor) is nn.Parameter else tensor
+
+    def owns(self, tensor: Tensor) -> bool:
+        """Whether this is one of the copies, or lies in the memory of one that was cloned."""
+        cloned = {storage._cdata for storage in self._storages.values()}
+        return id(tensor) in self._twins or any(storage._cdata in cloned for storage in storages_of(tensor))
+
+    def forget(self, twin: Tensor) -> bool:
+        """Hold a copy no longer. True for the first of those that share a clone."""
+        self._twins = {key: pair for key, pair in self._twins.items() if pair[1] is not twin}
+        before, gone = len(self._storages), {storage._cdata for storage in storages_of(twin)}
+        self._storages = {key: storage for key, storage in self._storages.items() if storage._cdata not in gone}
+        return len(self._storages) < before
 
     def take_in(self, parameter: Tensor) -> Tensor:
         with unrecorded():

@@ -218,6 +218,16 @@ def _recurrent(a: Arguments) -> Any:
     return (output, *(_new(state.shape, state) for state in states))
 
 
+def _onednn_lstm(a: Arguments) -> Any:
+    """The meta kernel leaves out the workspace, which is most of what an LSTM saves for its backward pass."""
+    x, state, hidden = a["input"], a["hx_"], a["hidden_size"]
+    (steps, batch, width), output = x.shape, _new((*x.shape[:2], hidden), x)
+    # Two rows of hidden and cell states and of their gradients for each step and one more, then each step's gates.
+    elements = 2 * (steps + 1) * batch * (4 * max(width, hidden) + 2 * hidden) + steps * batch * 5 * hidden
+    workspace = torch.empty(elements * x.itemsize, dtype=torch.uint8, device=META)
+    return output, _new(state.shape, state), _new(state.shape, state), workspace
+
+
 def _grouped_mm(a: Arguments) -> Any:
     """The meta kernel takes bfloat16 alone, though the CPU's takes any float."""
     left, right, offsets = a["self"], a["mat2"], a.get("offs")
@@ -259,6 +269,7 @@ _RULES: dict[str, Callable[[Arguments], Any]] = {
     "aten::gru": _recurrent,
     "aten::rnn_tanh": _recurrent,
     "aten::rnn_relu": _recurrent,
+    "aten::mkldnn_rnn_layer": _onednn_lstm,
     "aten::_grouped_mm": _grouped_mm,
     # TransformerEncoder asks this on the way to its fast path, which is off whatever the answer.
     "aten::_nested_tensor_from_mask_left_aligned": lambda _: False,

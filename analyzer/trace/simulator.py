@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+import weakref
 from contextlib import suppress
 from typing import Any
 
@@ -11,6 +12,7 @@ from torch import Tensor, nn
 
 from analyzer.graph import Event, Node
 from analyzer.trace.describe import Operator, operator_of
+from analyzer.trace.footprint import footprint
 from analyzer.trace.modes import unrecorded
 from analyzer.trace.plans import NoPlan, Output, Plan, make_plan, plans, remember
 from analyzer.trace.recorder import Recorder
@@ -71,6 +73,14 @@ class Simulator(Recorder):
             return found[1]
         with unrecorded():
             return self.weight(tensor)
+
+    def release(self, inputs: list[Tensor]) -> None:
+        twins = {id(tensor) for tensor in inputs}
+        storages = {tensor._standin_storage: tensor for tensor in inputs if type(tensor) is StandIn}
+        self._adopted = {key: pair for key, pair in self._adopted.items() if id(pair[1]) not in twins}
+        self._storages = {key: storage for key, storage in self._storages.items() if storage not in storages}
+        for storage, tensor in storages.items():
+            weakref.finalize(storage, self.events.append, (-footprint([tensor]), 0, "input")).atexit = False
 
     def rebind(self, tensor: Tensor, new: StandIn) -> None:
         """``tensor.data = new``. A lazy layer does this to a parameter that was no stand-in."""

@@ -56,7 +56,7 @@ def layout_of(tensor: Tensor, device: torch.device | None = None) -> Layout:
 class Storage:
     """The memory that a stand-in and its views would share. ``value`` says how to compute it, where that is known."""
 
-    __slots__ = ("nbytes", "value")
+    __slots__ = ("__weakref__", "nbytes", "value")
 
     def __init__(self, nbytes: int, value: Any = None) -> None:
         self.nbytes = nbytes

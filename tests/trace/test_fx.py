@@ -1,3 +1,5 @@
+import functools
+
 import pytest
 import torch
 from torch import nn, rand
@@ -23,11 +25,13 @@ def macs(rows):
     return {"": rows * 6 * (18 + rows), "0": rows * 6 * (18 + rows), "0.up": rows * 54, "0.act": 0, "0.down": rows * 54}
 
 
+export = functools.partial(torch.export.export, strict=False)
 GRAPHS = {
-    "exported": lambda: torch.export.export(model(), (rand(4, 6),)),
-    "decomposed": lambda: torch.export.export(model(), (rand(4, 6),)).run_decompositions(),
-    "its module": lambda: torch.export.export(model(), (rand(4, 6),)).module(),
-    "on meta": lambda: torch.export.export(model().to("meta"), (rand(4, 6, device="meta"),)),
+    "by dynamo": lambda: export(model(), (rand(4, 6),), strict=True),
+    "exported": lambda: export(model(), (rand(4, 6),)),
+    "decomposed": lambda: export(model(), (rand(4, 6),)).run_decompositions(),
+    "its module": lambda: export(model(), (rand(4, 6),)).module(),
+    "on meta": lambda: export(model().to("meta"), (rand(4, 6, device="meta"),)),
     "symbolic": lambda: torch.fx.symbolic_trace(model()),
 }
 
@@ -49,7 +53,7 @@ def test_example_inputs_are_the_default_and_idle_layers_are_uncalled():
 
 
 def test_dynamic_shapes_follow_the_inputs():
-    program = torch.export.export(model(), (rand(4, 6),), dynamic_shapes=({0: torch.export.Dim("rows")},))
+    program = export(model(), (rand(4, 6),), dynamic_shapes=({0: torch.export.Dim("rows")},))
     assert analyze(program, rand(7, 6)).macs == macs(7)[""]
 
 
@@ -59,7 +63,7 @@ def test_other_shapes_than_the_static_ones_are_refused():
 
 
 def test_keyword_arguments():
-    program = torch.export.export(Block(), (), {"x": rand(4, 6), "scale": 2.0})
+    program = export(Block(), (), {"x": rand(4, 6), "scale": 2.0})
     assert analyze(program, kwargs={"scale": 2.0, "x": rand(4, 6)}).macs == macs(4)[""]
 
 
@@ -74,7 +78,7 @@ class Branching(nn.Module):
 
 @pytest.mark.filterwarnings("ignore")
 def test_cond_counts_the_branch_that_is_taken():
-    program = torch.export.export(Branching(), (rand(4, 6),))
+    program = export(Branching(), (rand(4, 6),))
     assert analyze(program, rand(4, 6)).macs == 4 * 6 * 5
     assert analyze(program, -rand(4, 6)).macs == 4 * 6 * 2 + 4 * 2 * 5
 

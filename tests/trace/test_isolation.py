@@ -40,14 +40,15 @@ class Restless(nn.Module):
 
     def forward(self, x, log):
         x.mul_(2)
-        log["seen"].append(1)
+        log["seen"][0] += 1
         self.steps += 1
         self.codebook.add_(1)
         self.history.append(random.random() + numpy.random.rand())
         self.state.calls += 1
         self.layer.register_forward_hook(lambda *_: None)
         self.layer.eval()
-        self.flag = True
+        if self.way != "fx":  # older releases of torch.export refuse a new attribute
+            self.flag = True
         y = self.drop(self.norm(self.layer(x)))
         if self.way.startswith("real"):
             y.sum().item()
@@ -82,7 +83,7 @@ def snapshot(model, x, log):
 @pytest.mark.parametrize("ending", ["success", "caught", ZeroDivisionError, KeyboardInterrupt])
 @pytest.mark.parametrize("way", WAYS)
 def test_nothing_changes(way, ending):
-    model, x, log = Restless(way, ending), rand(4, 6), {"seen": []}
+    model, x, log = Restless(way, ending), rand(4, 6), {"seen": [0]}
     before = snapshot(model, x, log)
     expected = {ZeroDivisionError: AnalysisError, KeyboardInterrupt: KeyboardInterrupt}.get(ending)
     if (way, ending) == ("fx", "caught"):  # torch.export loses its place
@@ -216,7 +217,7 @@ def test_a_report_keeps_nothing_alive(way):
     references = [weakref.ref(thing) for thing in (model, model.layer.weight, x)]
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
-        report = analyze(model, (x, {"seen": []}), **WAYS[way])
+        report = analyze(model, (x, {"seen": [0]}), **WAYS[way])
     del model, x
     gc.collect()
     assert [reference() for reference in references] == [None] * 3

@@ -320,7 +320,7 @@ def test_right_count_or_an_error(name, tracer):
         if must_trace[tracer]:
             raise
         return
-    if name == "forward_called_directly" and tracer == "fx":  # torch.export does not see the layer
+    if name in ("forward_called_directly", "gradient_inside") and tracer == "fx":  # export does not see the layer
         macs = {"": macs[""]}
     assert {module: report.total(module=module) for module in macs} == macs
     assert report.unknown_ops == {}
