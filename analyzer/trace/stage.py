@@ -88,12 +88,12 @@ class Stage:
 
     def caveats(self) -> list[str]:
         """How the passes differ from the user's own calls, in ways that bear on time."""
-        cases = {
+        cases: dict[str, Callable[[nn.Module], object]] = {
             "torch.compile is set aside: all times are those of eager execution.": _is_compiled,
             "DataParallel is set aside: the model runs on one device.": lambda m: isinstance(m, nn.DataParallel),
             "Modules inside TorchScript or an exported graph cannot be timed apart; their time and work are their "
             "owner's.": lambda m: (is_scripted(m) or _is_exported(m)) and bool(m._modules),
-            "Lazy modules are initialised anew in each pass; call the model once first to leave that out.": _is_lazy,
+            "Lazy modules are initialised anew in each pass; call the model once first to omit that.": _lazy_tensors,
             "Transformer encoder layers are timed unfused and with their padding, so that their parts show; the plain "
             "latency has torch's fused path wherever that applies.": lambda m: _can_fuse(m) and not self._guarded,
         }
@@ -113,7 +113,7 @@ class Stage:
         with torch.inference_mode(False), no_dispatch_modes(), RandomState(), uncompiled():
             with torch._C.DisableTorchFunction():
                 sandbox = Sandbox(self._tree, self.args, self.kwargs, tensors, tensors)
-            tensors.admit(filter(is_lazy, sandbox.held))
+            tensors.admit(tensor for module in sandbox.modules for tensor in _lazy_tensors(module))
             inputs = tuple(map(spec_of, sandbox.inputs))
             if scoped:
                 scopes.attach(sandbox.modules)
@@ -234,9 +234,9 @@ def _is_exported(module: nn.Module) -> bool:
     return any(type(part) is nn.Module and not part._modules for part in parts)
 
 
-def _is_lazy(module: nn.Module) -> bool:
+def _lazy_tensors(module: nn.Module) -> list[Tensor]:
     tensors = (tensor for table in (module._parameters, module._buffers) for _, tensor in table.items())
-    return any(tensor is not None and is_lazy(tensor) for tensor in tensors)
+    return [tensor for tensor in tensors if tensor is not None and is_lazy(tensor)]
 
 
 def _parameter_sizes(modules: list[nn.Module]) -> list[int]:
