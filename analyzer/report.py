@@ -12,6 +12,7 @@ from analyzer.analysis.counts import Counts
 from analyzer.errors import AnalysisError
 from analyzer.files import document, report_json
 from analyzer.files.atomic import write_atomically
+from analyzer.render.formats import format_among
 from analyzer.render.latex import as_latex
 from analyzer.render.page import page
 from analyzer.render.spreadsheet import as_csv
@@ -63,7 +64,8 @@ class Report(Counts):
           matmul   105   100%    225
 
         Args:
-            max_depth: levels of rows below the total, or None for all. What is deeper counts in its ancestor's row.
+            max_depth: levels of rows below the total, or None for all. What is deeper counts in its ancestor's row. A
+                container that is an only child, as in a wrapper, uses up no level.
             by: ``"module"``, ``"operator"`` or ``"category"``.
             convention: the count in the rows and shares: ``"macs"``, ``"flops"``, ``"fvcore"`` or ``"thop"``.
             memory: whether to show the memory columns and summary. By default a training step has them.
@@ -93,7 +95,7 @@ class Report(Counts):
         ...     Report.load(f"{folder}/linear.json") == report
         True
         """
-        extension = extension_of(path)
+        extension = format_among(path, FORMATS)
         if max_depth == "auto":
             max_depth = None if extension == ".csv" else View.max_depth
         write_atomically(path, FORMATS[extension](self, View(max_depth, by, convention, memory)))
@@ -119,16 +121,6 @@ class Report(Counts):
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), _values(self)  # without the cached sums
-
-
-def extension_of(path: str | os.PathLike[str]) -> str:
-    """The format that ``path`` asks for, so that a wrong one can be refused before any work is done."""
-    name = os.fspath(path)
-    for extension in FORMATS:
-        if name.lower().endswith(extension):
-            return extension
-    *others, last = FORMATS
-    raise AnalysisError(f"cannot write {name!r}: the extension chooses the format; use {', '.join(others)} or {last}")
 
 
 def _values(counts: Counts) -> tuple[Any, ...]:

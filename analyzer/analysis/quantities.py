@@ -1,4 +1,4 @@
-"""Read a budget, such as ``4.2G`` or ``2GiB``, exactly."""
+"""Read a budget or a rate, such as ``4.2G`` or ``2GiB``, exactly."""
 
 from __future__ import annotations
 
@@ -9,6 +9,7 @@ from decimal import Decimal
 from fractions import Fraction
 
 from analyzer.analysis.counts import Counts
+from analyzer.analysis.timings import FASTEST, SLOWEST
 from analyzer.errors import AnalysisError
 
 # Each thing that can have a budget, and the words that may follow its number.
@@ -25,7 +26,7 @@ BUDGETS = {
 _PREFIXES = "kmgtpe"
 _NUMBER = re.compile(
     r"((?:[0-9](?:_?[0-9]){0,39}|[1-9][0-9]{0,2}(?:,[0-9]{3}){1,12})(?:\.[0-9]{0,40})?|\.[0-9]{1,40})"
-    r"(e[-+]?[0-9]{1,2})?\s*([a-z %]*)",
+    r"(e[-+]?[0-9]{1,2})?\s*([a-z %/]*)",
     re.IGNORECASE | re.ASCII,
 )
 
@@ -56,6 +57,23 @@ def parse_quantity(value: object, metric: str) -> int:
     return math.floor(number * factor)
 
 
+def parse_rate(text: str, name: str) -> float:
+    """FLOP/s for ``"peak_flops"``, or bytes/s for ``"bandwidth"``. Rates are quoted in powers of 1000, so G is clear.
+
+    >>> parse_rate("19.5 TFLOP/s", "peak_flops"), parse_rate("900G", "bandwidth"), parse_rate("1KiB/s", "bandwidth")
+    (19500000000000.0, 900000000000.0, 1024.0)
+    """
+    number, unit = _read(text)
+    unit = re.sub("/s$", "", unit, flags=re.IGNORECASE)
+    if name == "bandwidth":
+        factor, example = _byte_unit(unit) or _count_unit(unit, ""), "900GB/s"
+    else:
+        factor, example = _count_unit(unit, BUDGETS["flops"]), "19.5TFLOP/s"
+    if number is None or factor is None or not SLOWEST <= number * factor <= FASTEST:
+        raise AnalysisError(f"cannot read the rate {text.strip()!r}; write it like {example} or 2e12")
+    return float(number * factor)
+
+
 def parse_tolerance(value: object) -> Fraction:
     """A fraction of the baseline.
 
@@ -74,7 +92,8 @@ def _read(value: object) -> tuple[Fraction | None, str]:
         if isinstance(value, numbers.Rational):
             number = Fraction(int(value.numerator), int(value.denominator))
         else:
-            number = Fraction(str(value)) if math.isfinite(value) else Fraction(-1)  # 0.1 as it was written
+            finite = (not isinstance(value, Decimal) or value.is_finite()) and math.isfinite(value)
+            number = Fraction(str(value)) if finite else Fraction(-1)  # 0.1 as it was written
         return (number if number >= 0 else None), ""
     found = _NUMBER.fullmatch(" ".join(value.split())) if isinstance(value, str) else None
     # Half of the world reads 4,089G as we read 4.089G.

@@ -10,6 +10,7 @@ from typing import NamedTuple
 from analyzer.analysis.counts import Counts
 from analyzer.analysis.rollup import roll_up
 
+SLOWEST, FASTEST = 1, 1e30  # the rates that a roof may have; beyond them, what follows from one may overflow
 _METRICS = ("macs", "flops", "fvcore", "bytes")
 
 

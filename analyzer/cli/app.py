@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import argparse
+import difflib
 import importlib
 import io
 import os
+import re
 import sys
 import warnings
 from collections.abc import Sequence
@@ -20,12 +22,19 @@ _COMMANDS = {
     "check": "hold a model to a budget or a baseline, by exit status",
     "profile": "run a model, and show where its time goes",
 }
+# The library's advice names its own arguments.
+_SPELLINGS = {
+    r"""\btracer=["'](\w+)["']""": r"--tracer \1",
+    r"\bbackward=True": "--train",
+    "pass peak_flops= and bandwidth=": "pass --peak-flops and --bandwidth",
+    "pass device= ": "pass --device ",
+}
 _INTERRUPTED, _BROKEN_PIPE = 130, 141  # what a shell reports for SIGINT and SIGPIPE
 
 
 class _Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
-        raise AnalysisError(f"{message}; see {self.prog} --help")
+        raise AnalysisError(f"{message}{' See' if message.endswith('?') else '; see'} {self.prog} --help")
 
 
 class _Version(argparse.Action):
@@ -62,12 +71,17 @@ def main(argv: Sequence[str] | None = None) -> int:
     except Exception as error:
         if args.debug:
             raise
-        expected = isinstance(error, (AnalysisError, OSError))
-        tell(f"error: {error}" if expected else f"error: {type(error).__name__}: {error}; --debug shows where")
+        said = str(error)
+        if not isinstance(error, (AnalysisError, OSError)):
+            said = f"{type(error).__name__}: {said}; --debug shows where"
+        for argument, option in _SPELLINGS.items():
+            said = re.sub(argument, option, said)
+        tell(f"error: {said}")
         return BAD_INPUT
 
 
 def _run(words: list[str], args: argparse.Namespace) -> int:
+    words = [*words[1:], "--help"] if words[:1] == ["help"] else words
     name = words.pop(0) if words and words[0] in _COMMANDS else None
     command = importlib.import_module(f"analyzer.cli.{name or 'count'}")
     others = "".join(f"\n  {PROGRAM} {other:8} {purpose}" for other, purpose in _COMMANDS.items())
@@ -82,9 +96,21 @@ def _run(words: list[str], args: argparse.Namespace) -> int:
     parser.add_argument("--debug", action="store_true", help="show the traceback of an error")
     parser.add_argument("--version", action=_Version, nargs=0, help="show the version and exit")
     try:
-        parser.parse_intermixed_args(words, args)
+        _, strays = parser.parse_known_intermixed_args(words, args)
     except SystemExit:  # after --help or --version
         return 0
+    if strays:
+        parser.error(f"unrecognized arguments: {' '.join(strays)}{_hint(strays, parser, args, main=not name)}")
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", AnalysisWarning)  # every rendering names the unknown operators itself
         return command.run(args)
+
+
+def _hint(strays: list[str], parser: argparse.ArgumentParser, args: argparse.Namespace, *, main: bool) -> str:
+    if typed := next((word.partition("=")[0] for word in strays if word.startswith("--")), None):
+        known = re.findall(r"--[a-z-]+", parser.format_usage())
+        near = [option for option in known if option[2:] in typed] or difflib.get_close_matches(typed, known, n=1)
+        return f"; did you mean {near[0]}?" if near else ""
+    if args.input and all(re.fullmatch(r"[0-9,x()\[\]]+", word) for word in strays):
+        return "; write a shape without spaces, and --input before each, such as --input 1x3x224x224"
+    return f"; name one MODEL, or start with a command: {', '.join(_COMMANDS)}" if main else ""

@@ -46,7 +46,7 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _show_profile(args: argparse.Namespace) -> int:
-    refuse_for_saved(options.Request.of(args), args.model)
+    refuse_for_saved(options.Request.of(args).given(), args.model)
     for option in ("by", "convention", "memory", "strict"):
         if getattr(args, option):
             raise AnalysisError(f"--{option} does not apply to a saved profile; see flop-analyzer profile --help")

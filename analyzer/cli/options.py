@@ -75,7 +75,7 @@ def reader(parse: Callable[[str], Any]) -> Callable[[str], Any]:
 
 
 def add_model_arguments(parser: argparse.ArgumentParser) -> None:
-    """MODEL and its input options, as ``analyzer.cli.models.load`` reads them."""
+    """MODEL and its input options, as ``Request.of`` reads them."""
     parser.add_argument("model", metavar="MODEL", help=MODEL_HELP)
     add_input_arguments(parser)
 

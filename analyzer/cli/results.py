@@ -28,8 +28,8 @@ def _format_of(data: Any) -> str | None:
     return None if "model_type" in data else str(data["format"])
 
 
-def refuse_for_saved(request: Request, name: str) -> None:
-    if given := request.given():
+def refuse_for_saved(given: Sequence[str], name: str) -> None:
+    if given:
         raise AnalysisError(f"{flag(given[0])} does not apply to {name}, which is a saved result; name the model")
 
 
@@ -37,7 +37,7 @@ def reports_of(names: Sequence[str], request: Request) -> list[tuple[Report, str
     """The report of each MODEL, with its heading unless it was saved. Files go first, since they fail soonest."""
     saved = {name: Report.load(name) for name in names if saved_format(name)}
     if saved.keys() == set(names):
-        refuse_for_saved(request, names[0])
+        refuse_for_saved(request.given(), names[0])
         return [(saved[name], None) for name in names]
     from analyzer.cli.models import Loader
 

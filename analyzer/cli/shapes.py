@@ -87,7 +87,9 @@ def parse_dtype(text: str) -> str:
 def parse_whole(text: str, least: int = 1) -> int:
     """A whole number, written out."""
     if not _WHOLE.fullmatch(text.strip()) or int(text.strip()) < least:
-        raise AnalysisError(f"{text.strip()!r} is not a whole number of at least {least} and at most 15 digits")
+        raise AnalysisError(
+            f"{text.strip()!r} is not a whole number of at least {least}, written out in up to 15 digits"
+        )
     return int(text.strip())
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from analyzer.analysis.counts import Counts
-from analyzer.analysis.timings import ModuleTime, Roof, Timings
+from analyzer.analysis.timings import FASTEST, SLOWEST, ModuleTime, Roof, Timings
 from analyzer.files import report_json
 from analyzer.files.document import Field, open_document
 
@@ -13,10 +13,12 @@ FORMAT = "flop-analyzer profile"
 VERSION = 1
 
 # Spelt out, so that a change to the records cannot change the format unnoticed.
-_TIMES = ("own_ms", "own_spread_ms", "spread_ms")
+_SPREADS = ("own_spread_ms", "spread_ms")
 _INTEGERS = ("calls", "order", "params", "read", "written")
+_FIELDS = ("own_ms", *_SPREADS, *_INTEGERS, "classes", "input_shapes")
 _RATES = ("peak_flops", "bandwidth")
 _DEEPEST_SHAPES = 16
+_SHORTEST_MS, _LONGEST_MS = 1e-9, 1e12  # no clock reads outside these, and a rate from such a time may overflow
 
 
 def encode(counts: Counts, timings: Timings) -> dict[str, Any]:
@@ -35,7 +37,7 @@ def encode(counts: Counts, timings: Timings) -> dict[str, Any]:
         "notes": timings.notes,
         "kept": None if timings.kept is None else [names[index] for index in timings.kept],
         "modules": [
-            {"name": name} | {field: getattr(time, field) for field in (*_TIMES, *_INTEGERS, "classes", "input_shapes")}
+            {"name": name} | {field: getattr(time, field) for field in _FIELDS}
             for name, time in zip(names, timings.modules)
         ],
         "report": report_json.encode(counts),
@@ -54,13 +56,13 @@ def decode(data: Any) -> tuple[Counts, Timings]:
         raise document["modules"].damaged("says that the model was never called")
     roof, kept = document["roof"], document.get("kept")
     for rate in _RATES:
-        if not roof[rate].number():
-            raise roof[rate].wrong("more than zero")
+        if not SLOWEST <= roof[rate].number() <= FASTEST:
+            raise roof[rate].wrong(f"from {SLOWEST:g} to {FASTEST:g}")
     measured = tuple(name.text(_RATES) for name in roof["measured"])
     return counts, Timings(
         modules=tuple(modules[at] for at in range(len(index))),
-        plain_ms=document["plain_ms"].number(),
-        plain_spread_ms=document["plain_spread_ms"].number(),
+        plain_ms=_ms(document["plain_ms"]),
+        plain_spread_ms=_ms(document["plain_spread_ms"], least=0),
         roof=Roof(roof["peak_flops"].number(), roof["bandwidth"].number(), roof["dtype"].text(), measured),
         device=document["device"].text(),
         hardware=document["hardware"].text(),
@@ -77,8 +79,15 @@ def _module(field: Field, index: dict[str, int]) -> int:
     return index[field.value]
 
 
+def _ms(field: Field, least: float = _SHORTEST_MS) -> float:
+    if (ms := field.number()) and not least <= ms <= _LONGEST_MS:
+        raise field.wrong(f"zero, or from {least:g} to {_LONGEST_MS:g}")
+    return ms
+
+
 def _time(item: Field) -> ModuleTime:
-    numbers: dict[str, Any] = {field: item[field].number() for field in _TIMES}
+    numbers: dict[str, Any] = {field: _ms(item[field], least=0) for field in _SPREADS}
+    numbers["own_ms"] = _ms(item["own_ms"])
     numbers |= {field: item[field].integer() for field in _INTEGERS}
     classes = tuple(name.text() for name in item["classes"])
     return ModuleTime(**numbers, classes=classes, input_shapes=_shapes(item["input_shapes"], _DEEPEST_SHAPES))

@@ -1,21 +1,16 @@
-"""The result of ``profile``, and ``filter_modules``."""
+"""The result of ``profile``. A saved one is loaded and shown without torch."""
 
 from __future__ import annotations
 
 import html
 import os
 from collections.abc import Sequence
-from dataclasses import replace
 from typing import TYPE_CHECKING, Any
-
-from torch import nn
 
 from analyzer.analysis.counts import Counts
 from analyzer.analysis.timings import Layer, Timings
-from analyzer.errors import AnalysisError
 from analyzer.files import document, profile_json
 from analyzer.files.atomic import write_atomically
-from analyzer.measure.selection import is_of, split_targets
 from analyzer.render.formats import format_among
 from analyzer.render.page import page
 from analyzer.render.plot import IMAGES, as_image
@@ -25,6 +20,7 @@ from analyzer.report import Report
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
+    from torch import nn
 
 FORMATS = (".json", ".html", *IMAGES)
 _SUMMED = ("latency", "flops", "tops", "arithmetric_intensity", "params", "read_counts", "write_counts")
@@ -130,32 +126,6 @@ class Profile(dict[str, Any]):
 
     def _repr_html_(self) -> str:
         return f"<pre>{html.escape(self.table())}</pre>"
-
-
-def filter_modules(in_dict: Profile, target_modules: Any) -> Profile:
-    """The part of a profile that is in modules of these classes, their subclasses and all inside them included.
-
-    >>> import torch
-    >>> from analyzer import profile
-    >>> model = torch.nn.Sequential(torch.nn.Linear(7, 5), torch.nn.LayerNorm(5))
-    >>> result = filter_modules(profile(model, torch.ones(3, 7)), target_modules=["Linear"])
-    >>> result["layer_name_list"], result["total_flops"]
-    (['0'], 105)
-
-    Args:
-        in_dict: what ``profile`` or ``filter_modules`` returned. It is left as it was.
-        target_modules: classes and class names, or one of them.
-    """
-    if not isinstance(in_dict, Profile):
-        raise AnalysisError(f"filter_modules takes the result of profile(), not a {type(in_dict).__name__}")
-    counts, timings, modules = in_dict.report, in_dict.timings, in_dict._modules
-    names, classes = split_targets(target_modules, (time.classes for time in timings.modules))
-    inside: list[bool] = []
-    for index, (row, time) in enumerate(zip(counts.modules, timings.modules)):
-        matches = any(is_of(cls, modules[index] if modules else None, time.classes) for cls in classes)
-        inside.append(matches or not names.isdisjoint(time.classes) or (index > 0 and inside[row.parent]))
-    before = range(len(inside)) if timings.kept is None else timings.kept
-    return Profile(counts, replace(timings, kept=tuple(index for index in before if inside[index])), modules)
 
 
 def _as_torchtops(counts: Counts, timings: Timings, modules: Sequence[nn.Module] | None) -> dict[str, Any]:

@@ -4,15 +4,43 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from fnmatch import fnmatchcase
 from typing import Any
 
 from torch import nn
 
 from analyzer.errors import AnalysisError, unknown_name
+from analyzer.measure.result import Profile
 from analyzer.trace import list_modules
 
 _PREFIX = re.compile(r"^(torch\.)?nn\.")
+
+
+def filter_modules(in_dict: Profile, target_modules: Any) -> Profile:
+    """The part of a profile that is in modules of these classes, their subclasses and all inside them included.
+
+    >>> import torch
+    >>> from analyzer import profile
+    >>> model = torch.nn.Sequential(torch.nn.Linear(7, 5), torch.nn.LayerNorm(5))
+    >>> result = filter_modules(profile(model, torch.ones(3, 7)), target_modules=["Linear"])
+    >>> result["layer_name_list"], result["total_flops"]
+    (['0'], 105)
+
+    Args:
+        in_dict: what ``profile`` or ``filter_modules`` returned. It is left as it was.
+        target_modules: classes and class names, or one of them.
+    """
+    if not isinstance(in_dict, Profile):
+        raise AnalysisError(f"filter_modules takes the result of profile(), not a {type(in_dict).__name__}")
+    counts, timings, modules = in_dict.report, in_dict.timings, in_dict._modules
+    names, classes = split_targets(target_modules, (time.classes for time in timings.modules))
+    inside: list[bool] = []
+    for index, (row, time) in enumerate(zip(counts.modules, timings.modules)):
+        matches = any(_is_of(cls, modules[index] if modules else None, time.classes) for cls in classes)
+        inside.append(matches or not names.isdisjoint(time.classes) or (index > 0 and inside[row.parent]))
+    before = range(len(inside)) if timings.kept is None else timings.kept
+    return Profile(counts, replace(timings, kept=tuple(index for index in before if inside[index])), modules)
 
 
 def class_names(module: nn.Module, kind: str) -> tuple[str, ...]:
@@ -20,7 +48,7 @@ def class_names(module: nn.Module, kind: str) -> tuple[str, ...]:
     return tuple(dict.fromkeys([kind, *(cls.__name__ for cls in type(module).__mro__ if issubclass(cls, nn.Module))]))
 
 
-def is_of(cls: type, module: nn.Module | None, names: Sequence[str]) -> bool:
+def _is_of(cls: type, module: nn.Module | None, names: Sequence[str]) -> bool:
     """A module with these ``class_names`` is known by them alone if it was saved, or turned into TorchScript."""
     if module is not None and type(module).__name__ == names[0]:
         return isinstance(module, cls)
@@ -49,7 +77,7 @@ def choose_layers(model: nn.Module, objects: list[nn.Module], layers: Any) -> se
     chosen: set[int] = set()
     for choice in choices:
         if isinstance(choice, type):
-            chosen.update(index for index, names in enumerate(classes) if is_of(choice, objects[index], names))
+            chosen.update(index for index, names in enumerate(classes) if _is_of(choice, objects[index], names))
             continue
         if isinstance(choice, re.Pattern):
             found = {index for name, index in aliases.items() if choice.search(name)}

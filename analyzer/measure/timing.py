@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 import numbers
 import statistics
 from collections.abc import Mapping, Sequence
@@ -13,7 +12,7 @@ import torch
 from torch import Tensor
 
 from analyzer.analysis.rollup import roll_up
-from analyzer.analysis.timings import ModuleTime, Timings
+from analyzer.analysis.timings import FASTEST, SLOWEST, ModuleTime, Timings
 from analyzer.api import analyze
 from analyzer.errors import AnalysisError
 from analyzer.measure.clocks import Clock, clock_for, describe_hardware, device_among, find_device
@@ -191,6 +190,8 @@ def _whole(name: str, value: Any, least: int) -> int:
 def _rate(name: str, value: Any) -> float | None:
     if value is None:
         return None
-    if isinstance(value, bool) or not isinstance(value, numbers.Real) or not 0 < float(value) < math.inf:
-        raise AnalysisError(f"{name} must be a positive number per second, such as 2e12, not {value!r}")
+    if isinstance(value, bool) or not isinstance(value, numbers.Real) or not SLOWEST <= float(value) <= FASTEST:
+        raise AnalysisError(
+            f"{name} must be a number per second from {SLOWEST:g} to {FASTEST:g}, such as 2e12, not {value!r}"
+        )
     return float(value)

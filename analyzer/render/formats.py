@@ -14,4 +14,6 @@ def format_among(path: str | os.PathLike[str], formats: Collection[str]) -> str:
     for extension in formats:
         if name.lower().endswith(extension):
             return extension
-    raise AnalysisError(f"cannot use {name!r}: the extension chooses the format; use {' or '.join(formats)}")
+    *others, last = formats
+    choices = f"{', '.join(others)} or {last}" if others else last
+    raise AnalysisError(f"cannot use {name!r}: the extension chooses the format; use {choices}")

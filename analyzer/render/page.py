@@ -9,10 +9,11 @@ from typing import Any
 from analyzer.analysis.counts import OPERATOR_METRICS, Counts
 from analyzer.analysis.rollup import roll_up
 from analyzer.analysis.timings import Timings
+from analyzer.render.profile_table import figure, profile_caveats, rate, setting
 from analyzer.render.summary import LABELS, caveats, headline, memory_parts, phases_of, title
 from analyzer.render.table import count_cell, shapes_cell
 from analyzer.render.text import printable
-from analyzer.render.units import format_bytes, format_count
+from analyzer.render.units import format_bytes
 from handles.records import CATEGORIES
 
 _SCRIPTS = ("core.js", "icicle.js", "charts.js", "table.js", "start.js")
@@ -35,12 +36,13 @@ def page(counts: Counts, timings: Timings | None = None, *, convention: str = "m
         kind=kind,
         subtitle=title(counts).removeprefix(f"{kind}, "),
         tiles=_tiles(counts, timings, convention),
-        caveats=caveats(counts) + (_timing_caveats(timings) if timings else []),
+        caveats=_timing_caveats(counts, timings) if timings else caveats(counts),
         incomplete=bool(counts.unknown),
         memory=counts.memory,
         memory_parts=[(name, format_bytes(size), size) for name, size in memory_parts(counts)],
         tracer=counts.tracer_used,
         timings=timings,
+        setting=setting(timings) if timings else "",
         roof=_describe_roof(timings) if timings else "",
         data=_data(counts, timings, convention),
         style=style,
@@ -52,23 +54,20 @@ def _tiles(counts: Counts, timings: Timings | None, convention: str) -> list[tup
     tiles = [(name, count_cell(amount), f"{amount:,}") for name, amount in headline(counts, convention)]
     tiles.append(("Peak memory", format_bytes(counts.memory.peak), f"{counts.memory.peak:,} bytes"))
     if timings:
-        spread = f"interquartile range {format_count(timings.plain_spread_ms, units='')} ms"
-        tiles.insert(0, ("Latency", f"{format_count(timings.plain_ms, units='')} ms", spread))
+        spread = f"interquartile range {figure(timings.plain_spread_ms)} ms"
+        tiles.insert(0, ("Latency", f"{figure(timings.plain_ms)} ms", spread))
     return tiles
 
 
-def _timing_caveats(timings: Timings) -> list[str]:
-    notes = [f"Note: {note}" for note in timings.notes]
+def _timing_caveats(counts: Counts, timings: Timings) -> list[str]:
+    notes = profile_caveats(counts, timings)
     return notes if timings.kept is None else [*notes, "Times are those of the modules that a filter kept."]
 
 
 def _describe_roof(timings: Timings) -> str:
     roof = timings.roof
     compute, memory = ("measured" if name in roof.measured else "given" for name in ("peak_flops", "bandwidth"))
-    return (
-        f"{format_count(roof.peak_flops, decimals=1)} FLOP/s in {roof.dtype} ({compute}), "
-        f"{format_bytes(roof.bandwidth)}/s ({memory})"
-    )
+    return f"{rate(roof.peak_flops, 'FLOP/s')} in {roof.dtype} ({compute}), {rate(roof.bandwidth, 'B/s')} ({memory})"
 
 
 def _data(counts: Counts, timings: Timings | None, convention: str) -> dict[str, Any]:

@@ -35,7 +35,7 @@ def draw(
 
     numeric = all(isinstance(size, (int, float)) for size in sizes)
     order = sorted(range(len(sizes)), key=sizes.__getitem__) if numeric else range(len(sizes))
-    xs: list[Any] = [sizes[at] if numeric else _literal(str(sizes[at])) for at in order]
+    xs: list[Any] = [sizes[at] if numeric else literal(str(sizes[at])) for at in order]
     figure = Figure(figsize=(6.4, 4.2), dpi=150, layout="constrained")
     axes = figure.subplots()
     drawn = [
@@ -52,11 +52,11 @@ def draw(
         axes.set_xticks(xs, [str(x) for x in xs])
         axes.set_xticks([], minor=True)
     axes.yaxis.set_major_formatter(FuncFormatter(lambda value, _: unit(value)))
-    axes.set(xlabel=_literal(x_label), ylabel=_literal(y_label), title=_literal(title))
+    axes.set(xlabel=literal(x_label), ylabel=literal(y_label), title=literal(title))
     axes.spines[["top", "right"]].set_visible(False)
     axes.grid(alpha=0.3)
     if len(lines) > 1:
-        axes.legend(drawn, [_literal(name) for name in lines], frameon=False)
+        axes.legend(drawn, [literal(name) for name in lines], frameon=False)
     return figure
 
 
@@ -66,5 +66,9 @@ def as_image(figure: Any, extension: str) -> bytes:
     return buffer.getvalue()
 
 
-def _literal(text: str) -> str:
-    return printable(text).replace("$", r"\$")  # a pair of them would start a formula
+def literal(text: str, longest: int | None = None) -> str:
+    """Users' text for matplotlib, shortened in the middle if it is longer than ``longest``."""
+    text = printable(text)
+    if longest is not None and len(text) > longest:
+        text = f"{text[: longest // 3]}…{text[-(longest * 2 // 3 - 1) :]}"
+    return text.replace("$", r"\$")  # a pair of them would start a formula

@@ -8,11 +8,10 @@ from typing import TYPE_CHECKING
 
 from analyzer.analysis.counts import Counts
 from analyzer.analysis.timings import Layer, Roof, Timings
-from analyzer.render.plot import require_matplotlib
+from analyzer.render.plot import literal, require_matplotlib
 from analyzer.render.profile_table import figure, own_label, rate, setting, timed_owners
-from analyzer.render.summary import title
+from analyzer.render.summary import title, unknown_sentence
 from analyzer.render.table import share_cell
-from analyzer.render.text import printable
 from analyzer.render.units import format_count
 
 if TYPE_CHECKING:
@@ -41,13 +40,14 @@ def profile_figure(counts: Counts, timings: Timings) -> Figure:
     _roofline(left, layers, timings.roof, colours)
     _bars(right, layers, timed_owners(counts, timings), colours)
     latency = f"{setting(timings)}; plain latency {figure(timings.plain_ms)} ms"
-    drawn.suptitle(f"{_label(title(counts), 130)}\n{_label(latency, 130)}", fontsize=11, usetex=False)
+    heading = [title(counts), latency, *([unknown_sentence(counts)] if counts.unknown else [])]
+    drawn.suptitle("\n".join(literal(line, 130) for line in heading), fontsize=11, usetex=False)
     keys = colours | ({"other types": _GREY} if len(by_kind) > len(colours) else {})
     if keys:
         dots = [Line2D([], [], marker="o", linestyle="", color=colour) for colour in keys.values()]
         legend = drawn.legend(dots, ["x"] * len(keys), loc="outside lower center", ncols=len(keys), frameon=False)
         for text, kind in zip(legend.get_texts(), keys):  # set afterwards: a legend drops labels that start with "_"
-            text.set(text=_label(kind, 24), usetex=False)
+            text.set(text=literal(kind, 24), usetex=False)
     return drawn
 
 
@@ -60,7 +60,7 @@ def _roofline(axes: Axes, layers: list[Layer], roof: Roof, colours: dict[str, st
     intensities = [roof.ridge, *(point[0] for point in points)]
     low, high = min(intensities) / 3, max(intensities) * 3
     heights = [low * roof.bandwidth, roof.peak_flops, roof.peak_flops]
-    label = f"roof: {rate(roof.bandwidth, 'B/s')}, {rate(roof.peak_flops, 'FLOP/s')} in {_label(roof.dtype, 24)}"
+    label = f"roof: {rate(roof.bandwidth, 'B/s')}, {rate(roof.peak_flops, 'FLOP/s')} in {literal(roof.dtype, 24)}"
     axes.plot([low, roof.ridge, high], heights, color=_INK, linewidth=1.5, label=label)
     for text, offset, side in (("memory-bound", -6, "right"), ("compute-bound", 6, "left")):
         place = {"xycoords": ("data", "axes fraction"), "textcoords": "offset points", "xytext": (offset, 6)}
@@ -87,7 +87,7 @@ def _bars(axes: Axes, layers: list[Layer], owners: set[int], colours: dict[str, 
     bars = axes.barh(places, times, color=[colours.get(layer.kind, _GREY) for layer in shown], height=0.72)
     shares = [share_cell(round(layer.share, 12), 1) for layer in shown]
     axes.bar_label(bars, shares, padding=3, fontsize=8, color=_INK, usetex=False)
-    names = [_label(own_label(layer, owners), _LONGEST_LABEL) for layer in shown]
+    names = [literal(own_label(layer, owners), _LONGEST_LABEL) for layer in shown]
     axes.set_yticks(places, names, fontsize=8.5, usetex=False)
     axes.set(ylim=(max(len(shown), 8) - 0.4, -0.6), xlim=(0, 1.12 * max(times, default=0) or 1), xlabel="own time, ms")
     more = f" ({len(rest):,} more take {figure(math.fsum(layer.ms for layer in rest))} ms)" if rest else ""
@@ -100,11 +100,3 @@ def _tidy(axes: Axes, grid: str) -> None:
     axes.spines[["top", "right"]].set_visible(False)
     axes.grid(axis=grid, color="#E6E6E6", linewidth=0.7)  # type: ignore[arg-type]
     axes.set_axisbelow(True)
-
-
-def _label(text: str, longest: int) -> str:
-    """Users' text: shortened in the middle, and with no dollar sign left to start a formula."""
-    text = printable(text)
-    if len(text) > longest:
-        text = f"{text[: longest // 3]}…{text[-(longest * 2 // 3 - 1) :]}"
-    return text.replace("$", r"\$")

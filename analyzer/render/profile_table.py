@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from analyzer.analysis.counts import Counts
 from analyzer.analysis.timings import Layer, Timings
 from analyzer.errors import unknown_name
-from analyzer.render.rows import OWN, TOTAL, short_name
+from analyzer.render.rows import OWN, TOTAL, short_name, wrappers
 from analyzer.render.sheet import Sheet, text_paragraph, text_sheet
 from analyzer.render.summary import caveats, title
 from analyzer.render.table import count_cell, limit, share_cell
@@ -141,17 +141,21 @@ def _tree(counts: Counts, timings: Timings, max_depth: int | None) -> Iterator[_
     own = {layer.module: layer for layer in timings.layers(counts, own=True)}
     owners = timed_owners(counts, timings)
     depths: dict[int, int] = {}
+    levels: dict[int, int] = {}
+    free = wrappers(counts)
     if timings.kept is not None and 0 not in timings.kept and own:
         yield _Row(TOTAL, "", timings.overall(counts)._replace(calls=0), None)
     for layer in timings.layers(counts):
         index, parent = layer.module, counts.modules[layer.module].parent
         depth = depths[index] = depths.get(parent, 0) + 1 if index else 0
-        if max_depth is not None and depth > max_depth:
+        above = levels.get(parent, 0)
+        level = levels[index] = above + (index not in free) if index else 0
+        if index and max_depth is not None and above >= max_depth:
             continue
         name = TOTAL if not index else short_name(counts, index) if parent in depths else layer.name
         mine = own.get(index)
         yield _Row("  " * depth + name, layer.kind, layer, mine.ms if mine else 0.0)
-        if mine and (mine.flops or mine.bytes) and index in owners and depth != max_depth:
+        if mine and (mine.flops or mine.bytes) and index in owners and level != max_depth:
             yield _Row("  " * (depth + 1) + OWN, "", mine, mine.ms)
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
@@ -30,6 +31,12 @@ def short_name(counts: Counts, module: int) -> str:
     return row.name.removeprefix(counts.modules[row.parent].name + ".") if row.parent > 0 else row.name
 
 
+def wrappers(counts: Counts) -> set[int]:
+    """The containers that are their parent's only child. They divide nothing, so they use up no level of a depth."""
+    sizes = Counter(row.parent for row in counts.modules)
+    return {at for at, row in enumerate(counts.modules) if at and sizes[row.parent] == 1 and sizes[at]}
+
+
 def module_rows(
     counts: Counts, measures: Sequence[Measure], *, max_depth: int | None = None, fold: bool = True
 ) -> list[Row]:
@@ -44,11 +51,11 @@ def module_rows(
     def own(module: int) -> list[int]:
         return [total - sum(parts) for total, *parts in zip(totals[module], *(totals[c] for c in children[module]))]
 
-    rows = []
-    pending = [(Row(TOTAL, 0, totals[0], 0), 1)]  # with the number of copies that the row sums
+    rows, free = [], wrappers(counts)
+    pending = [(Row(TOTAL, 0, totals[0], 0), 1, 0)]  # with the number of copies that the row sums, and its level
     while pending:
-        line, copies = pending.pop()
-        if line.module is None or not children[line.module] or line.depth == max_depth:
+        line, copies, level = pending.pop()
+        if line.module is None or not children[line.module] or level == max_depth:
             rows.append(line)
             continue
         module, depth = line.module, line.depth + 1
@@ -58,16 +65,17 @@ def module_rows(
             # A list that is nothing but one run shares its row.
             run = runs[0]
             merged = line._replace(label=f"{line.label}.{_span(run, keys)}", module=run[0], repeat=len(run))
-            pending.append((merged, copies * len(run)))
+            pending.append((merged, copies * len(run), level))
             continue
         rows.append(line)
         if any(rest):
-            pending.append((Row(OWN, depth, tuple(amount * copies for amount in rest)), copies))
+            pending.append((Row(OWN, depth, tuple(amount * copies for amount in rest)), copies, level + 1))
         for run in reversed(runs):
             label, times = _span(run, keys), copies * len(run)
             if keys[run[0]].isdigit() and module and not keys[module].isdigit():
                 label = f"{keys[module]}.{label}"
-            pending.append((Row(label, depth, tuple(n * times for n in totals[run[0]]), run[0], len(run)), times))
+            child = Row(label, depth, tuple(n * times for n in totals[run[0]]), run[0], len(run))
+            pending.append((child, times, level + (run[0] not in free)))
     return rows
 
 

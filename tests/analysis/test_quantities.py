@@ -1,3 +1,4 @@
+from decimal import Decimal
 from fractions import Fraction
 
 import pytest
@@ -5,7 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from analyzer import AnalysisError
-from analyzer.analysis.quantities import BUDGETS, parse_quantity, parse_tolerance
+from analyzer.analysis.quantities import BUDGETS, parse_quantity, parse_rate, parse_tolerance
 
 PIECES = [*"0149.,_ eE+-%kMGbBi٣\n", "000", "GiB", "MACs", "e99", "9" * 30, "nan", "inf"]
 seeded = settings(derandomize=True, max_examples=400, deadline=None, database=None)
@@ -29,7 +30,7 @@ def test_spellings_agree_exactly(metric, expected, spellings):
     ("metric", "values"),
     [
         ("macs", ["", "G", "4.2", "4,2G", "4,200G", "4.2GFLOPs", "2GiB", "2GB", "-1", "1e999", "4.2GG", "5%"]),
-        ("macs", [-1, True, float("nan"), float("inf"), [1], b"1"]),
+        ("macs", [-1, True, float("nan"), float("inf"), [1], b"1", Decimal("sNaN"), "4G/s"]),
         ("flops", ["4GMACs"]),
         ("peak_memory", ["2G", "2Gb", "512M", "2iB", "1.5"]),
     ],
@@ -38,6 +39,21 @@ def test_what_is_ambiguous_is_refused(metric, values):
     for value in values:
         with pytest.raises(AnalysisError, match=f"not a clear budget for {metric}; write it like"):
             parse_quantity(value, metric)
+
+
+@pytest.mark.parametrize(
+    ("name", "expected", "spellings", "refused"),
+    [
+        ("peak_flops", 19.5e12, ["19.5T", "19.5e12", "19.5 TFLOPS", "19.5TFLOP/s"], ["19.5GB/s", "19.5TMACs", "0"]),
+        ("bandwidth", 900e9, ["900G", "900 GB/s", "900GB", "0.9tb/s"], ["900Gb/s", "900GFLOPS", "1e99", "fast", ""]),
+        ("bandwidth", 3 * 2**29, ["1.5GiB/s", "1610612736 B/s"], ["1,5G", "-1"]),
+    ],
+)
+def test_rates(name, expected, spellings, refused):
+    assert [parse_rate(text, name) for text in spellings] == [expected] * len(spellings)
+    for text in refused:
+        with pytest.raises(AnalysisError, match="cannot read the rate"):
+            parse_rate(text, name)
 
 
 def test_a_tolerance_is_as_it_was_written():

@@ -141,7 +141,7 @@ def test_check_a_baseline(cli, monkeypatch):
         ("models.py:mlp --input 1x7 --resolution 8", "--resolution does not apply"),
         ("models.py:mlp --by layer", "choose from"),
         ("models.py:mlp --dept 1", "unrecognized arguments"),
-        ("absent.py:mlp -o report.xlsx", "use .json or .csv"),
+        ("absent.py:mlp -o report.xlsx", "use .json, .csv"),
         ("absent.py:mlp -o absent/report.json", "does not exist"),
         ("absent.json", "No such file"),
         ("other.json", "neither"),
@@ -176,3 +176,23 @@ def test_ctrl_c_and_debug(cli):
     assert "ZeroDivisionError at bad.py:4" in cli.error("bad.py:fail")
     with pytest.raises(RuntimeError, match="ZeroDivisionError"):
         cli("bad.py:fail --debug")
+
+
+@pytest.mark.parametrize(
+    ("line", "advice"),
+    [
+        ("models.py:mlp --batch-size 2", "did you mean --batch?"),
+        ("models.py:mlp --max_depth=2", "did you mean --depth?"),
+        ("models.py:mlp --input 1 7", "write a shape without spaces"),
+        ("compare a.json b.json", "start with a command: diff"),
+        ("models.py:mlp --train --tracer jit", "use --tracer dispatch"),
+        ("models.py:conv --input 3x8x8", "starts with the batch size"),
+        ("'models.py:mlp(3)'", "passes arguments"),
+    ],
+)
+def test_near_misses_get_the_commands_own_spelling(cli, line, advice):
+    assert advice in cli.error(line)
+
+
+def test_help_as_a_word(cli):
+    assert cli("help diff") == cli("diff --help") != cli("help") == cli("--help")

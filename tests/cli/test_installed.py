@@ -6,11 +6,13 @@ import shutil
 import subprocess
 import sys
 import sysconfig
+from pathlib import Path
 
 import pytest
 
 from analyzer import Report
 
+PROFILE = Path(__file__).parents[1] / "files" / "profile_v1.json"
 COMMAND = shutil.which("flop-analyzer", path=sysconfig.get_path("scripts")) or shutil.which("flop-analyzer")
 
 
@@ -26,12 +28,15 @@ def run(line, *, start=None, stdout=subprocess.PIPE, **env):
         *(f"{command} --help" for command in ("", "diff", "scale", "check", "profile")),
         "--version",
         "last.json -o a.md -o a.html",
+        "profile.json -o a.html",
+        "profile profile.json --sort",
         "diff last.json last.json",
         "check last.json --macs 1K --baseline last.json",
     ],
 )
 def test_help_and_saved_reports_need_no_torch(cli, line):
     cli.report("models.py:mlp")
+    shutil.copy(PROFILE, "profile.json")
     done = run(line, PYTHONPROFILEIMPORTTIME="1")
     imported = {entry.rpartition("|")[2].strip() for entry in done.stderr.splitlines()}
     assert done.returncode == 0 and done.stdout, done.stderr[-500:]

@@ -122,6 +122,12 @@ def test_the_extension_chooses_the_format(result, tmp_path, name, mark):
 def test_a_wrong_extension_writes_nothing(result, tmp_path):
     with pytest.raises(AnalysisError, match=r"\.json"):
         result.save(tmp_path / "p.txt")
-    with pytest.raises(AnalysisError, match=r"use \.png or \.svg"):
+    with pytest.raises(AnalysisError, match=r"use \.png, \.svg or"):
         result.plot(tmp_path / "p.json")
     assert not list(tmp_path.iterdir())
+
+
+def test_wrappers_use_up_no_level_of_the_tree():
+    result = virtual_profile(nn.Sequential(nn.Sequential(net())))
+    assert "stem" in result.table(max_depth=1) and "twice" not in result.table(max_depth=1)
+    assert "stem" not in result.table(max_depth=0)

@@ -213,3 +213,10 @@ def test_a_filtered_profile_times_what_was_kept(show):
     tab = show(report, replace(timings_of(report), kept=(1,)))
     assert bars(tab, "slowest") == [["stem", "0.250", "ms", "100%"]]
     assert "filter" in tab.inner_text("#caveats")
+
+
+def test_a_profile_has_the_units_and_caveats_of_its_table():
+    report = stack()
+    text = page(report, replace(timings_of(report), plain_ms=99.0))
+    assert "100 MFLOP/s in float32 (given), 1 MB/s (given)" in text
+    assert "more than 10% from the plain latency" in text and text.count("mylib::scan x2 in") == 1

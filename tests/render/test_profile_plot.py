@@ -1,4 +1,5 @@
 import sys
+from dataclasses import replace
 
 import matplotlib
 import matplotlib.pyplot as plt
@@ -6,6 +7,8 @@ import pytest
 from torch import nn
 
 from analyzer import AnalysisError, filter_modules
+from analyzer.analysis.counts import Unknown
+from analyzer.measure import Profile
 from tests.measure.virtual import Timed, virtual_profile
 
 
@@ -40,3 +43,9 @@ def test_without_matplotlib(monkeypatch):
     monkeypatch.setitem(sys.modules, "matplotlib", None)
     with pytest.raises(AnalysisError, match="'plot' extra"):
         virtual_profile().plot()
+
+
+def test_unknown_operators_are_named():
+    result = virtual_profile()
+    report = replace(result.report, unknown=(Unknown(1, "mylib::scan", 2),))
+    assert "mylib::scan x2" in Profile(report, result.timings).plot().get_suptitle()

@@ -2,7 +2,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from analyzer.render.rows import module_rows, split_rows
+from analyzer.render.rows import module_rows, split_rows, wrappers
 from tests.render.samples import module, report_of, stack
 
 MACS = [("macs", None)]
@@ -33,6 +33,12 @@ def test_a_folded_row_and_those_under_it_are_totals():
 def test_a_depth_cut_keeps_hidden_work_in_the_ancestor():
     assert lines(stack(), max_depth=0) == [(0, "(total)", 1, 10_000)]
     assert lines(stack(), max_depth=1)[1:4] == [(1, "stem", 1, 1_000), (1, "layers", 1, 8_200), (1, "spare", 1, 0)]
+
+
+def test_wrappers_use_up_no_level():
+    report = report_of(*map(module, ["", "a", "a.b", "a.b.up", "a.b.up.x", "a.b.up.y", "a.b.down"]))
+    assert [line[:2] for line in lines(report, max_depth=1)[1:]] == [(1, "a"), (2, "b"), (3, "up"), (3, "down")]
+    assert len(lines(report, max_depth=0)) == 1
 
 
 def test_folds_within_folds_multiply():
@@ -96,7 +102,7 @@ def test_every_row_is_the_sum_of_those_under_it(tree, max_depth, fold):
     report = report_of(*flatten(tree))
     rows = module_rows(report, [("macs", None), ("params", None)], max_depth=max_depth, fold=fold)
     assert rows[0].amounts == (sum(entry.macs for entry in report.entries), sum(m.params for m in report.modules))
-    assert max_depth is None or max(row.depth for row in rows) <= max_depth
+    assert max_depth is None or max(row.depth for row in rows) <= max_depth + len(wrappers(report))
     for at, row in enumerate(rows):
         stop = next((n for n in range(at + 1, len(rows)) if rows[n].depth <= row.depth), len(rows))
         under = [other.amounts for other in rows[at + 1 : stop] if other.depth == row.depth + 1]

@@ -12,7 +12,7 @@ from pathlib import Path, PurePosixPath
 import torch
 
 from analyzer.cli.models.factory import examples_of
-from analyzer.cli.models.source import Built, Source
+from analyzer.cli.models.source import GIVEN_VALUES, Built, Source
 from analyzer.cli.options import Request
 from analyzer.errors import AnalysisError
 
@@ -45,6 +45,7 @@ def archive(name: str, path: Path) -> Source:
 
 class _Stored(Source):
     stored = True
+    values_note = GIVEN_VALUES
 
     def __init__(self, name: str, path: Path) -> None:
         super().__init__(name)
@@ -72,6 +73,8 @@ class TorchScript(_Stored):
 
 
 class Exported(_Stored):
+    advice = "An exported program takes only the shapes that it was exported for; export it again with dynamic_shapes"
+
     def read(self) -> Built:
         with zipfile.ZipFile(self._path) as contents:
             for member in _risky_members(contents):

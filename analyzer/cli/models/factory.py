@@ -18,7 +18,8 @@ from typing import Any
 from torch import nn
 from torch.export import ExportedProgram
 
-from analyzer.cli.models.source import DEFAULT_SEQ, Built, Source
+from analyzer.cli.models.hf_inputs import inputs_for, is_transformers
+from analyzer.cli.models.source import DEFAULT_SEQ, GIVEN_VALUES, Built, Source
 from analyzer.cli.models.tensors import Arguments, Maker
 from analyzer.cli.options import SIZES, Request
 from analyzer.cli.shapes import InputSpec
@@ -31,10 +32,13 @@ _DEFAULT_RESOLUTION = (224, 224)
 
 class Factory(Source):
     users_code = True
+    values_note = GIVEN_VALUES
 
     def __init__(self, name: str) -> None:
         super().__init__(name)
-        where, _, attribute = name.rpartition(":")
+        where, _, attribute = name.removesuffix("()").rpartition(":")
+        if "(" in attribute:
+            raise AnalysisError(f"{name} passes arguments; name a function that can be called with none")
         if name.endswith(".py") and (not where or Path(name).is_file()):
             raise AnalysisError(f"name the function in {name} that returns the model, such as {name}:build")
         with redirect_stdout(sys.stderr):
@@ -83,6 +87,8 @@ class Factory(Source):
         return Built(model, Arguments(*as_arguments(rest[0] if len(rest) == 1 else tuple(rest), kwargs)))
 
     def inputs(self, built: Built, request: Request, maker: Maker) -> Arguments:
+        if built.examples is None and is_transformers(built.model):
+            return inputs_for(self, built.model, request, maker)
         if built.examples is not None and not request.input:
             request = replace(request, **dict.fromkeys(self._sizes))  # type: ignore[arg-type]
         return super().inputs(built, request, maker)

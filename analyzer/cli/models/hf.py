@@ -20,11 +20,13 @@ from analyzer.cli.options import Request
 from analyzer.errors import AnalysisError
 
 _REMOTE = "needs code from outside transformers, which is never run; build it in a function, and pass file.py:function"
+_HUB_PAGE = re.compile(r"^https://(?:huggingface|hf)\.co/([\w.-]+(?:/[\w.-]+)?)/?$")
 
 
 class Transformers(Source):
     def __init__(self, name: str, location: str) -> None:
         super().__init__(name)
+        location = _HUB_PAGE.sub(r"\1", location)
         self._library = require("transformers", "hf", name)
         with self._quiet():
             self._config = self._read(location)

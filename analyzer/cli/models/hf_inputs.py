@@ -20,6 +20,14 @@ _AUDIO_FRAMES = 1000  # the same, as frames of 10 ms
 _LANGUAGE_HEADS = ("ForCausalLM", "ForMaskedLM", "LMHeadModel", "ForConditionalGeneration")
 
 
+def is_transformers(model: Any) -> bool:
+    """Whether a model is called as those of transformers are. PEFT's wrappers pass these attributes through."""
+    if not isinstance(model, nn.Module) or not all(hasattr(model, name) for name in ("config", "can_generate")):
+        return False
+    main = getattr(model, "main_input_name", None)
+    return isinstance(main, str) and main in inspect.signature(model.forward).parameters
+
+
 def inputs_for(source: Source, model: Any, request: Request, maker: Maker) -> Arguments:
     config, accepted = model.config, inspect.signature(model.forward).parameters
     decodes = "decoder_input_ids" in accepted and getattr(config, "is_encoder_decoder", False)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import argparse
 import contextlib
 import re
 import sys
@@ -32,6 +31,10 @@ from analyzer.report import Report
 _PREFIXES = {"hf": Transformers, "timm": Timm, "torchvision": Torchvision}
 _ABOUT_VALUES = re.compile(r"meta\b|device|data pointer|not allocated", re.IGNORECASE)
 _ABOUT_SHAPES = re.compile(r"shape|size|dim|channel|height|width|expect", re.IGNORECASE)
+_ADVICE = {
+    "more than 1 value per channel": "Try --batch 2",
+    r"expected 4D input \(got 3D|not enough values to unpack \(expected 4, got 3": "A shape starts with the batch size",
+}
 
 
 class Call(NamedTuple):
@@ -43,12 +46,6 @@ class Call(NamedTuple):
     heading: str
 
 
-def load(args: argparse.Namespace) -> Call:
-    """The model that ``add_model_arguments`` described, with real weights and inputs on the CPU."""
-    request = replace(Request.of(args), real_weights=True)
-    return Loader(args.model).call(request, real=True)
-
-
 class Loader:
     """One MODEL, kept between analyses at several sizes."""
 
@@ -57,6 +54,7 @@ class Loader:
         self._real = self._source.stored or self._source.needs_values
         self._kept: tuple[Hashable, Built] | None = None
         self._bytes = 0
+        self._loads = False  # its builder loads trained weights, which is as good as asking for them
 
     def analyze(self, request: Request) -> tuple[Report, str]:
         """The report and its heading."""
@@ -66,7 +64,7 @@ class Loader:
         except AnalysisError as error:
             if real or self._real or not _values_may_help(error):
                 raise
-            if self._bytes > weights.UNASKED_LIMIT:
+            if self._bytes > weights.UNASKED_LIMIT and not self._loads:
                 raise AnalysisError(f"{error}. {self._too_large(request)}") from error
         self._real = True
         return self._analyze(request, real=True)
@@ -83,6 +81,12 @@ class Loader:
         heading = "\n".join(text_paragraph(line, width=width()) for line in lines)
         return Call(built.model, *arguments, heading)
 
+    def annotated(self, report: Report) -> Report:
+        """The report of a run on real weights. If their values shaped it, it says which they were, in any file too."""
+        if self._source.needs_values or any("depends on the data" in note for note in report.notes):
+            return replace(report, notes=(*report.notes, self._source.values_note))
+        return report
+
     def _analyze(self, request: Request, *, real: bool) -> tuple[Report, str]:
         model, args, kwargs, heading = self.call(request, real=real)
         tracer = request.tracer or "auto"
@@ -95,11 +99,11 @@ class Loader:
                     model, args, kwargs, tracer=tracer, backward=request.train, optimizer=request.optimizer
                 )
         except AnalysisError as error:
-            advice = "Try --batch 2" if "more than 1 value per channel" in str(error) else self._source.advice
+            advice = next((text for sign, text in _ADVICE.items() if re.search(sign, str(error))), self._source.advice)
             if not advice or not str(error).startswith("forward failed"):
                 raise
             raise AnalysisError(f"{str(error).rstrip('. ')}. {advice}") from error
-        return report, heading
+        return self.annotated(report) if real or self._real else report, heading
 
     def _built(self, request: Request, real: bool) -> Built:
         variant = self._source.variant(request)
@@ -115,8 +119,7 @@ class Loader:
             return self._attempt(request)
         if not (real and source.users_code):
             try:
-                with weights.weightless():
-                    built = self._attempt(request)
+                built = self._without_weights(request)
             except AnalysisError as error:
                 if not _values_may_help(error):
                     raise
@@ -125,16 +128,29 @@ class Loader:
                 self._bytes = weights.weight_bytes(built.model)
                 if not real:
                     return built
-        limit = weights.physical_memory() if request.real_weights else weights.UNASKED_LIMIT
+        asked = request.real_weights or self._loads
+        limit = weights.physical_memory() if asked else weights.UNASKED_LIMIT
         if self._bytes > limit:
             raise AnalysisError(self._too_large(request))
-        if not request.real_weights:
+        if not asked:
             source.note("is built with real weights, since this analysis needs values")
         try:
             with weights.at_most(limit):
                 return self._attempt(request)
         except weights.TooLarge:
             raise AnalysisError(self._too_large(request)) from None
+
+    def _without_weights(self, request: Request) -> Built:
+        with weights.weightless() as mode:
+            try:
+                return self._attempt(request)
+            except weights.TooLarge:
+                raise AnalysisError(
+                    f"{self._source.name} loads more weights than this machine's memory holds; "
+                    "build the model from its config, or name it as hf:ID"
+                ) from None
+            finally:
+                self._loads = mode.loads
 
     def _attempt(self, request: Request) -> Built:
         try:
@@ -156,7 +172,7 @@ class Loader:
     def _too_large(self, request: Request) -> str:
         name = self._source.name
         size = format_bytes(self._bytes) if self._bytes else None
-        if request.real_weights:
+        if request.real_weights or self._loads:
             return f"the weights of {name} take {size or 'more'}, which is more than this machine's memory"
         size = size or f"over {format_bytes(weights.UNASKED_LIMIT)}"
         return f"This needs real weights, and those of {name} take {size}; add --real-weights to allocate them"
@@ -193,7 +209,7 @@ def _source_of(name: str) -> Source:
         return Transformers(name, name)
     if path.is_file() and path.suffix != ".py":
         return archive(name, path)
-    if path.suffix == ".py" or (name.rpartition(":")[2].replace(".", "_").isidentifier() and colon):
+    if path.suffix == ".py" or (re.fullmatch(r"[\w.]+(\(.*\))?", name.rpartition(":")[2]) and colon):
         return Factory(name)
     if re.fullmatch(r"[\w-]+", name):
         return Torchvision(name, name)

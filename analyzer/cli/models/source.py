@@ -13,6 +13,10 @@ from analyzer.cli.terminal import tell
 from analyzer.errors import AnalysisError
 
 DEFAULT_SEQ = 128
+GIVEN_VALUES = (
+    "The count is for these very weights and inputs; unless they are trained weights and real data, a real run may "
+    "cost more or less."
+)
 
 
 class Built(NamedTuple):
@@ -26,6 +30,7 @@ class Source:
     stored = False  # its weights are read from a file
     users_code = False  # so it is not called more often than need be
     needs_values = False
+    values_note = "The weights are random and the input is made up; a trained model on real data may cost more or less."
     advice = ""  # added to the error of a forward pass that fails
 
     def __init__(self, name: str) -> None:
@@ -40,7 +45,7 @@ class Source:
         return None
 
     def inputs(self, built: Built, request: Request, maker: Maker) -> Arguments:
-        self.refuse(request, "past", why="only hf: models have a cache that the command can fill")
+        self.refuse(request, "past", why="only models of transformers have a cache that the command can fill")
         if request.input:
             return maker.arguments(resized(request.input, request))
         if built.examples is not None:

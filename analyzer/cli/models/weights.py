@@ -24,10 +24,12 @@ class TooLarge(BaseException):
     """The weights pass the limit. It is no Exception, so that the builder's own handlers let it through."""
 
 
-class _LargeOnMeta(TorchFunctionMode):
+class Weightless(TorchFunctionMode):
+    loads = False  # the builder has begun to load trained weights, and all is real from there on
+
     def __torch_function__(self, func: Any, types: Any, args: tuple = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if func in _CREATORS and kwargs.get("out") is None:
+        if func in _CREATORS and not self.loads and kwargs.get("out") is None:
             shape = kwargs.get("size", args[0] if len(args) == 1 and not isinstance(args[0], int) else args)
             floating = getattr(kwargs.get("dtype"), "is_floating_point", True)
             if floating and isinstance(shape, (tuple, list)) and math.prod(shape) >= _LARGE:
@@ -36,16 +38,28 @@ class _LargeOnMeta(TorchFunctionMode):
 
 
 @contextmanager
-def weightless() -> Iterator[None]:
+def weightless() -> Iterator[Weightless]:
     """Parameters, and any large floating tensor, go to meta. All else keeps its values.
 
     Under ``torch.device("meta")`` a builder could not compute its widths with tensors, as RegNet's does, and index
     buffers and example inputs would be lost.
+
+    A builder that lays a model out on meta by itself and then fills it, as ``from_pretrained`` does, is let be: it
+    has read the weights already, and goes on to use their device.
     """
+    mode = Weightless()
+    laid_out: set[tuple[int, str]] = set()
     twins: dict[int, tuple[weakref.ref, nn.Parameter]] = {}  # so that a parameter set in two places stays one
 
     def to_meta(module: nn.Module, name: str, weight: Any) -> nn.Parameter | None:
-        if type(weight) is not nn.Parameter or weight.is_meta or weight.layout is not torch.strided:
+        if type(weight) is not nn.Parameter or weight.layout is not torch.strided:
+            return None
+        if weight.is_meta:
+            if torch.empty(0).is_meta:
+                laid_out.add((id(module), name))
+            return None
+        mode.loads = mode.loads or ((id(module), name) in laid_out and hasattr(module, name))
+        if mode.loads:
             return None
         if id(weight) not in twins or twins[id(weight)][0]() is not weight:
             twin = nn.Parameter(weight.detach().to("meta"), weight.requires_grad)
@@ -54,9 +68,9 @@ def weightless() -> Iterator[None]:
         return twins[id(weight)][1]
 
     hook = register_module_parameter_registration_hook(to_meta)  # type: ignore[arg-type]
-    with hook, _LargeOnMeta(), warnings.catch_warnings():
+    with hook, mode, at_most(physical_memory()), warnings.catch_warnings():
         warnings.filterwarnings("ignore", ".*meta parameter")  # load_state_dict, for each one
-        yield
+        yield mode
 
 
 @contextmanager

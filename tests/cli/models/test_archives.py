@@ -46,6 +46,7 @@ def test_a_pt2_brings_its_example_inputs(cli):
     (cli.folder / "net.pt2").rename("net.model")
     assert cli.report("net.model --batch 6").macs == cli.report("net.model --input 6x7").macs == 6 * 50
     assert "--dtype does not apply" in cli.error("net.model --dtype half")
+    assert "export it again with dynamic_shapes" in cli.error("net.model --input 6x8")
 
 
 def test_a_pt2_with_pickled_objects_is_not_loaded(cli, noted):

@@ -82,6 +82,7 @@ def nets(cli):
     "name",
     [
         *["tensor", "positional", "flat", "keywords", "both", "batch", "exported", "moved", "chatty", "loads"],
+        "tensor()",
         "instance --input 2x3x7",
         "Pair --input 2x3:int64 --input mask=2x3:bool",
         "Pair --input ids=2x3 --input mask=2x3",
@@ -163,3 +164,32 @@ def test_a_model_that_needs_values_gets_real_weights_up_to_a_limit(cli, monkeypa
 def test_bad_factories(cli, line, advice):
     cli.write("broken.py", "import absent_library")
     assert advice in cli.error(line)
+
+
+def test_a_count_that_needs_values_says_whose_they_were(cli):
+    assert "trained weights" in cli.report("nets.py:sparse").notes[-1]
+    assert not cli.report("nets.py:tensor --real-weights").notes
+    profiled = cli("profile nets.py:sparse --warmup 0 --repeats 1 --peak-flops 1T --bandwidth 1G")
+    assert "these very weights" in profiled.out
+
+
+def test_from_pretrained_is_called_once_at_any_size_and_gets_tokens(cli, monkeypatch):
+    library = pytest.importorskip("transformers")
+    config = library.GPT2Config(n_embd=8, n_layer=1, n_head=2, vocab_size=11, bos_token_id=0, eos_token_id=0)
+    library.GPT2LMHeadModel(config).save_pretrained("trained")
+    cli.write(
+        "trained.py",
+        """
+        from transformers import GPT2LMHeadModel
+
+        def build():
+            print("called")
+            return GPT2LMHeadModel.from_pretrained("trained").to("cpu")
+        """,
+    )
+    monkeypatch.setattr(weights, "UNASKED_LIMIT", 1)
+    assert cli.report("trained.py:build --seq 5").macs == 5 * (12 * 8 * 8 + 2 * 5 * 8 + 8 * 11)
+    assert cli.last.err.count("called") == 1
+    assert cli.report("trained.py:build --past 5").macs == 12 * 8 * 8 + 2 * 6 * 8 + 8 * 11
+    monkeypatch.setattr(weights, "physical_memory", lambda: 100)
+    assert "loads more weights than this machine's memory" in cli("trained.py:build").err

@@ -31,6 +31,7 @@ def test_the_default_input_gives_torchvisions_published_figures(cli, name, shape
     assert report.inputs[0].shape == shape
     assert (round(report.macs / 1e9, 3), report.params) == (published["_ops"], published["num_params"])
     assert ("real weights" in cli.last.err) == name.startswith("ssd")
+    assert any("weights are random" in note for note in report.notes) == name.startswith("ssd")
 
 
 def test_a_model_of_one_size_is_built_for_the_size_asked(cli):
