@@ -1,4 +1,7 @@
 import builtins
+import subprocess
+import sys
+from pathlib import Path
 
 import pytest
 from rich import box
@@ -42,3 +45,14 @@ def test_string_ignores_the_environment(environment, monkeypatch):
 def test_width_wraps():
     assert to_string("ab cd", width=2).split() == ["ab", "cd"]
     assert to_string("ab cd", width=2).count("\n") == 2
+
+
+def test_loading_and_drawing_leave_a_seeded_script_its_numbers():
+    code = """
+import random
+before = random.getstate()
+from analyzer.render.text import to_string
+to_string("x")
+assert random.getstate() == before
+"""
+    subprocess.run([sys.executable, "-c", code], cwd=Path(__file__).parents[2], check=True)
