@@ -1,6 +1,6 @@
-"""An independent count of MACs: torch's FlopCounterMode, with formulas for the products that it takes for free.
+"""Independent figures, which share no code with the analyzer.
 
-It sees operators after autograd has taken them apart, and shares no code with the analyzer.
+MACs are from torch's FlopCounterMode, with formulas for the products that it takes for free. Memory is the profiler's.
 """
 
 import contextlib
@@ -11,6 +11,7 @@ import math
 import torch
 from torch._subclasses import FakeTensorMode
 from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.profiler import ProfilerActivity, profile
 from torch.utils._pytree import tree_map_only
 from torch.utils.flop_counter import FlopCounterMode
 
@@ -57,3 +58,11 @@ def reference_macs(model, args, kwargs):
         return _count(model, args, unmasked)
     with FakeTensorMode(allow_non_fake_inputs=True) as mode:
         return _count(model, *tree_map_only(torch.Tensor, mode.from_tensor, (args, kwargs)))
+
+
+def allocated(run):
+    """The most bytes that ``run`` has allocated on the CPU at one time, from the profiler's record."""
+    with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as record:
+        run()
+    events = [event for event in record.profiler.kineto_results.events() if event.name() == "[memory]"]
+    return max(itertools.accumulate(event.nbytes() for event in sorted(events, key=lambda event: event.start_ns())))

@@ -1,14 +1,13 @@
 """The predicted peak beside the allocations of a real run."""
 
 import copy
-import itertools
 
 import pytest
 import torch
-from torch.profiler import ProfilerActivity, profile
 
 from analyzer import analyze
 from benchmarks import zoo
+from benchmarks.oracle import allocated
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 SMALL_LLAMA = {"hidden_size": 256, "intermediate_size": 704, "num_hidden_layers": 4, "num_attention_heads": 8}
@@ -49,13 +48,8 @@ def test_peak_beside_the_cpu_profiler(name, mode, show):
     (model, inputs), training = build(name, mode), mode != "inference"
     ours = predicted(model, inputs, training)
     assert predicted(copy.deepcopy(model).to("meta"), inputs, training) == ours
-    with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as record:
-        run(model, inputs, training)
-    events = [event for event in record.profiler.kineto_results.events() if event.name() == "[memory]"]
-    real = max(itertools.accumulate(event.nbytes() for event in sorted(events, key=lambda event: event.start_ns())))
-    show(
-        f"peak above weights, {name} {mode}: {ours / 2**20:.1f} MiB, real {real / 2**20:.1f} ({ours / real - 1:+.1%})"
-    )
+    real = allocated(lambda: run(model, inputs, training))
+    show(f"peak above weights, {name} {mode}: {ours / 2**20:.1f} MiB, real {real / 2**20:.1f} ({ours / real - 1:+.1%})")
     assert ours == pytest.approx(real, rel=0.05)
 
 

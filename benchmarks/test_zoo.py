@@ -32,8 +32,8 @@ SWEEPS = {
         lambda: zoo.torchvision_names("detection") + zoo.torchvision_names("optical_flow"),
     ),
     "quantized": (["quantized_shufflenet_v2_x0_5"], lambda: zoo.torchvision_names("quantization")),
-    "timm": (["beit_base_patch16_224", "cait_m36_384", "ghostnet_050", "sequencer2d_l"], zoo.timm_names),
-    "causal": (["gpt2", "gemma2", "mixtral", "qwen3_next", "mamba"], zoo.causal_lm_names),
+    "timm": (["beit_base_patch16_224", "cait_m36_384", "ghostnet_050", "regnetx_002"], zoo.timm_names),
+    "causal": (["gpt2", "gemma2", "mixtral", "qwen3_next", "falcon"], zoo.causal_lm_names),
     "other": (list(zoo.OTHERS), lambda: list(zoo.OTHERS)),
 }
 
@@ -108,3 +108,10 @@ def test_causal_lm(causal):
 
 def test_other_architectures(other):
     check(*zoo.OTHERS[other]())
+
+
+def test_qwen2_vl():
+    """It reads its token ids, so the independent count needs real weights, and so a small one."""
+    model, args, kwargs = zoo.qwen2_vl("cpu", small=True)
+    assert whole(*zoo.qwen2_vl("meta", small=True)).macs == reference_macs(model, args, kwargs)
+    whole(*zoo.qwen2_vl("meta"), backward=True)

@@ -94,18 +94,23 @@ def causal_lm(name):
     return model.eval(), (), tokens(64)
 
 
-def _transformer(name, config=None, **inputs):
+def _transformer(name, config=None, device="meta", **inputs):
     import transformers
 
     cls = getattr(transformers, name)
-    with torch.device("meta"):
+    with torch.device(device):
         return cls(cls.config_class(**config or {})).eval(), (), inputs
 
 
-def _qwen2_vl():
-    rope = {"rope_type": "default", "mrope_section": [16, 24, 24], "rope_theta": 1e6}
-    config = {"text_config": {"rope_parameters": rope}, "vision_config": {"hidden_size": 8192}}
-    model, _, _ = _transformer("Qwen2VLForConditionalGeneration", config)
+def qwen2_vl(device, small=False):
+    text = {"rope_parameters": {"rope_type": "default", "mrope_section": [16, 24, 24], "rope_theta": 1e6}}
+    vision = {"hidden_size": 8192}
+    if small:
+        text |= {"hidden_size": 256, "intermediate_size": 96, "num_hidden_layers": 2}
+        text |= {"num_attention_heads": 2, "num_key_value_heads": 1}
+        vision = {"hidden_size": 256, "embed_dim": 64, "depth": 2, "num_heads": 4}
+    config = {"text_config": text, "vision_config": vision}
+    model, _, _ = _transformer("Qwen2VLForConditionalGeneration", config, device)
     inputs = tokens(40)
     inputs["input_ids"][0, 3] = model.config.vision_start_token_id
     inputs["input_ids"][0, 4:28] = model.config.image_token_id  # 8 x 12 patches, merged two by two
@@ -129,7 +134,6 @@ OTHERS = {
         decoder_input_ids=tokens(9)["input_ids"],
     ),
     "clip": lambda: _transformer("CLIPModel", **tokens(20, batch=3), pixel_values=torch.rand(2, 3, 224, 224)),
-    "qwen2_vl": _qwen2_vl,
     "unet": lambda: _diffuser("UNet2DConditionModel", torch.rand(1, 4, 64, 64), 10, torch.rand(1, 77, 1280)),
     "dit": lambda: _diffuser(
         "DiTTransformer2DModel", torch.rand(1, 4, 32, 32), timestep=torch.tensor([10]), class_labels=torch.tensor([3])

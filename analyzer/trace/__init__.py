@@ -65,5 +65,7 @@ def trace(
         return trace_dispatch(job)
     graph = trace_jit(job)
     if memory:  # a TorchScript graph says nothing of storages
-        take_lifetimes(graph, trace_dispatch(job))
+        other = trace_dispatch(job)
+        take_lifetimes(graph, other)
+        graph.notes += [note for note in other.notes if "outside torch" not in note]  # jit has its own note for that
     return graph

@@ -27,7 +27,7 @@ class Ledger:
         self._recorder = recorder
         self._seen = _next_number()
         self._numbers: list[int] = [self._seen]
-        self._owners: list[tuple[int, str | None]] = [(0, None)]
+        self._owners: list[tuple[int, str | None, int]] = [(0, None, 0)]  # call, category, starter
         self._starters: dict[int, int] = {}  # call -> the call that started the nearest checkpoint around it
         self._last = 0  # the owner of the node that is running
         self._base = 0  # whose work it is when a checkpoint runs its function again, outside any module
@@ -36,9 +36,12 @@ class Ledger:
     def claim(self, call: int, category: str | None) -> None:
         """The nodes made since the last claim are this call's."""
         number = _next_number()
-        if number > self._seen and self._owners[-1] != (call, category):
-            self._numbers.append(self._seen)
-            self._owners.append((call, category))
+        if number > self._seen:
+            starter = self._starters.get(call, call)
+            owner = call, category, call if starter != call and _in_checkpoint(scopes=0) else starter
+            if self._owners[-1] != owner:
+                self._numbers.append(self._seen)
+                self._owners.append(owner)
         self._seen = number
 
     def entered(self, call: int, args: tuple, kwargs: dict[str, Any]) -> None:
@@ -47,7 +50,7 @@ class Ledger:
             self.locate(())
             caller = self._base
         self.claim(caller, None)
-        if _called_by_checkpoint():
+        if _in_checkpoint(scopes=1):
             self._starters[call] = caller
         elif caller in self._starters:
             self._starters[call] = self._starters[caller]
@@ -64,21 +67,21 @@ class Ledger:
         number = node._sequence_nr()
         category = None
         if number < _next_number():  # the node that stores a gradient has no number, and goes with the one before
-            self._last, category = self._owners[bisect.bisect_right(self._numbers, number) - 1]
+            self._last, category, self._base = self._owners[bisect.bisect_right(self._numbers, number) - 1]
         if not self.in_backward:
             return self._last, "forward", category
-        reentrant = isinstance(node, torch.autograd.function.FunctionCtx) and hasattr(node, "run_function")
-        self._base = self._last if reentrant else self._starters.get(self._last, self._last)
+        if isinstance(node, torch.autograd.function.FunctionCtx) and hasattr(node, "run_function"):  # re-entrant
+            self._base = self._last
         if current or torch.is_grad_enabled():
             return current or self._base, "recompute", recorder.category
         return self._last, "backward", category
 
 
-def _called_by_checkpoint() -> bool:
-    scopes_seen = 0
+def _in_checkpoint(scopes: int) -> bool:
+    """Whether a checkpoint was started in the module call that is this many out from the innermost."""
     for frame in stack():
-        scopes_seen += is_scope_frame(frame)
-        if scopes_seen == 2:
+        scopes -= is_scope_frame(frame)
+        if scopes < 0:
             return False
         if frame.f_code.co_filename == checkpoint.__file__:
             return True

@@ -13,12 +13,13 @@ import sys
 import types
 import weakref
 from collections import OrderedDict, deque
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from analyzer.errors import AnalysisError
 from analyzer.trace import scripted
 
 _ATOMS = frozenset(
@@ -26,10 +27,12 @@ _ATOMS = frozenset(
     | {torch.dtype, torch.device, torch.Size, torch.layout, torch.memory_format}
 )
 _LINKS = (types.FunctionType, types.MethodType, functools.partial, weakref.ref, *weakref.ProxyTypes)
-_PLAIN_HOLDERS = ("types", "argparse", "collections")  # the standard library's other objects are handles to something
+# The standard library's objects are handles to something, but for these, which classes made at run time claim.
+_PLAIN_HOLDERS = ("types", "argparse", "collections", "abc", "dataclasses", "builtins", "__main__")
 _SHARED_PACKAGES = ("torch.fx", "torch._", "torch.distributed.", "torch.export", "torch.utils._", "sympy")
 _HEAP_TYPE = 1 << 9
 _LINK_DEPTH = 4
+_SEQUENCE_ITERATORS = frozenset({type(iter([0])), type(iter((0,))), type(iter(range(0)))})
 # The hooks for state_dict are shared with the original: no forward pass registers one.
 _HOOKS = tuple(name for name in vars(nn.Module()) if "ward" in name and "hooks" in name)
 _STANDARD = frozenset(vars(nn.Module()))
@@ -40,9 +43,11 @@ class Copier:
 
     def __init__(self, replace: Callable[[Tensor], Tensor]) -> None:
         self.replace = replace
+        self.whole = False  # refuse what a run would use up, rather than share it
         self.memo: dict[int, Any] = {}
         self.tensors: list[Tensor] = []
         self.modules: list[nn.Module] = []
+        self.functions: list[types.FunctionType] = []
         self._originals: list[Any] = []  # keeps the ids in the memo taken
         self._empty: list[tuple[nn.Module, nn.Module]] = []  # work lists, so that depth costs no stack
         self._unfilled: list[tuple[Any, Any]] = []
@@ -125,7 +130,7 @@ class Copier:
     def _tensor(self, tensor: Tensor) -> Tensor:
         twin = self.replace(tensor)
         self.tensors.append(twin)
-        if tensor.__dict__ and type(tensor) in (Tensor, nn.Parameter):
+        if tensor.__dict__ and type(tensor).__torch_dispatch__ is Tensor.__torch_dispatch__:
             twin.__dict__.update(tensor.__dict__)
             self._unfilled.append((twin.__dict__, list(tensor.__dict__.items())))
         return twin
@@ -156,12 +161,12 @@ class Copier:
             return type(value)(items)
 
     def _object(self, value: Any) -> Any:
-        cls = type(value)
+        cls: Any = type(value)
         if _is_constant(value):
             return value
         base: Any = next(base for base in cls.__mro__ if base in (OrderedDict, dict, list, object))
         try:
-            twin = base.__new__(cls)
+            twin = base.__new__(_without_finalizer(cls) if hasattr(cls, "__del__") else cls)
         except TypeError:  # an extension type, with state that Python cannot see
             return value
         if base is list:
@@ -184,6 +189,13 @@ class Copier:
     def _generator(self, value: torch.Generator) -> torch.Generator:
         return torch.Generator(value.device).set_state(value.get_state())
 
+    def _iterator(self, value: Any) -> Any:
+        if type(value) in _SEQUENCE_ITERATORS:
+            return copy.copy(value)
+        if self.whole:
+            raise AnalysisError(f"an input is a {type(value).__name__}, which the analysis would use up; pass a list")
+        return value
+
     def _deep(self, value: Any) -> Any:
         return copy.deepcopy(value)
 
@@ -192,6 +204,8 @@ class Copier:
 
     def _link(self, value: Any) -> Any:
         """A function, method or weak reference is rebuilt only where it leads to something that was copied."""
+        if type(value) is types.FunctionType:
+            self.functions.append(value)
         if not self._leads_to_copy(value, _LINK_DEPTH):
             return value
         if type(value) in weakref.ProxyTypes:
@@ -272,6 +286,12 @@ def _is_constant(value: Any) -> bool:
     return any(item is value and name.isupper() for home in homes for name, item in list(home.items()))
 
 
+@functools.lru_cache(maxsize=256)
+def _without_finalizer(cls: type) -> type:
+    """Or the end of the copy would close what the original still uses."""
+    return type(cls)(cls.__name__, (cls,), {"__del__": lambda self: None, "__slots__": ()})
+
+
 def _slots(cls: type) -> list[Any]:
     owners = [base for base in cls.__mro__ if "__slots__" in vars(base)]
     return [item for base in owners for item in vars(base).values() if isinstance(item, types.MemberDescriptorType)]
@@ -311,7 +331,9 @@ def _choose_rule(cls: type) -> Callable[[Copier, Any], Any]:
         return Copier._deep if cls.__name__ in ("ndarray", "Generator", "RandomState") else Copier._share
     if cls is types.SimpleNamespace:
         return lambda copier, value: cls(**{key: copier(item) for key, item in vars(value).items()})
-    standard = package in sys.stdlib_module_names and package not in (*_PLAIN_HOLDERS, "__main__", "test")
-    if standard or hasattr(cls, "__del__") or not cls.__flags__ & _HEAP_TYPE:
+    standard = package in sys.stdlib_module_names and package not in _PLAIN_HOLDERS
+    if issubclass(cls, Iterator) and package in ("builtins", "itertools"):
+        return Copier._iterator
+    if standard or not cls.__flags__ & _HEAP_TYPE:
         return Copier._share  # a lock, logger, file or the like: a second one would not be the same thing
     return Copier._object

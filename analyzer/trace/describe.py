@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import enum
+import itertools
 from collections.abc import Iterable, Mapping, Sequence
 from functools import lru_cache
 from types import FunctionType, ModuleType
@@ -13,6 +14,7 @@ import torch
 from torch import Tensor
 
 from analyzer.errors import unknown_name
+from analyzer.trace.modes import no_dispatch_modes
 from handles import Op, TensorSpec
 
 _OPERATORS_KEPT = 8192
@@ -42,13 +44,17 @@ def spec_of(tensor: Tensor) -> TensorSpec:
 
 
 def _nested_spec(tensor: Any, dtype: str) -> TensorSpec:
-    with torch._C._DisableTorchDispatch():
-        if tensor.layout == torch.jagged:
-            lengths = tensor._offsets.diff() if tensor._lengths is None else tensor._lengths
-            item, axis = tuple(tensor._values.shape), tensor._ragged_idx - 1
-            parts = tuple((*item[:axis], length, *item[axis + 1 :]) for length in lengths.tolist())
-        else:
+    if tensor.layout != torch.jagged:
+        with torch._C._DisableTorchDispatch():
             parts = tuple(map(tuple, tensor._nested_tensor_size().tolist())) if tensor.size(0) else ()
+    elif tensor._offsets.is_meta:  # the dummy that torch passes along to have a jagged tensor made
+        parts = ()
+    else:
+        with no_dispatch_modes():
+            ends, given = tensor._offsets.tolist(), None if tensor._lengths is None else tensor._lengths.tolist()
+        item, axis = tuple(tensor._values.shape), tensor._ragged_idx - 1
+        lengths = given or [end - start for start, end in itertools.pairwise(ends)]
+        parts = tuple((*item[:axis], length, *item[axis + 1 :]) for length in lengths)
     padded = (len(parts), *map(max, zip(*parts)))
     return TensorSpec(padded, dtype, stored=sum(TensorSpec(part).numel for part in parts), parts=parts)
 
@@ -141,6 +147,14 @@ class Operator:
     def bind(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
         """The given arguments by name."""
         return {**dict(zip(self.parameters, args)), **kwargs}
+
+    def writes(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:
+        """The arguments that this call writes. The norms update their statistics though no schema says so."""
+        if not self.written and "running_mean" not in self.defaults:
+            return []
+        named = self.bind(args, kwargs)
+        updates = "backward" not in self.name and (named.get("training") or named.get("use_input_stats"))
+        return [named.get(name) for name in (*self.written, *(("running_mean", "running_var") if updates else ()))]
 
     def describe(self, args: Sequence[Any], kwargs: Mapping[str, Any], result: Any) -> Op:
         named, inputs = self.defaults.copy(), list[TensorSpec]()

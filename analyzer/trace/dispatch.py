@@ -2,15 +2,20 @@
 
 from __future__ import annotations
 
+import os
+from collections.abc import Iterator
+
 from analyzer.errors import AnalysisError
-from analyzer.graph import Call, Graph
+from analyzer.graph import Call, Graph, Node
 from analyzer.trace.job import Job
 from analyzer.trace.passes import Pass, Settings
 from analyzer.trace.process import compiler
-from analyzer.trace.scopes import place
-from analyzer.trace.signals import NeedsAutograd, NeedsValues, WritesWeights
+from analyzer.trace.scopes import place, summary
+from analyzer.trace.signals import NeedsAutograd, NeedsValues, WritesWeights, wants_autograd
 from analyzer.trace.simulator import Simulator
+from handles.loss import early_gradients
 
+_CHUNKED_LOSS = "torch_nn::_linear_cross_entropy_batch_chunked"
 _NULL_POINTER = ("data pointer", "not allocated")
 
 
@@ -34,8 +39,8 @@ def _settle(job: Job, settings: Settings, notes: list[str], *, backward: bool) -
             continue  # the model loaded the compiler just now, too late for it to be held off
         if not _escalate(attempt, settings, notes):
             break
-    if isinstance(recorder, Simulator) and recorder.asked is not None:
-        notes.append(_assumed(graph, recorder.asked) if settings.assume_ones else _depends(graph, recorder.asked))
+    if isinstance(recorder, Simulator):
+        notes += _doubts(recorder, graph)
     unfused = recorder.unfused
     if unfused is None and recorder.autograd:
         softmaxes = (node for node in graph.nodes if node.op.name == "aten::_safe_softmax")
@@ -48,6 +53,18 @@ def _settle(job: Job, settings: Settings, notes: list[str], *, backward: bool) -
     return graph
 
 
+def _doubts(simulator: Simulator, graph: Graph) -> Iterator[str]:
+    """Where a run on stand-ins, which was the only one possible or worth making, may differ from a real one."""
+    if simulator.unlike is not None:
+        yield f"A real run may differ from this one on stand-ins: {simulator.unlike}."
+    if simulator.doubt is not None:
+        yield f"The model caught an error that real tensors might not raise: {summary(simulator.doubt)}"
+    if simulator.wrapper is not None and simulator.autograd:
+        yield f"Weights of class {simulator.wrapper.__name__} were differentiated as plain floating-point ones."
+    if simulator.asked is not None:
+        yield (_assumed if simulator.assume_ones else _depends)(graph, simulator.asked)
+
+
 def _escalate(attempt: Pass, settings: Settings, notes: list[str]) -> bool:
     """Change ``settings`` so that another pass may succeed. False if this one did; raises if none can."""
     recorder, graph, error = attempt.recorder, attempt.graph, attempt.error
@@ -56,7 +73,7 @@ def _escalate(attempt: Pass, settings: Settings, notes: list[str]) -> bool:
     can_be_real = simulator is not None and not simulator.has_meta
     if isinstance(signal, WritesWeights):
         settings.private = True
-    elif isinstance(signal, NeedsAutograd) or (not signal and not recorder.autograd and "grad" in str(error or "")):
+    elif isinstance(signal, NeedsAutograd) or (not signal and not recorder.autograd and wants_autograd(error)):
         settings.autograd = True
         notes.append("The forward pass uses autograd itself; what that runs is counted as forward work.")
     elif isinstance(signal, NeedsValues) and can_be_real:
@@ -65,7 +82,7 @@ def _escalate(attempt: Pass, settings: Settings, notes: list[str]) -> bool:
     elif isinstance(signal, NeedsValues):
         if not (signal.branch and simulator and simulator.meta_integers and not settings.assume_ones):
             raise AnalysisError(
-                f"{_asks(graph, signal)}, and a model or input on the meta device has none. Analyse it with real "
+                f"{_asks(graph, signal, folder=True)}, and a model or input on the meta device has none. Analyse it with real "
                 "weights and inputs (random ones will do), or with a setting of the model that does not branch on data"
             )
         settings.assume_ones = True
@@ -85,15 +102,17 @@ def _escalate(attempt: Pass, settings: Settings, notes: list[str]) -> bool:
             f"The model was run for real, since stand-ins failed in {where.rstrip('.')}. "
             "Work that it does outside torch's operators is not counted."
         )
-    elif simulator is not None and can_be_real and (simulator.doubt or simulator.subclass):
+    elif simulator is not None and can_be_real and (simulator.doubt or simulator.unlike):
         settings.real = True  # the model may have taken a path that it would not take on its own tensors
     else:
         return False
     return True
 
 
-def _asks(graph: Graph, signal: NeedsValues) -> str:
-    return f"{place(graph.modules[signal.module])} needs values for {signal.what} at {signal.line}"
+def _asks(graph: Graph, signal: NeedsValues, *, folder: bool = False) -> str:
+    """Notes are saved and shared, so they name the file without its folder."""
+    line = signal.line if folder else os.path.basename(signal.line)
+    return f"{place(graph.modules[signal.module])} needs values for {signal.what} at {line}"
 
 
 def _depends(graph: Graph, signal: NeedsValues) -> str:
@@ -113,6 +132,10 @@ def _add_backward(graph: Graph, step: Graph) -> None:
     calls = take_lifetimes(graph, step)
     graph.nodes += [node._replace(call=calls[node.call]) for node in step.nodes if node.phase != "forward"]
     graph.formulas.update(step.formulas)
+    for op, call, phase, _ in step.nodes:  # a chunked loss makes its gradients in the forward pass
+        if phase == "forward" and op.name == _CHUNKED_LOSS:
+            graph.nodes.append(Node(op, calls[call], "backward"))
+            graph.formulas[op] = early_gradients
     graph.notes += step.notes
     if len(graph.calls) > called:
         graph.notes.append(

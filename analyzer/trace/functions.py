@@ -18,12 +18,11 @@ from torch.overrides import TorchFunctionMode
 from analyzer.trace.backward import check_leaves
 from analyzer.trace.describe import operator_of
 from analyzer.trace.higher_order import run_higher_order
-from analyzer.trace.modes import unrecorded
-from analyzer.trace.real import RealRecorder
+from analyzer.trace.modes import no_dispatch_modes, unrecorded
 from analyzer.trace.recorder import Recorder
 from analyzer.trace.replay import replayer
 from analyzer.trace.sandbox import RealTensors
-from analyzer.trace.signals import NeedsAutograd, WritesWeights, enclosing_function, stack
+from analyzer.trace.signals import NeedsAutograd, WritesWeights
 from analyzer.trace.simulator import Simulator
 from analyzer.trace.standin import StandIn
 from analyzer.trace.values import flat_tensors, swap
@@ -33,7 +32,7 @@ GRADIENTS = frozenset({torch.autograd.grad, torch.autograd.backward, Tensor.back
 ESCAPES = frozenset({Tensor.numpy, Tensor.__array__, Tensor.data_ptr, Tensor.__dlpack__})
 _SET_DATA = torch._C.TensorBase.data.__set__
 _REQUIRES_GRAD = torch._C.TensorBase.requires_grad.__get__
-_SPECIAL = GRADIENTS | ESCAPES | {Tensor.tolist, _SET_DATA, F.scaled_dot_product_attention}
+_SPECIAL = GRADIENTS | ESCAPES | {Tensor.tolist, _SET_DATA, _REQUIRES_GRAD, F.scaled_dot_product_attention}
 _ORDINARY = frozenset({FunctionType, BuiltinFunctionType, MethodDescriptorType, WrapperDescriptorType})
 _AUGMENTED = frozenset(
     f"__i{name}__" for name in "add sub mul truediv div floordiv mod pow and or xor lshift rshift".split()
@@ -86,7 +85,6 @@ class Watch(TorchFunctionMode):
         self._recorder = recorder
         self._simulated = isinstance(recorder, Simulator)
         self._quick = self._simulated and not recorder.autograd
-        self.escaped: list[tuple[int, str | None]] = []  # (call, the autograd.Function it happened in)
         recorder.functions = self
 
     def __enter__(self) -> Watch:
@@ -110,16 +108,18 @@ class Watch(TorchFunctionMode):
             raise recorder.stop(NeedsAutograd())
         if func in ESCAPES or func is Tensor.tolist:
             return self._read(func, args, kwargs)
-        if func == _REQUIRES_GRAD and self._simulated and sys._getframe(1).f_code.co_name == "_validate_device":
-            return False  # flex attention has no backward kernel on the CPU, which meta weights pass for
+        if func == _REQUIRES_GRAD:
+            caller = sys._getframe(1)
+            if self._simulated and caller.f_code.co_name == "_validate_device":
+                return False  # flex attention has no backward kernel on the CPU, which meta weights pass for
+            ours = caller.f_globals.get("__name__", "").startswith(("torch.", "analyzer."))
+            if not recorder.autograd and not ours and torch.is_grad_enabled():  # it turned autograd on, and checks
+                raise recorder.stop(NeedsAutograd())
         if not self._quick:
             # A parameter reached through a global must neither get a gradient nor, in a real run, be written.
             args, kwargs = swap((args, kwargs), Tensor, self._adopt)
         if func is F.scaled_dot_product_attention and args and args[0].is_nested and not recorder.autograd:
             return self._nested_attention(args, kwargs)
-        # The norms write their running statistics, though their schemas do not say so.
-        if isinstance(recorder, RealRecorder) and recorder.tensors.holds(written_by(func, args, kwargs)):
-            raise recorder.stop(WritesWeights())
         return self._with_autograd(func, types, args, kwargs) if recorder.autograd else func(*args, **kwargs)
 
     def _adopt(self, tensor: Tensor) -> Tensor:
@@ -160,16 +160,14 @@ class Watch(TorchFunctionMode):
         if isinstance(tensor, StandIn):
             return getattr(tensor, func.__name__)(*args[1:], **kwargs)
         if func in ESCAPES:
-            recorder.escapes += 1
-            self.escaped.append((recorder.scopes.current, enclosing_function(stack())))
+            recorder.escape()
         return func(tensor, *args[1:], **kwargs)
 
     def _nested_attention(self, args: tuple, kwargs: dict[str, Any]) -> Any:
         """A jagged tensor takes attention apart before it reaches the dispatcher."""
         recorder = self._recorder
-        start = len(recorder.nodes)
-        result = F.scaled_dot_product_attention(*args, **kwargs)
-        del recorder.nodes[start:]
+        with no_dispatch_modes(), torch.inference_mode(False), torch.no_grad():
+            result = recorder.unseen(F.scaled_dot_product_attention(*args, **kwargs))
         op = operator_of(torch.ops.aten.scaled_dot_product_attention.default).describe(args, kwargs, result)
         recorder.record(op)
         return result

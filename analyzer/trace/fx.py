@@ -29,6 +29,7 @@ from analyzer.trace.sandbox import RealTensors, Sandbox
 from analyzer.trace.scopes import Scopes, summary
 from analyzer.trace.scripted import is_scripted
 
+_BRANCH = re.compile(r"(true|false)_graph_\d+$")
 _EXPORTING = threading.RLock()  # torch.export patches the process, and two at once leave it patched
 
 
@@ -91,7 +92,8 @@ def _export(job: Job) -> tuple[Any, list[Module], set[int]]:
 
 
 def _note_call(called: set[int], index: int, *_: Any) -> None:
-    called.add(index)
+    if not torch.compiler.is_dynamo_compiling():  # as it is inside cond, where a side effect is an error
+        called.add(index)
 
 
 def _module_name(source: str) -> str:
@@ -148,9 +150,19 @@ class _GraphJob(Job):
 
     def attach(self, sandbox: Sandbox, scopes: Scopes) -> None:
         opened: list[tuple[str, int]] = []
-        for module in sandbox.modules:
+        held = ((name, module._parameters.values()) for name, module in zip(self.tree.names, sandbox.modules))
+        owners = {id(tensor): name for name, tensors in held for tensor in tensors if tensor is not None}
+        for index, module in enumerate(sandbox.modules):
             if isinstance(module, GraphModule):
-                module.__dict__["forward"] = _Stepper(module, scopes, self.numbers, opened).forward
+                module.__dict__["forward"] = _Stepper(
+                    module, scopes, self.numbers, opened, owners if _BRANCH.search(self.tree.names[index]) else {}
+                ).forward
+        # A graph calls torch.nn's own modules whole, and says nothing of their children.
+        graph = self.tree.objects[0].graph
+        leaves = tuple(f"{node.target}." for node in graph.nodes if node.op == "call_module")  # type: ignore[union-attr]
+        inner = {name: module for name, module in zip(self.tree.names, sandbox.modules) if name.startswith(leaves)}
+        inner = {name: module for name, module in inner.items() if name in self.numbers}
+        scopes.attach(list(inner.values()), [self.numbers[name] for name in inner])
         self._scopes = scopes
 
     def modules(self, sandbox: Sandbox) -> list[Module]:
@@ -166,8 +178,11 @@ def _is_args_and_kwargs(inputs: Any) -> bool:
 
 
 class _Stepper(Interpreter):
-    def __init__(self, module: GraphModule, scopes: Scopes, numbers: dict[str, int], opened: list) -> None:
+    def __init__(
+        self, module: GraphModule, scopes: Scopes, numbers: dict[str, int], opened: list, owners: dict[int, str]
+    ) -> None:
         super().__init__(module, graph=module.graph)
+        self._owners = owners
         self.extra_traceback = False
         self._scopes, self._numbers, self._opened = scopes, numbers, opened
         self._signature = inspect.signature(type(module).forward)
@@ -193,7 +208,17 @@ class _Stepper(Interpreter):
         path = list(_scopes_of(node))
         if node.op == "call_module" and not path and node.target in self._numbers:
             path = [(node.name, str(node.target), "")]
-        self._move_to(path or self._outer)
+        path = path or self._outer
+        # Export may lose the scopes inside a branch of cond. There a weight tells whose an operator is.
+        owner = next(filter(None, (self._owners.get(id(self.env[arg])) for arg in node.all_input_nodes)), None)
+        if (
+            owner
+            and owner in self._numbers
+            and node.target is not torch.ops.higher_order.cond
+            and len(path) <= len(self._outer)
+        ):
+            path = [*path, (node.name, owner, "")]
+        self._move_to(path)
         try:
             result = super().run_node(node)
         except Exception as error:

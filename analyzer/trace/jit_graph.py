@@ -16,7 +16,7 @@ from analyzer.trace.modes import dispatch_mode
 from analyzer.trace.recorder import only_allocates
 from analyzer.trace.signals import JitCannotTrace, Restart
 from analyzer.trace.simulator import Simulator
-from analyzer.trace.standin import CPU, running
+from analyzer.trace.standin import CPU, simulating
 from analyzer.trace.values import swap
 from handles import Op, TensorSpec
 from handles.registry import HandleSet
@@ -227,9 +227,9 @@ class GraphReader:
             args, TensorSpec, lambda spec: torch.empty(spec.shape, dtype=getattr(torch, spec.dtype), device="meta")
         )
         tensors = swap(tensors, Tensor, simulator.weight)
-        outer, running.simulator = running.simulator, simulator
         try:
             with (
+                simulating(simulator),
                 torch.no_grad(),
                 torch._C._AutoDispatchBelowADInplaceOrView(),
                 Watch(simulator),
@@ -238,7 +238,5 @@ class GraphReader:
                 _call(operator, tensors)
         except (Exception, Restart):
             return None
-        finally:
-            running.simulator = outer
         self._graph.formulas.update(simulator.formulas)
         return simulator.nodes

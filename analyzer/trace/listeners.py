@@ -4,11 +4,14 @@ from __future__ import annotations
 
 from typing import Any
 
+import torch
+
 from analyzer.graph import Call
 from analyzer.trace.job import Job
 from analyzer.trace.recorder import Recorder
-from analyzer.trace.sandbox import Sandbox
+from analyzer.trace.sandbox import Sandbox, storages_of
 from analyzer.trace.scripted import is_scripted
+from analyzer.trace.standin import StandIn
 
 
 class ModuleHandles:
@@ -45,15 +48,18 @@ class ScriptedOwners:
     def __init__(self, job: Job, sandbox: Sandbox, recorder: Recorder) -> None:
         self._recorder = recorder
         self._inner = recorder.locate
-        self._owners: dict[int, int] = {}
+        self._owners: dict[Any, int] = {}
         self._scripted = {index for index, module in enumerate(sandbox.modules) if is_scripted(module)}
         self._parents = job.tree.parents
         self._weightless = []
         for index in sorted(self._scripted):
             module = sandbox.modules[index]
-            tensors = [tensor for table in (module._parameters, module._buffers) for _, tensor in table.items()]
+            tensors: list[Any] = [
+                tensor for table in (module._parameters, module._buffers) for _, tensor in table.items()
+            ]
+            tensors = [tensor for tensor in tensors if tensor is not None]
             for tensor in tensors:
-                self._owners.setdefault(id(tensor), index)
+                self._owners.setdefault(_memory(tensor), index)
             if not tensors and not module._modules:
                 self._weightless.append(index)
         self.has_children = any(self._parents[index] in self._scripted for index in self._scripted)
@@ -62,7 +68,8 @@ class ScriptedOwners:
         recorder, calls = self._recorder, self._recorder.scopes.calls
         call, phase, category = self._inner(args) if self._inner else (recorder.scopes.current, "forward", None)
         if phase != "backward" and calls[call].module in self._scripted:
-            owner = next((self._owners[id(arg)] for arg in args if id(arg) in self._owners and arg is not None), None)
+            used = (self._owners.get(_memory(arg)) for arg in args if isinstance(arg, torch.Tensor))
+            owner = next((index for index in used if index is not None), None)
             if owner is not None and owner != calls[call].module:
                 calls.append(Call(owner, call))
                 call = len(calls) - 1
@@ -78,3 +85,11 @@ class ScriptedOwners:
                 top = self._parents[top]
             if top != index and top in first:
                 calls.append(Call(index, first[top]))
+
+
+def _memory(tensor: torch.Tensor) -> Any:
+    """What a tensor has in common with its views."""
+    if isinstance(tensor, StandIn):
+        return tensor._standin_storage
+    with torch._C.DisableTorchFunction():
+        return next((storage._cdata for storage in storages_of(tensor)), id(tensor))

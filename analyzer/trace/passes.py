@@ -13,12 +13,13 @@ from torch import nn
 from analyzer.graph import Graph, Lifetimes, Node
 from analyzer.trace.backward import Ledger, differentiate, scalar_loss
 from analyzer.trace.describe import spec_of, tensors_in
+from analyzer.trace.exact_types import exact_type_test
 from analyzer.trace.footprint import footprint, packed_bytes
 from analyzer.trace.functions import Watch
 from analyzer.trace.job import Job
 from analyzer.trace.listeners import ModuleHandles, ScriptedOwners
 from analyzer.trace.modes import dispatch_mode, no_dispatch_modes
-from analyzer.trace.process import RandomState, uncompiled
+from analyzer.trace.process import RandomState, torch_caches, uncompiled
 from analyzer.trace.real import RealRecorder
 from analyzer.trace.recorder import Recorder
 from analyzer.trace.sandbox import RealTensors, Sandbox
@@ -26,7 +27,7 @@ from analyzer.trace.scopes import place
 from analyzer.trace.scripted import is_scripted, unfused
 from analyzer.trace.signals import Restart, enclosing_function
 from analyzer.trace.simulator import Simulator
-from analyzer.trace.standin import running
+from analyzer.trace.standin import simulating
 from handles import Op
 
 _PRODUCT = re.compile(r"mm$|convolution|attention")
@@ -72,7 +73,7 @@ class Pass:
 
     def run(self) -> None:
         job, recorder = self._job, self.recorder
-        with torch.inference_mode(False), no_dispatch_modes(), RandomState() as random, uncompiled():
+        with torch.inference_mode(False), no_dispatch_modes(), RandomState() as random, uncompiled(), torch_caches():
             with torch._C.DisableTorchFunction():
                 sandbox = Sandbox(job.tree, job.args, job.kwargs, self._weight, self._given)
             with sandbox:
@@ -89,6 +90,7 @@ class Pass:
                     self.error = error
                 finally:
                     _end_autocast()
+                    recorder.close()
                     random.drew = not isinstance(recorder, Simulator) or recorder.drew
                 self._measure_weights(sandbox)
                 self.graph = Graph(
@@ -103,7 +105,6 @@ class Pass:
                     recorder.formulas,
                 )
         self._report_foreign_work()
-        recorder.close()
 
     def foreign_function(self) -> str | None:
         """The autograd.Function in which ``error`` was raised."""
@@ -114,6 +115,8 @@ class Pass:
         job, recorder = self._job, self.recorder
         scopes = recorder.scopes
         job.attach(sandbox, scopes)
+        if isinstance(recorder, Simulator) and (name := exact_type_test(sandbox.modules, sandbox.copier.functions)):
+            recorder.unlike = f"{name}() tests for the exact type of a tensor"
         ledger = scripted = None
         self._covered: set[int] = set()
         if recorder.autograd:
@@ -138,8 +141,7 @@ class Pass:
                     "otherwise toward that module itself."
                 )
         with ExitStack() as modes:
-            modes.callback(setattr, running, "simulator", running.simulator)
-            running.simulator = recorder if isinstance(recorder, Simulator) else None
+            modes.enter_context(simulating(recorder if isinstance(recorder, Simulator) else None))
             if scripted:
                 modes.enter_context(unfused())
             modes.enter_context(torch.set_grad_enabled(recorder.autograd))
@@ -197,7 +199,7 @@ class Pass:
     def _report_foreign_work(self) -> None:
         """Code outside torch was handed a tensor's memory, and may have done any amount of work with it."""
         graph = self.graph
-        escaped = list(self._watch.escaped) if self.recorder.escapes else []
+        escaped = list(self.recorder.escaped)
         if self._settings.foreign:
             module, name = self._settings.foreign
             escaped += [(call, name) for call, made in enumerate(graph.calls) if call and made.module == module]

@@ -138,8 +138,7 @@ def make_plan(
     plan.result = swap(result, Tensor, lambda _: next(outputs))
     plan.single = plan.result if type(plan.result) is Output else None
 
-    named = operator.bind(meta_args, meta_kwargs) if operator.written else {}
-    targets = {id(tensor) for name in operator.written for tensor in flat_tensors(named.get(name))}
+    targets = set(map(id, flat_tensors(operator.writes(meta_args, meta_kwargs))))
     plan.written = [index for index, meta in enumerate(metas) if id(meta) in targets]
     if "inplace_view" in operator.tags and operator.name not in ("aten::set_", "aten::resize_", "aten::resize_as_"):
         plan.written = []
@@ -180,6 +179,8 @@ def _run(operator: Operator, args: tuple, kwargs: dict[str, Any], fused: bool = 
         named = operator.bind(args, kwargs)
         if any(isinstance(named.get(name), Tensor) and named[name].is_meta for name in _READ_ON_HOST):
             raise NoPlan
+    if operator.name.startswith("aten::quantize_per"):
+        raise NoPlan  # the meta kernel gives a float tensor
     if not operator.name.startswith("aten::") and not has_kernel(operator.func, "Meta"):
         raise NoPlan  # a catch-all kernel of an extension may read memory
     return metered(operator, args, kwargs, _run) if has_pieces(operator) else (operator.func(*args, **kwargs), 0)

@@ -80,6 +80,22 @@ def uncompiled() -> Iterator[None]:
                 dynamo._stance = dynamo._stance.before
 
 
+@contextmanager
+def torch_caches() -> Iterator[None]:
+    """Take the sandbox's tensors out of the two global caches where torch may put them."""
+    parametrize = torch.nn.utils.parametrize
+    cached = set(parametrize._cache)
+    try:
+        yield
+    finally:
+        for key in set(parametrize._cache) - cached:
+            parametrize._cache.pop(key, None)
+        nested = sys.modules.get("torch.nested._internal.nested_tensor")
+        dummy = getattr(nested, "_dummy_instance", None)
+        if dummy is not None and not dummy._values.is_meta:
+            nested._dummy_instance = None  # type: ignore[union-attr]
+
+
 class _WarningRouter:
     """``catch_warnings`` is process-wide, and two threads that overlap in it leave it changed. This enters it once."""
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import weakref
 from typing import Any
 
@@ -48,10 +49,10 @@ class RealRecorder(Recorder):
     def run(self, func: Any, args: tuple, kwargs: dict[str, Any]) -> Any:
         operator = operator_of(func)
         with unrecorded():
-            if operator.written and "inplace_view" not in operator.tags:
-                named = operator.bind(args, kwargs)
-                if self.tensors.holds([named.get(name) for name in operator.written]):
-                    raise self.stop(WritesWeights())
+            if "inplace_view" not in operator.tags:
+                self._protect(flat_tensors(operator.writes(args, kwargs)))
+            if "nondeterministic_seeded" in operator.tags:
+                self.protect_generators(args, kwargs)
             before = operator.describe(args, kwargs, None) if "inplace_view" in operator.tags else None
             result, scratch = _run(operator, args, kwargs)
             self.record(before or operator.describe(args, kwargs, result))
@@ -64,6 +65,16 @@ class RealRecorder(Recorder):
             self.events += [(nbytes, self.scopes.current, self.phase) for nbytes in (scratch, -scratch)]
         return result
 
+    def _protect(self, written: list[Tensor]) -> None:
+        """Shared weights need a new start. Anything else from outside, such as a global's buffer, is put back."""
+        if self.tensors.holds(written):
+            raise self.stop(WritesWeights())
+        for tensor in written:
+            for storage in storages_of(tensor):
+                key = storage._cdata
+                if key not in self._alive and key not in self._restore and not self.tensors.owns(tensor):
+                    self._restore[key] = functools.partial(_put_back, storage, storage.clone())
+
     def _track(self, storage: Any) -> None:
         key, nbytes, call, phase = storage._cdata, storage.nbytes(), self.scopes.current, self.phase
         alive, events = self._alive, self.events
@@ -75,6 +86,11 @@ class RealRecorder(Recorder):
             events.append((-nbytes, call, phase))
 
         weakref.finalize(storage, free).atexit = False
+
+
+def _put_back(storage: torch.UntypedStorage, saved: torch.UntypedStorage) -> None:
+    if storage.nbytes() == saved.nbytes():
+        storage.copy_(saved)
 
 
 def _run(operator: Operator, args: tuple, kwargs: dict[str, Any]) -> tuple[Any, int]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import re
 import sys
 from collections.abc import Callable
@@ -12,11 +13,11 @@ from torch import Tensor
 
 from analyzer.graph import Event, Node
 from analyzer.trace.describe import Operator, operator_of
-from analyzer.trace.modes import dispatch_mode
+from analyzer.trace.modes import dispatch_mode, unrecorded
 from analyzer.trace.plans import ATTENTION, attention_is_fused
 from analyzer.trace.scopes import Scopes
 from analyzer.trace.scratch import COMPOSITE, has_kernel
-from analyzer.trace.signals import NeedsAutograd, NeedsValues, Restart
+from analyzer.trace.signals import NeedsAutograd, NeedsValues, Restart, enclosing_function, stack
 from analyzer.trace.values import flat_tensors, swap
 from handles import Cost, Op
 from handles.names import category_within
@@ -42,7 +43,8 @@ class Recorder:
         self.category: str | None = None
         self.signal: Restart | None = None
         self.unfused: int | None = None  # a module whose attention has no fused kernel
-        self.escapes = 0  # how often Python took a tensor's memory out of torch's hands
+        self.escaped: list[tuple[int, str | None]] = []  # (call, autograd.Function) where memory left torch's hands
+        self._restore: dict[Any, Callable[[], Any]] = {}  # puts back what was changed outside the sandbox
         self.opaque: set[str] = set()  # custom operators whose bodies are not all torch operators
         # Where an operator does not simply belong to the current call, this gives (call, phase, category) for it.
         self.locate: Callable[[tuple], tuple[int, str, str | None]] | None = None
@@ -97,10 +99,25 @@ class Recorder:
             scopes.current, self.phase, self.category = before
 
     def close(self) -> None:
-        """Break the cycles, which would keep the user's tensors until a collection."""
+        """Undo changes outside the sandbox, and break the cycles, which would keep the user's tensors for a while."""
         self.functions = self.locate = self.claim = None
+        while self._restore:
+            self._restore.popitem()[1]()
         self._routes.clear()
         self.scopes.listeners.clear()
+
+    def escape(self) -> None:
+        self.escaped.append((self.scopes.current, enclosing_function(stack())))
+
+    def protect_generators(self, args: tuple, kwargs: dict[str, Any]) -> None:
+        for value in (*args, *kwargs.values()):
+            if type(value) is torch.Generator:
+                with unrecorded():
+                    self._restore.setdefault(value._cdata, functools.partial(value.set_state, value.get_state()))
+
+    def unseen(self, result: Tensor) -> Tensor:
+        """Take in a tensor that was computed out of the recorder's sight."""
+        return result
 
     def record(self, op: Op) -> None:
         self.nodes.append(Node(op, self.scopes.current, self.phase, self.category))
@@ -153,7 +170,12 @@ class Recorder:
     def _with_formula(self, func: Any, args: tuple, kwargs: dict[str, Any]) -> Any:
         """A library told torch's own counter what this operator costs, in FLOPs at two per MAC."""
         start = len(self.nodes)
-        result = (self.run if has_kernel(func, "Meta") else self._open_custom)(func, args, kwargs)
+        try:
+            result = self.run(func, args, kwargs)
+        except (Exception, NeedsValues) as error:  # it has no meta kernel, but its body may run on stand-ins
+            if not self.gives_up(error):
+                raise
+            result = self._open_custom(func, args, kwargs)
         flops = int(_torch_formulas()[func.overloadpacket](*args, **kwargs, out_val=result))
         op = operator_of(func).describe(args, kwargs, result)
         self.formulas[op] = lambda _: Cost(macs=flops // 2, flops=flops)
@@ -170,24 +192,23 @@ class Recorder:
         key = None if operator.name in self.opaque else _python_kernel(func, flat_tensors(args))
         if key is None:
             return self.run(func, args, kwargs)
-        start, escapes = len(self.nodes), self.escapes
+        start, escapes = len(self.nodes), len(self.escaped)
         try:
             with dispatch_mode(self), self.functions, torch.no_grad():
                 result = func.redispatch(torch._C.DispatchKeySet(key), *args, **kwargs)
         except (Exception, NeedsValues) as error:
-            if not self.gives_up(error):
+            if (isinstance(error, NeedsValues) and not error.raw) or not self.gives_up(error):
                 raise
             self.opaque.add(operator.name)
-            del self.nodes[start:]
+            del self.nodes[start:], self.escaped[escapes:]
             return self.run(func, args, kwargs)
-        if self.escapes > escapes or only_allocates(self.nodes[start:]):
-            self.escapes = escapes
-            del self.nodes[start:]
+        if len(self.escaped) > escapes or only_allocates(self.nodes[start:]):
+            del self.nodes[start:], self.escaped[escapes:]
             self.record(operator.describe(args, kwargs, result))
         return result
 
     def gives_up(self, error: BaseException) -> bool:
-        """Whether a custom operator's body that raised ``error`` should be run whole instead."""
+        """Whether ``error`` may be the stand-ins' fault, and so is forgotten for another way to be tried."""
         return False
 
 

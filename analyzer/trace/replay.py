@@ -12,8 +12,9 @@ from typing import Any
 
 import torch
 
+from analyzer.trace.planned import Unkeyable
 from analyzer.trace.plans import remember, replays
-from analyzer.trace.simulator import Simulator, Unkeyable
+from analyzer.trace.simulator import Simulator
 from analyzer.trace.standin import StandIn
 
 _STATELESS = ("torch.nn.functional", "torch.functional", "torch._tensor")
@@ -53,6 +54,9 @@ def replayer(simulator: Simulator) -> Callable[[Any, tuple, Any], Any]:
         simulator.applied = applied = list[Any]()
         try:
             result = func(*args, **kwargs)
+        except Exception as error:
+            simulator.doubt = error
+            raise
         finally:
             simulator.applied = None
         if len(applied) == 1 == len(nodes) - start and simulator.reads == reads and _is_stateless(func):

@@ -36,7 +36,7 @@ class Sandbox:
             self.modules: list[nn.Module] = [copier(module) for module in tree.objects]
             copier.finish()
             held = len(copier.tensors)
-            copier.replace = given
+            copier.replace, copier.whole = given, True
             self.args: tuple = copier(args)
             self.kwargs: dict[str, Any] = copier(kwargs)
             copier.finish()
@@ -129,6 +129,8 @@ def view_of(storage: Any, shape: Any, strides: Any, offset: Any, dtype: torch.dt
 
 def own_copy(tensor: Tensor) -> Tensor:
     """A copy of a sparse, nested, quantized or wrapper tensor."""
+    if tensor.is_meta or (tensor.layout == torch.jagged and tensor._offsets.is_meta):
+        raise AnalysisError("a sparse or nested tensor on the meta device does not say what it stores; pass a real one")
     twin = tensor.detach().clone()
     if isinstance(tensor, nn.Parameter):
         return nn.Parameter(twin, tensor.requires_grad)
@@ -142,6 +144,7 @@ class RealTensors:
         self._private, self._meta = private, meta
         self._storages: dict[int, torch.UntypedStorage] = {}
         self._twins: dict[int, tuple[Tensor, Tensor]] = {}
+        self._cloned: set[int] = set()
         self.shared: set[int] = set()
         if not private:
             for module in tree.objects:
@@ -164,14 +167,14 @@ class RealTensors:
 
     def owns(self, tensor: Tensor) -> bool:
         """Whether this is one of the copies, or lies in the memory of one that was cloned."""
-        cloned = {storage._cdata for storage in self._storages.values()}
-        return id(tensor) in self._twins or any(storage._cdata in cloned for storage in storages_of(tensor))
+        return id(tensor) in self._twins or any(storage._cdata in self._cloned for storage in storages_of(tensor))
 
     def forget(self, twin: Tensor) -> bool:
         """Hold a copy no longer. True for the first of those that share a clone."""
         self._twins = {key: pair for key, pair in self._twins.items() if pair[1] is not twin}
         before, gone = len(self._storages), {storage._cdata for storage in storages_of(twin)}
         self._storages = {key: storage for key, storage in self._storages.items() if storage._cdata not in gone}
+        self._cloned -= gone
         return len(self._storages) < before
 
     def take_in(self, parameter: Tensor) -> Tensor:
@@ -191,14 +194,13 @@ class RealTensors:
             storage = tensor.untyped_storage()
             if storage._cdata not in self.shared:
                 if storage._cdata not in self._storages:
-                    self._storages[storage._cdata] = storage.clone()
+                    self._storages[storage._cdata] = clone = storage.clone()
+                    self._cloned.add(clone._cdata)
                 storage = self._storages[storage._cdata]
             twin = view_of(storage, tensor.shape, tensor.stride(), tensor.storage_offset(), tensor.dtype)
             if type(tensor) is Tensor:
                 return twin.requires_grad_(tensor.requires_grad)
             twin = Tensor._make_subclass(type(tensor), twin, tensor.requires_grad)
-        if type(tensor) is not nn.Parameter:
-            twin.__dict__.update(tensor.__dict__)
         return twin
 
     def holds(self, value: Any) -> bool:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import textwrap
 from collections.abc import Callable, Sequence
 from threading import get_ident
@@ -45,8 +46,8 @@ class Scopes:
     def module(self) -> int:
         return self.calls[self.current].module
 
-    def attach(self, modules: Sequence[nn.Module]) -> None:
-        for index, module in enumerate(modules):
+    def attach(self, modules: Sequence[nn.Module], numbers: Sequence[int] | None = None) -> None:
+        for index, module in zip(numbers or range(len(modules)), modules):
             scope = _Scope(self, index, module)
             state = module.__dict__
             state["_compiled_call_impl"] = scope.call  # what Module.__call__ runs in place of hooks and forward
@@ -114,7 +115,9 @@ class _Scope:
         return getattr(self.__wrapped__, name)
 
     def __deepcopy__(self, memo: dict) -> _Scope:
-        return self
+        twin = _Scope(self.scopes, self.index, memo.get(id(self.module), self.module))
+        twin.own = copy.deepcopy(self.own, memo)
+        return twin
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if self.scopes.module == self.index:

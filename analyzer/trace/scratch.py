@@ -65,7 +65,8 @@ class _Meter:
 
 
 def recurrent_scratch(operator: Operator, args: tuple, kwargs: dict[str, Any], result: Any) -> int:
-    """A layer projects all its inputs at once, and keeps each step's output until it stacks them."""
-    weights, output = operator.bind(args, kwargs)["params"], result[0]
+    """A layer projects all its inputs at once, and keeps each step's output, and the last layer's, until it is done."""
+    named = operator.bind(args, kwargs)
+    weights, layers, output = named["params"], named["num_layers"], result[0]
     tokens = output.numel() // max(output.shape[-1], 1)
-    return (tokens * weights[0].shape[0] + output.numel()) * output.itemsize
+    return (tokens * weights[0].shape[0] + output.numel() * min(layers, 2)) * output.itemsize

@@ -222,8 +222,8 @@ def _onednn_lstm(a: Arguments) -> Any:
     """The meta kernel leaves out the workspace, which is most of what an LSTM saves for its backward pass."""
     x, state, hidden = a["input"], a["hx_"], a["hidden_size"]
     (steps, batch, width), output = x.shape, _new((*x.shape[:2], hidden), x)
-    # Two rows of hidden and cell states and of their gradients for each step and one more, then each step's gates.
-    elements = 2 * (steps + 1) * batch * (4 * max(width, hidden) + 2 * hidden) + steps * batch * 5 * hidden
+    # Two rows each of states and their gradients, for every step and one more; then each step's gates.
+    elements = 2 * (steps + 1) * batch * (3 * max(width, hidden) + 2 * hidden) + steps * batch * 5 * hidden
     workspace = torch.empty(elements * x.itemsize, dtype=torch.uint8, device=META)
     return output, _new(state.shape, state), _new(state.shape, state), workspace
 

@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import inspect
 import os
+import re
 import sys
 from collections.abc import Iterable, Iterator
 from types import FrameType
+from typing import Any
 
 import torch
 
@@ -70,3 +72,19 @@ def enclosing_function(frames: Iterable[FrameType]) -> str | None:
         pending += cls.__subclasses__()
         names[getattr(inspect.unwrap(cls.forward), "__code__", None)] = f"prim::PythonOp.{cls.__name__}"
     return next((names[frame.f_code] for frame in frames if frame.f_code in names), None)
+
+
+def harmless_answer(method: str) -> Any:
+    """An answer for the places where torch itself reads a value that changes no shape and no count."""
+    frame = next((frame for frame in stack() if not frame.f_code.co_filename.startswith(_LIBRARY_DIRS[1])), None)
+    module = frame.f_globals.get("__name__") if frame else None
+    if method == "__bool__" and module == "torch.distributions.distribution":  # are the arguments valid?
+        return True
+    if method == "__float__" and module == "torch.nn.modules.batchnorm":  # how many batches were seen?
+        return 1.0
+    return None
+
+
+def wants_autograd(error: BaseException | None) -> bool:
+    """Whether a forward pass failed because it ran without autograd."""
+    return bool(re.search(r"requires?[ _]grad|grad_fn", str(error or "")))

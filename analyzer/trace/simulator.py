@@ -1,4 +1,4 @@
-"""Run operators on stand-ins: layouts from remembered plans, and no arithmetic."""
+"""A run on stand-ins: what stands in for each tensor, and what is done when layouts are not enough."""
 
 from __future__ import annotations
 
@@ -10,54 +10,39 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from analyzer.graph import Event, Node
 from analyzer.trace.describe import Operator, operator_of
 from analyzer.trace.footprint import footprint
 from analyzer.trace.modes import unrecorded
-from analyzer.trace.plans import NoPlan, Output, Plan, make_plan, plans, remember
-from analyzer.trace.recorder import Recorder
+from analyzer.trace.planned import PlannedRecorder, Unkeyable
+from analyzer.trace.plans import NoPlan, make_plan
 from analyzer.trace.sandbox import is_dense, is_wrapper, own_copy, storages_of, view_of
-from analyzer.trace.signals import NeedsValues
+from analyzer.trace.signals import NeedsValues, harmless_answer
 from analyzer.trace.standin import CPU, META, Layout, StandIn, Storage, become, layout_of, stand_in
-from analyzer.trace.values import Operand, Step, TooLarge, compute, defer, flat_tensors, swap
+from analyzer.trace.values import Operand, Step, TooLarge, compute, flat_tensors, swap
 from handles.registry import HandleSet
 
-_new = tuple.__new__
 _ABOUT_VALUES = re.compile(r"meta (tensor|device)|data[- ]dependent|fake tensor|not allocated|could not run", re.I)
 _VALUE_TAGS = frozenset({"data_dependent_output", "dynamic_output_shape"})
-_TESTS = ("aten::is_nonzero", "aten::equal", "aten::allclose")
-_KEYED_AS_IS = frozenset(
-    {int, type(None), type(...), str, torch.dtype, torch.device, torch.layout, torch.memory_format}
+# No meta kernel does these right, and the shapes of their results owe nothing to floating-point values.
+_FINE_ON_ZEROS = re.compile(
+    r"aten::_*((fake_)?quantize_per|fused_moving_avg|ctc_loss|sparse_(coo|compressed|csr|csc)_t)"
 )
+_SNAPSHOT_LIMIT = 1 << 20
+_TESTS = ("aten::is_nonzero", "aten::equal", "aten::allclose")
 
 
-class Unkeyable(Exception):
-    """An argument is a sparse, nested or quantized tensor, or a packed weight."""
-
-
-class _Activation(Storage):
-    """A storage made during the run, which reports its own end."""
-
-    __slots__ = ("end", "events")
-    end: Event
-    events: list[Event]
-
-    def __del__(self) -> None:
-        self.events.append(self.end)
-
-
-class Simulator(Recorder):
+class Simulator(PlannedRecorder):
     def __init__(self, handles: HandleSet, *, autograd: bool = False, assume_ones: bool = False) -> None:
         super().__init__(handles, autograd=autograd)
         self.assume_ones = assume_ones  # the values of integer inputs on meta
         self.has_meta = False  # so a real run is impossible
         self.meta_integers = False
-        self.subclass: type | None = None  # a tensor class whose behaviour a stand-in does not have
+        self.unlike: str | None = None  # how the model may tell stand-ins from its own tensors
+        self.wrapper: type | None = None  # a class of weight whose own rules for gradients are not followed
         self.drew = False
         self.asked: NeedsValues | None = None  # a request for data that could be met
-        self.doubt: Exception | None = None  # an error of a meta kernel, which the real one may not have raised
+        self.doubt: Exception | None = None  # an error that real tensors may not have raised
         self.reads = 0  # of values
-        self.applied: list | None = None  # while set, gets (plan, operands, result) of each operator
         self._adopted: dict[int, tuple[Tensor, Tensor]] = {}
         self._storages: dict[int, Storage] = {}
         self._blind: dict[int, Tensor] = {}  # real sparse, nested or quantized tensors that were computed from zeros
@@ -72,7 +57,17 @@ class Simulator(Recorder):
         if found is not None:
             return found[1]
         with unrecorded():
-            return self.weight(tensor)
+            twin: Any = self.weight(tensor)
+            value = twin._standin_storage.value
+            if value and value[0].results and value[0].results[0].nbytes() <= _SNAPSHOT_LIMIT:
+                value[0].results[0] = value[0].results[0].clone()  # it may be a NumPy array that is about to change
+            return twin
+
+    def stands_for(self, cls: type) -> None:
+        self.unlike = f"tensors of class {cls.__name__} were taken as plain ones"
+
+    def holds(self, storage: Storage) -> bool:
+        return getattr(storage, "events", None) is self.events or storage in list(self._storages.values())
 
     def release(self, inputs: list[Tensor]) -> None:
         twins = {id(tensor) for tensor in inputs}
@@ -96,10 +91,14 @@ class Simulator(Recorder):
         """A stand-in for a tensor that the model holds, or that it is ``given``."""
         if not is_dense(tensor):
             return own_copy(tensor)
+        if type(tensor) is StandIn:  # left behind by an earlier analysis
+            return stand_in(
+                tensor._standin_layout, Storage(tensor._standin_storage.nbytes, tensor._standin_storage.value)
+            )
         cls, layout = type(tensor), layout_of(tensor)
         parameter = cls is nn.Parameter or (cls is not Tensor and isinstance(tensor, nn.Parameter))
         if cls is not Tensor and cls is not nn.Parameter and is_wrapper(tensor):  # such as a quantized weight
-            inner = storages_of(tensor)
+            inner, self.wrapper = storages_of(tensor), cls
             self.has_meta = self.has_meta or not inner or any(part.device == META for part in inner)
             storage = Storage(sum(part.nbytes() for part in inner) or layout.nbytes)
         else:
@@ -110,8 +109,8 @@ class Simulator(Recorder):
                 self._take_meta(new, layout, given)
             elif not parameter and not tensor.is_conj() and not tensor.is_neg():
                 new.value = Step([real], given and layout.dtype.is_floating_point), 0
-            if cls is not Tensor and not parameter:
-                self.subclass = cls
+            if cls is not Tensor and cls is not nn.Parameter:
+                self.stands_for(cls)
         twin = stand_in(layout, storage, tensor.requires_grad)
         twin._is_param = parameter
         self._adopted[id(tensor)] = tensor, twin
@@ -125,112 +124,11 @@ class Simulator(Recorder):
                 ones = torch.ones(storage.nbytes // layout.dtype.itemsize, dtype=layout.dtype, device=CPU)
                 storage.value = Step([ones.untyped_storage()], varies=True), 0
 
-    def allocate(self, nbytes: int) -> Storage:
-        storage = object.__new__(_Activation)
-        storage.nbytes, storage.value, call = nbytes, None, self.scopes.current
-        storage.events, storage.end = self.events, (-nbytes, call, self.phase)
-        self.events.append((nbytes, call, self.phase))
-        return storage
-
-    def key(self, values: Any, tensors: list[StandIn]) -> tuple:
-        key: list[Any] = []
-        for value in values:
-            cls = type(value)
-            if cls is StandIn:
-                tensors.append(value)
-                key.append(value._standin_layout)
-            elif cls in _KEYED_AS_IS:
-                key.append(value)
-            elif cls is list or cls is tuple or cls is torch.Size:
-                key.append((cls, self.key(value, tensors)))
-            elif cls is float or cls is bool or cls is complex:  # 1, 1.0 and True are equal, but promote differently
-                key.append((cls, value))
-            elif cls is slice:
-                key.append((cls, self.key((value.start, value.stop, value.step), tensors)))
-            elif cls is torch.Generator:
-                key.append(cls)
-            else:
-                raise Unkeyable
-        return tuple(key)
-
-    def attend(self, func: Any, args: tuple, kwargs: dict[str, Any], fused: bool) -> Any:
-        return self.run(func, args, kwargs, fused)
-
-    def run(self, func: Any, args: tuple, kwargs: dict[str, Any], fused: bool = False) -> Any:
-        tensors: list[StandIn] = []
-        try:
-            key = (id(func), fused, torch.get_default_dtype(), self.key(args, tensors))
-            if kwargs:
-                key += (tuple(kwargs), self.key(kwargs.values(), tensors))  # type: ignore[assignment]
-        except Unkeyable:
-            return self._run_foreign(func, args, kwargs, fused)
-        plan = plans.get(key)
-        if plan is None:
-            operator = operator_of(func)
-            try:
-                with unrecorded():
-                    plan, _ = make_plan(operator, args, kwargs, fused=fused)
-            except Exception as error:
-                return self._run_on_values(operator, args, kwargs, tensors, error)
-            remember(plans, key, plan)
-        return self.apply(plan, func, args, kwargs, tensors)
-
-    def apply(self, plan: Plan, func: Any, args: tuple, kwargs: dict[str, Any], tensors: list[StandIn]) -> Any:
-        call = self.scopes.current
-        self.nodes.append(_new(Node, (plan.op, call, self.phase, self.category)))
-        single = plan.single
-        made: Any
-        if single is not None:
-            layout = single[0]
-            made = stand_in(layout, self.allocate(layout.nbytes)) if single[1] < 0 else self._output(single, tensors)
-            result = made
-        else:
-            made = [self._output(output, tensors) for output in plan.outputs]
-            returned = iter(made)
-            result = swap(plan.result, Output, lambda _: next(returned))
-        if self.applied is not None:
-            self.applied.append((plan, tensors, result))
-        if plan.scratch:
-            self.allocate(plan.scratch)
-        if plan.fresh or plan.written:
-            known = plan.reads is not None
-            for tensor in tensors[: plan.reads]:
-                if tensor._standin_storage.value is None:
-                    known = False
-                    break
-            if known:
-                self._defer(plan, defer(func, args, kwargs, plan.reads), flat_tensors(made), tensors)  # type: ignore[arg-type]
-            else:
-                for index in plan.written:
-                    tensors[index]._standin_storage.value = None
-        return result
-
-    def _output(self, output: Output, tensors: list[StandIn]) -> StandIn:
-        layout, source, itself = output
-        if source < 0:
-            return stand_in(layout, self.allocate(layout.nbytes))
-        tensor = tensors[source]
-        if not itself:
-            if self.autograd and torch.is_inference_mode_enabled() and not tensor.is_inference():
-                with torch.inference_mode(False):  # a view must be as normal a tensor as its base
-                    return stand_in(layout, tensor._standin_storage)
-            return stand_in(layout, tensor._standin_storage)
-        if layout is not tensor._standin_layout:
-            grown = layout.nbytes > tensor._standin_layout.nbytes
-            become(tensor, layout, self.allocate(layout.nbytes) if grown else tensor._standin_storage)
-        return tensor
-
-    def _defer(self, plan: Plan, step: Step, made: list[Any], tensors: list[StandIn]) -> None:
-        step.fresh, step.written, step.random = plan.fresh, plan.written, plan.random
-        step.varies = step.varies or plan.random
-        targets = [made[position] for position, _ in plan.fresh] + [tensors[index] for index in plan.written]
-        for index, tensor in enumerate(targets):
-            tensor._standin_storage.value = step, index
-
     def value(self, tensor: StandIn, what: str, *, raw: bool = False, branch: bool = False) -> Tensor:
         """The real tensor, which must not be written; or the signal to start again with real arithmetic."""
         value = tensor._standin_storage.value
-        self.escapes += raw
+        if raw and tensor.is_floating_point():
+            self.escape()
         self.reads += 1
         if value is None or (self.assume_ones and value[0].varies and not branch):
             raise self.stop(NeedsValues(what, raw=raw, branch=branch))
@@ -247,22 +145,25 @@ class Simulator(Recorder):
 
     def read(self, tensor: StandIn, method: str, *, raw: bool = False, branch: bool = False) -> Any:
         """What a method such as ``tolist`` gives for the real tensor."""
+        if tensor._standin_storage.value is None and (answer := harmless_answer(method)) is not None:
+            return answer
         real = self.value(tensor, f"{method.strip('_')}()", raw=raw, branch=branch)
         with unrecorded():
             return getattr(real, method)()
 
-    def _run_on_values(
+    def run_on_values(
         self, operator: Operator, args: tuple, kwargs: dict[str, Any], tensors: list[StandIn], error: Exception
     ) -> Any:
-        """No plan could be made from layouts: the result depends on values, or the call is wrong."""
         branch = operator.name in _TESTS or (
             operator.name in ("aten::item", "aten::_local_scalar_dense") and tensors[0].dtype == torch.bool
         )
         wants_values = (
             isinstance(error, (NoPlan, NotImplementedError))
             or bool(_ABOUT_VALUES.search(str(error)))
-            or (not _VALUE_TAGS.isdisjoint(operator.tags) and operator.name != "aten::index")
+            or _shapes_follow_values(operator)
         )
+        if _FINE_ON_ZEROS.match(operator.name):
+            return self._run_real(operator, args, kwargs, branch)
         known = [tensor for tensor in tensors if tensor._standin_storage.value is not None]
         indices = [tensor for tensor in known if not tensor.is_floating_point()]
         if wants_values and 0 < len(indices) < len(tensors):  # a mask or lengths may be all that it takes
@@ -277,11 +178,12 @@ class Simulator(Recorder):
         if len(known) == len(tensors):
             return self._run_real(operator, args, kwargs, branch)
         if wants_values:
-            raise self.stop(NeedsValues(operator.name, branch=branch))
+            lack = "" if operator.name.startswith("aten::") else ", which has no meta kernel,"
+            raise self.stop(NeedsValues(operator.name + lack, branch=branch))
         self.doubt = error
         raise error
 
-    def _run_foreign(self, func: Any, args: tuple, kwargs: dict[str, Any], fused: bool) -> Any:
+    def run_foreign(self, func: Any, args: tuple, kwargs: dict[str, Any], fused: bool) -> Any:
         if args and isinstance(args[0], nn.parameter.UninitializedTensorMixin):  # a lazy layer looks up its dtype
             with unrecorded():
                 return func(*args, **kwargs)
@@ -299,8 +201,9 @@ class Simulator(Recorder):
         values = [tensor._standin_storage.value for tensor in stand_ins]
         packed = any(isinstance(arg, torch.ScriptObject) for arg in args)
         known = None not in values and not packed and not any(id(tensor) in self._blind for tensor in tensors)
-        exotic = packed or len(stand_ins) < len(tensors)
-        if not known and not _VALUE_TAGS.isdisjoint(operator.tags) and operator.name != "aten::index":
+        on_zeros = _FINE_ON_ZEROS.match(operator.name)
+        exotic = packed or on_zeros or len(stand_ins) < len(tensors)
+        if not known and not on_zeros and _shapes_follow_values(operator):
             raise self.stop(NeedsValues(operator.name, branch=branch))
         asked = self.asked
         reals: dict[int, Tensor] = {}
@@ -333,12 +236,17 @@ class Simulator(Recorder):
         tensor._standin_storage.value = (Step([real.untyped_storage()], varies=varies), 0) if known else None
         return tensor
 
+    def unseen(self, result: Tensor) -> Tensor:
+        return self._wrap(result, None, known=False, varies=False)
+
     def gives_up(self, error: BaseException) -> bool:
-        if isinstance(error, NeedsValues) and not error.raw:
-            return False
         self.signal = None if self.signal is error else self.signal
         self.doubt = None
         return True
+
+
+def _shapes_follow_values(operator: Operator) -> bool:
+    return not _VALUE_TAGS.isdisjoint(operator.tags) and operator.name != "aten::index"  # tagged for masks alone
 
 
 def _zeros(layout: Layout) -> torch.UntypedStorage:

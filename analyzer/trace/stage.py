@@ -22,7 +22,7 @@ from analyzer.trace.process import RandomState, collected_warnings, compiler, un
 from analyzer.trace.sandbox import RealTensors, Sandbox
 from analyzer.trace.scopes import Listener, Scopes
 from analyzer.trace.scripted import is_scripted
-from analyzer.trace.signals import WritesWeights
+from analyzer.trace.signals import WritesWeights, wants_autograd
 
 _PRODUCT = re.compile(r"linear|conv.*|_*r?matmul_*|(add|bad?d?)?b?mm|einsum|.*attention.*|(lstm|gru|rnn_.*)(_cell)?")
 
@@ -68,7 +68,7 @@ class Stage:
                 pass
             except AnalysisError as error:
                 if not guard.wrote:
-                    if self._autograd or "grad" not in str(error.__cause__ or ""):
+                    if self._autograd or not wants_autograd(error.__cause__):
                         self._guarded = True  # nothing is known of what would have followed
                         raise
                     self._autograd = True

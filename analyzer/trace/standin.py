@@ -5,6 +5,8 @@ from __future__ import annotations
 import math
 import operator
 import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any, NoReturn
 
 import torch
@@ -68,19 +70,62 @@ class _Running(threading.local):
 
 
 running = _Running()
+_everywhere: list[Any] = []  # the simulators of all threads
+
+
+@contextmanager
+def simulating(simulator: Any) -> Iterator[None]:
+    outer, running.simulator = running.simulator, simulator
+    _everywhere.append(simulator)
+    try:
+        yield
+    finally:
+        _everywhere.remove(simulator)
+        running.simulator = outer
+
+
+class _Afterwards:
+    """Answers for a stand-in that outlived its analysis, as one does in a model's ``lru_cache`` of position tables."""
+
+    def real(self, tensor: StandIn) -> Tensor:
+        storage = tensor._standin_storage
+        for simulator in list(_everywhere):
+            if simulator is not None and simulator.holds(storage):
+                simulator.scopes.stray = simulator.scopes.stray or simulator.scopes.module
+                raise AnalysisError("a stand-in tensor was used in another thread than that of its analysis")
+        if storage.value is None:
+            raise AnalysisError(
+                "this tensor is a stand-in without values. A hook, or a cache outside the model, kept it from an "
+                "analysis; clear that, and run the model again"
+            )
+        return storage.value[0].keep(tensor)
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: tuple, kwargs: Any) -> Any:
+        args, kwargs = torch.utils._pytree.tree_map_only(StandIn, self.real, (args, kwargs or {}))
+        return func(*args, **kwargs)
+
+    def read(self, tensor: StandIn, method: str, **_: bool) -> Any:
+        return getattr(self.real(tensor), method)()
+
+    def stands_for(self, cls: type) -> None:
+        raise self.stop(None)
+
+    def stop(self, signal: NeedsValues | None) -> Exception:
+        return AnalysisError("this tensor is a stand-in that was kept from an analysis; clone() gives one with memory")
 
 
 def _simulator() -> Any:
-    if running.simulator is None:
-        raise AnalysisError(
-            "this tensor is a stand-in without values, and was used in another thread or after its analysis ended"
-        )
-    return running.simulator
+    return running.simulator or _Afterwards()
+
+
+def _need_memory(*_: Any, **__: Any) -> NoReturn:
+    raise _simulator().stop(NeedsValues("the memory of a tensor", raw=True))
 
 
 class StandIn(Tensor):
     """The methods here are those that read memory without going through the dispatcher."""
 
+    __module__ = "torch"  # opt_einsum, for one, picks its backend by this
     __slots__ = ("_is_param", "_standin_layout", "_standin_storage")
     _is_param: bool  # what isinstance(tensor, nn.Parameter) looks at
     _standin_layout: Layout
@@ -125,16 +170,23 @@ class StandIn(Tensor):
     def __complex__(self) -> complex:
         return complex(self.item())
 
-    def _raw(self, *args: Any, **kwargs: Any) -> NoReturn:
-        raise _simulator().stop(NeedsValues("the memory of a tensor", raw=True))
-
     def numpy(self, *, force: bool = False) -> Any:
         # A copy that cannot be written: a write would not reach the stand-in, and so has to fail.
         array = _simulator().read(self, "numpy", raw=True).copy()
         array.flags.writeable = False
         return array
 
-    data_ptr = __dlpack__ = __reduce_ex__ = _raw  # type: ignore[assignment]
+    data_ptr = __dlpack__ = __reduce_ex__ = _need_memory  # type: ignore[assignment]
+
+    def untyped_storage(self) -> torch.UntypedStorage:
+        storage = super().untyped_storage()
+        storage.data_ptr = _need_memory  # type: ignore[method-assign]
+        return storage
+
+    def as_subclass(self, cls: type) -> Any:  # type: ignore[override]
+        if cls is not Tensor:
+            _simulator().stands_for(cls)
+        return self
 
     def __array__(self, dtype: Any = None, copy: Any = None) -> Any:
         return self.numpy() if dtype is None else self.numpy().astype(dtype)

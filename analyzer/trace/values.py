@@ -33,10 +33,21 @@ class Step:
     fresh: Any = ()  # (position among the returned tensors, layout) of each new storage
     written: Any = ()  # positions in `sources`; their results follow the new storages
     random = False
+    kept = False
 
     def __init__(self, results: list | None = None, varies: bool = False) -> None:
         self.results = results
         self.varies = varies
+
+    def keep(self, tensor: StandIn) -> Tensor:
+        """The real tensor for a stand-in whose value this is, in memory of its own from now on."""
+        storage = tensor._standin_storage
+        if not self.kept:
+            with torch._C._DisableAutocast(), torch.inference_mode(False):
+                real, _ = compute(Operand(tensor._standin_layout, storage.value))
+                storage.value = Step([real.untyped_storage().clone()]), 0
+            storage.value[0].kept = True
+        return _real(Operand(tensor._standin_layout, storage.value))
 
 
 class Operand(NamedTuple):

@@ -4,6 +4,8 @@ from functools import partial
 import pytest
 from rich.console import Console
 
+from tests.nets import torchscript
+
 
 @pytest.fixture
 def mmengine(monkeypatch):
@@ -18,6 +20,7 @@ def mmengine(monkeypatch):
 @pytest.fixture
 def fvcore(monkeypatch):
     """fvcore.nn. It asks for its indentation by a global that newer releases of tabulate ignore."""
+    torchscript("script")  # which fvcore needs to be imported
     module = pytest.importorskip("fvcore.nn")
     tabulate = pytest.importorskip("tabulate")
     if "preserve_whitespace" in inspect.signature(tabulate.tabulate).parameters:

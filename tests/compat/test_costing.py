@@ -13,7 +13,7 @@ pytestmark = pytest.mark.filterwarnings("ignore:.*torch.jit.script")
 
 
 def scripted_child():
-    return nn.Sequential(torch.jit.script(nn.Linear(7, 5)))
+    return nn.Sequential(torchscript("script")(nn.Linear(7, 5)))
 
 
 def test_jit_comes_first():

@@ -9,6 +9,7 @@ import torchvision
 from torch import nn
 
 from analyzer import AnalysisError, dump_activations
+from tests.nets import torchscript
 
 X = torch.arange(21.0).view(3, 7) - 10
 
@@ -110,7 +111,7 @@ def test_no_output_is_kept(tmp_path):
 @pytest.mark.filterwarnings("ignore:.*torch.jit")
 def test_layers_that_cannot_be_seen_are_named(tmp_path):
     with pytest.warns(UserWarning, match="Nothing was dumped.*'0'"):
-        index = dump_activations(torch.jit.script(nn.Sequential(nn.Linear(7, 5))), X, tmp_path)
+        index = dump_activations(torchscript("script")(nn.Sequential(nn.Linear(7, 5))), X, tmp_path)
     assert (index["entries"], index["missing"]) == ([], ["0"])
 
 

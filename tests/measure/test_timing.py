@@ -121,7 +121,7 @@ def test_each_pass_decodes_over_the_same_cache():
 
 @pytest.mark.filterwarnings("ignore:.*torch.jit")
 def test_torchscript_work_goes_where_its_time_went():
-    inner = torch.jit.script(nn.Sequential(nn.Linear(7, 5), nn.Linear(5, 2)))
+    inner = torchscript("script")(nn.Sequential(nn.Linear(7, 5), nn.Linear(5, 2)))
     result = profile(nn.Sequential(inner), torch.ones(3, 7), **QUICK)
     assert by_name(result, "macs", own=True) == {"": 0, "0": 3 * 7 * 5 + 3 * 5 * 2}
     assert ["TorchScript" in note for note in result.timings.notes] == [True]

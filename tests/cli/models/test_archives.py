@@ -32,8 +32,8 @@ def net():
 @pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
 @pytest.mark.parametrize("how", ["script", "trace", "freeze"])
 def test_torchscript(cli, how):
-    compiled = torch.jit.trace(net(), torch.ones(1, 7)) if how == "trace" else torch.jit.script(net())
-    (torch.jit.freeze(compiled) if how == "freeze" else compiled).save("net.pt")
+    compiled = torchscript("trace")(net(), torch.ones(1, 7)) if how == "trace" else torchscript("script")(net())
+    (torchscript("freeze")(compiled) if how == "freeze" else compiled).save("net.pt")
     assert cli.report("net.pt --input 2x7").macs == 2 * (7 * 5 + 5 * 3)
     assert "--input" in cli.error("net.pt")
 

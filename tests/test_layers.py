@@ -1,0 +1,73 @@
+"""Data flows one way, and imports with it."""
+
+import ast
+import graphlib
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parent.parent
+# A part may import from those before it.
+WITHOUT_TORCH = "handles errors graph analysis render files report profiling comparison scaling testing".split()
+ORDER = [*WITHOUT_TORCH, *"trace api measure compat cli".split()]
+FILES = {
+    ".".join(path.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__"): path
+    for package in ("analyzer", "handles")
+    for path in (ROOT / package).rglob("*.py")
+}
+
+
+def imports(module):
+    """All that it imports, inside functions too."""
+    found = set()
+    for node in ast.walk(ast.parse(FILES[module].read_text(encoding="utf-8"))):
+        if isinstance(node, ast.Import):
+            found.update(alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            names = (f"{node.module}.{alias.name}" for alias in node.names)
+            found.update(name if name in FILES else node.module for name in names)
+    return found
+
+
+def part(module):
+    return module.split(".")[module.startswith("analyzer.")]
+
+
+@pytest.mark.parametrize("module", sorted(set(FILES) - {"analyzer", "analyzer.__main__"}))
+def test_imports_go_one_way(module):
+    allowed = ORDER[: ORDER.index(part(module)) + 1]
+    assert [name for name in imports(module) if name in FILES and part(name) not in allowed] == []
+    if part(module) in WITHOUT_TORCH:
+        assert "torch" not in {name.partition(".")[0] for name in imports(module)}
+
+
+def test_no_import_cycle():
+    graph = {module: imports(module) & FILES.keys() for module in FILES}
+    assert len(list(graphlib.TopologicalSorter(graph).static_order())) == len(FILES)
+
+
+def test_importing_changes_nothing_in_the_process():
+    code = """
+import logging, os, random, sys, warnings
+import analyzer
+assert "torch" not in sys.modules
+import torch
+
+def state():
+    modules = torch.nn.modules.module
+    return (
+        torch.get_rng_state().tolist(), random.getstate(), list(warnings.filters), warnings.showwarning,
+        list(logging.root.handlers), dict(os.environ), sys.getrecursionlimit(), sys.excepthook, sys.stdout,
+        torch.get_num_threads(), torch.is_grad_enabled(), torch.backends.mha.get_fastpath_enabled(),
+        dict(vars(torch.nn.Module)), dict(vars(torch.Tensor)), len(modules._global_forward_hooks),
+    )
+
+before = state()
+from analyzer import *
+assert [(old, new) for old, new in zip(before, state()) if old != new] == []
+assert not {"torch._dynamo", "matplotlib", "torchvision", "transformers", "sympy"} & set(sys.modules)
+"""
+    done = subprocess.run([sys.executable, "-c", code], cwd=ROOT, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
