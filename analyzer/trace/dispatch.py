@@ -82,8 +82,8 @@ def _escalate(attempt: Pass, settings: Settings, notes: list[str]) -> bool:
     elif isinstance(signal, NeedsValues):
         if not (signal.branch and simulator and simulator.meta_integers and not settings.assume_ones):
             raise AnalysisError(
-                f"{_asks(graph, signal, folder=True)}, and a model or input on the meta device has none. Analyse it with real "
-                "weights and inputs (random ones will do), or with a setting of the model that does not branch on data"
+                f"{_asks(graph, signal, folder=True)}, and a model or input on the meta device has none. Analyse it "
+                "with real weights and inputs (random ones will do), or in a setting that does not branch on data"
             )
         settings.assume_ones = True
     elif isinstance(error, AnalysisError):

@@ -7,7 +7,7 @@ from torch import nn
 from analyzer import AnalysisError, FlopAnalyzer
 from handles import get_shape
 from tests.compat.nets import CONV, IMAGE, LINEAR, NORM, ROWS, Project, gram, small_cnn, with_unknown
-from tests.nets import Net
+from tests.nets import Net, torchscript
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*torch.jit.script")
 

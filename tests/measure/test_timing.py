@@ -10,6 +10,7 @@ from torch import nn
 
 from analyzer import AnalysisError, analyze, filter_modules, profile
 from tests.measure.virtual import ROOF, Timed, spend, virtual_profile
+from tests.nets import torchscript
 
 QUICK = {"warmup": 0, "repeats": 1, **ROOF}
 needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")

@@ -4,6 +4,8 @@ import pytest
 import torch
 from torch import nn
 
+from tests.nets import torchscript
+
 
 class Noted:
     """Says whether it was unpickled."""
