@@ -12,7 +12,7 @@ from analyzer.analysis.pricing import warn_unknown
 from analyzer.analysis.tally import module_rows, tally
 from analyzer.errors import AnalysisError, unknown_name
 from analyzer.report import Report
-from analyzer.trace import as_arguments, trace
+from analyzer.trace import as_arguments, no_collection, trace
 from handles.registry import Handle, HandleSet
 
 
@@ -70,11 +70,12 @@ def analyze(
         backward=backward,
         loss=loss,
     )
-    entries, unknown = tally(graph, handle_set)
+    with no_collection():
+        entries, unknown = tally(graph, handle_set)
+        modules, memory = module_rows(graph), memory_of(graph, optimizer)
     if unknown:
         warn_unknown(((item.operator, graph.modules[item.module].name, item.calls) for item in unknown), stacklevel=2)
-    memory = memory_of(graph, optimizer)
-    return Report(module_rows(graph), entries, unknown, graph.inputs, memory, tuple(graph.notes), graph.tracer)
+    return Report(modules, entries, unknown, graph.inputs, memory, tuple(graph.notes), graph.tracer)
 
 
 def _split(handles: Mapping[Any, Handle] | None) -> tuple[HandleSet, dict[type, Handle]]:

@@ -15,10 +15,11 @@ from analyzer.trace.fx import is_graph, trace_fx
 from analyzer.trace.jit import trace_jit
 from analyzer.trace.job import Job
 from analyzer.trace.modules import list_modules
+from analyzer.trace.process import no_collection
 from analyzer.trace.signals import JitCannotTrace
 from handles.registry import Handle, HandleSet
 
-__all__ = ["TRACERS", "JitCannotTrace", "as_arguments", "list_modules", "trace"]
+__all__ = ["TRACERS", "JitCannotTrace", "as_arguments", "list_modules", "no_collection", "trace"]
 
 TRACERS = ("auto", "dispatch", "fx", "jit")
 

@@ -8,6 +8,8 @@ from __future__ import annotations
 import copy
 import enum
 import functools
+import itertools
+import operator
 import random
 import sys
 import types
@@ -36,6 +38,8 @@ _SEQUENCE_ITERATORS = frozenset({type(iter([0])), type(iter((0,))), type(iter(ra
 # The hooks for state_dict are shared with the original: no forward pass registers one.
 _HOOKS = tuple(name for name in vars(nn.Module()) if "ward" in name and "hooks" in name)
 _STANDARD = frozenset(vars(nn.Module()))
+_hooks_of = operator.itemgetter(*_HOOKS)
+_empty_tables = itertools.starmap(OrderedDict, itertools.repeat(()))
 
 
 class Copier:
@@ -103,22 +107,25 @@ class Copier:
         """The hot path: most of a module is its three tables, and empty tables of hooks."""
         state = module.__dict__.copy()
         object.__setattr__(twin, "__dict__", state)
-        state.pop("_compiled_call_impl", None)  # what module.compile() left
         memo = self.memo
         for name in ("_parameters", "_buffers", "_modules"):
             table = state[name] = state[name].copy()
-            for key, value in table.items():
-                if value is not None:
-                    found = memo.get(id(value))
-                    table[key] = self(value) if found is None else found
-        for name in _HOOKS:
-            state[name] = self(state[name]) if state[name] else OrderedDict()
+            if table:
+                for key, value in table.items():
+                    if value is not None:
+                        found = memo.get(id(value))
+                        table[key] = self(value) if found is None else found
+        if any(_hooks_of(state)):
+            state.update(zip(_HOOKS, map(self, _hooks_of(state))))
+        else:
+            state.update(zip(_HOOKS, _empty_tables))
         state["_non_persistent_buffers_set"] = state["_non_persistent_buffers_set"].copy()
-        for key, value in state.items():
-            if key in _STANDARD or (cls := type(value)) in _ATOMS:
-                continue
-            if cls is not tuple or not _ATOMS.issuperset(map(type, value)):
-                self._unfilled.append((state, [(key, value)]))
+        if not _STANDARD.issuperset(state):
+            state.pop("_compiled_call_impl", None)  # what module.compile() left
+            for key in state.keys() - _STANDARD:
+                cls = type(value := state[key])
+                if cls not in _ATOMS and (cls is not tuple or not _ATOMS.issuperset(map(type, value))):
+                    self._unfilled.append((state, [(key, value)]))
 
     def _scripted(self, module: nn.Module) -> nn.Module:
         self.modules.append(twin := scripted.copy_of(module, self))

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import os
 from collections.abc import Iterator
+from contextlib import nullcontext
 
 from analyzer.errors import AnalysisError
 from analyzer.graph import Call, Graph, Node
 from analyzer.trace.job import Job
 from analyzer.trace.passes import Pass, Settings
-from analyzer.trace.process import compiler
+from analyzer.trace.process import compiler, no_collection
 from analyzer.trace.scopes import place, summary
 from analyzer.trace.signals import NeedsAutograd, NeedsValues, WritesWeights, wants_autograd
 from analyzer.trace.simulator import Simulator
@@ -32,7 +33,8 @@ def _settle(job: Job, settings: Settings, notes: list[str], *, backward: bool) -
     while True:
         had_compiler = compiler() is not None
         attempt = Pass(job, settings, backward=backward)
-        attempt.run()
+        with nullcontext() if settings.real else no_collection():
+            attempt.run()
         recorder, graph = attempt.recorder, attempt.graph
         recorder.scopes.check_threads(graph.modules)
         if attempt.error is not None and recorder.signal is None and not had_compiler and compiler() is not None:

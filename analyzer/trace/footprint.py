@@ -36,12 +36,13 @@ def footprint(tensors: Iterable[Tensor]) -> int:
     return sum(min(span, sizes[key]) for key, span in spans.items())
 
 
-def packed_bytes(modules: Iterable[torch.nn.Module]) -> int:
+def packed_bytes(modules: list[torch.nn.Module]) -> int:
     """Bytes of the weights that quantized layers keep packed, outside their parameters."""
+    classes = {cls for cls in set(map(type, modules)) if "quantized" in cls.__module__}
     packed = [
         value
-        for module in modules
-        if "quantized" in type(module).__module__
+        for module in (modules if classes else ())
+        if type(module) in classes
         for value in vars(module).values()
         if isinstance(value, torch.ScriptObject)
     ]

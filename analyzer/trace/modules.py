@@ -57,7 +57,8 @@ def describe_modules(tree: Tree, holders: Sequence[nn.Module]) -> list[Module]:
 
 
 def _kind(module: nn.Module) -> str:
-    return str(module.original_name) if is_scripted(module) else type(module).__name__
+    cls = type(module)
+    return str(module.original_name) if type(cls) is not type and is_scripted(module) else cls.__name__
 
 
 def list_modules(model: nn.Module) -> tuple[list[Module], dict[int, int], dict[str, int]]:

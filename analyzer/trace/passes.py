@@ -24,7 +24,7 @@ from analyzer.trace.real import RealRecorder
 from analyzer.trace.recorder import Recorder
 from analyzer.trace.sandbox import RealTensors, Sandbox
 from analyzer.trace.scopes import place
-from analyzer.trace.scripted import is_scripted, unfused
+from analyzer.trace.scripted import is_script_class, unfused
 from analyzer.trace.signals import Restart, enclosing_function
 from analyzer.trace.simulator import Simulator
 from analyzer.trace.standin import simulating
@@ -105,6 +105,7 @@ class Pass:
                     recorder.formulas,
                 )
         self._report_foreign_work()
+        recorder.forget()
 
     def foreign_function(self) -> str | None:
         """The autograd.Function in which ``error`` was raised."""
@@ -132,7 +133,7 @@ class Pass:
                 "A handle for a module class replaces its forward work only; its backward and recompute work is "
                 "counted from the operators that ran."
             )
-        if any(map(is_scripted, sandbox.modules)):
+        if any(map(is_script_class, set(map(type, sandbox.modules)))):
             scripted = ScriptedOwners(job, sandbox, recorder)
             recorder.locate = scripted.locate
             if scripted.has_children:

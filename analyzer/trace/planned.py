@@ -64,6 +64,8 @@ class PlannedRecorder(Recorder):
                 key.append(value._standin_layout)
             elif cls in _KEYED_AS_IS:
                 key.append(value)
+            elif (cls is tuple or cls is list) and _KEYED_AS_IS.issuperset(map(type, value)):
+                key.append((cls, *value))
             elif cls is list or cls is tuple or cls is torch.Size:
                 key.append((cls, self.key(value, tensors)))
             elif cls is float or cls is bool or cls is complex:  # 1, 1.0 and True are equal, but promote differently

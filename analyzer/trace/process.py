@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import random
 import sys
 import threading
@@ -94,6 +95,30 @@ def torch_caches() -> Iterator[None]:
         dummy = getattr(nested, "_dummy_instance", None)
         if dummy is not None and not dummy._values.is_meta:
             nested._dummy_instance = None  # type: ignore[union-attr]
+
+
+class no_collection:
+    """Hold off the cycle collector, whose passes over a process full of libraries outlast a run on stand-ins.
+
+    Such a run makes many small objects, but no cycles of its own and nothing large.
+    """
+
+    _lock = threading.Lock()
+    _depth = 0
+    _was_on = False
+
+    def __enter__(self) -> None:
+        with self._lock:
+            if not no_collection._depth:
+                no_collection._was_on = gc.isenabled()
+                gc.disable()
+            no_collection._depth += 1
+
+    def __exit__(self, *_: object) -> None:
+        with self._lock:
+            no_collection._depth -= 1
+            if not no_collection._depth and self._was_on:
+                gc.enable()
 
 
 class _WarningRouter:

@@ -106,6 +106,9 @@ class Recorder:
         self._routes.clear()
         self.scopes.listeners.clear()
 
+    def forget(self) -> None:
+        """Let go of the run's tensors."""
+
     def escape(self) -> None:
         self.escaped.append((self.scopes.current, enclosing_function(stack())))
 

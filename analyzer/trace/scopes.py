@@ -144,7 +144,8 @@ class _Scope:
             scopes.stray = index
             return run(*args, **kwargs)
         caller, output = scopes.current, None
-        call = scopes.enter(index)
+        call = scopes.current = len(scopes.calls)
+        scopes.calls.append(tuple.__new__(Call, (index, caller)))
         for listener in scopes.listeners:
             listener.entered(call, args, kwargs)
         try:

@@ -16,7 +16,7 @@ def is_script_class(cls: type) -> bool:
 
 
 def is_scripted(module: nn.Module) -> bool:
-    return type(type(module)) is not type and is_script_class(type(module))
+    return is_script_class(type(module))
 
 
 def copy_of(module: Any, copy_value: Callable[[Any], Any]) -> nn.Module:

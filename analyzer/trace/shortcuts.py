@@ -19,6 +19,7 @@ from analyzer.trace.values import flat_tensors, swap
 
 Arguments = dict[str, Any]
 _MINIATURE_RANK = 8
+_ACTIVATIONS = frozenset(f"aten::{name}" for name in ("relu", "silu", "gelu", "sigmoid", "tanh", "hardswish"))
 _LIKE_POINTWISE = frozenset(
     f"aten::{name}"
     for name in "gelu relu6 hardswish hardsigmoid hardtanh leaky_relu elu selu celu mish softplus log_sigmoid".split()
@@ -281,6 +282,9 @@ def shortcut(operator: Operator, args: tuple, kwargs: Arguments) -> Any:
     if rule is not None:
         return rule(operator.bind(args, kwargs))
     bare = operator.name[:-1] if operator.written and operator.name.endswith("_") else operator.name
+    plain = bare in _ACTIVATIONS and len(args) == 1 and not kwargs and args[0].is_floating_point()
+    if plain and args[0].is_contiguous():
+        return args[0] if operator.written else _new(args[0].shape, args[0])
     if bare in _LIKE_POINTWISE or ("pointwise" in operator.tags and operator.name.startswith("aten::")):
         if "nondeterministic_seeded" in operator.tags or "view" in operator.tags:
             return None

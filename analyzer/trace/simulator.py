@@ -63,6 +63,9 @@ class Simulator(PlannedRecorder):
                 value[0].results[0] = value[0].results[0].clone()  # it may be a NumPy array that is about to change
             return twin
 
+    def forget(self) -> None:
+        self._adopted, self._storages, self._blind = {}, {}, {}
+
     def stands_for(self, cls: type) -> None:
         self.unlike = f"tensors of class {cls.__name__} were taken as plain ones"
 

@@ -69,6 +69,7 @@ def snapshot(model, x, log):
     draws = (torch.get_rng_state().tolist(), random.getstate(), numpy.random.get_state()[1].tolist())
     process = (
         torch.is_grad_enabled(),
+        gc.isenabled(),
         torch._C._get_tracing_state(),
         torch._C._len_torch_dispatch_stack(),
         torch._C._len_torch_function_stack(),
