@@ -27,7 +27,12 @@ class UnknownNameError(AnalysisError, KeyError, ValueError):
 
 
 class AnalysisWarning(UserWarning):
-    """A total is incomplete, because an operator has no handle."""
+    """A total is incomplete, because an operator has no handle. To make that an error:
+
+    >>> import warnings
+    >>> with warnings.catch_warnings():
+    ...     warnings.simplefilter("error", AnalysisWarning)
+    """
 
 
 def unknown_name(what: str, name: object, choices: Iterable[str]) -> UnknownNameError:

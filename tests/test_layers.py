@@ -10,7 +10,7 @@ import pytest
 
 ROOT = Path(__file__).parent.parent
 # A part may import from those before it.
-WITHOUT_TORCH = "handles errors graph analysis render files report profiling comparison scaling testing".split()
+WITHOUT_TORCH = "handles errors graph analysis render files report comparison scaling testing".split()
 ORDER = [*WITHOUT_TORCH, *"trace api measure compat cli".split()]
 FILES = {
     ".".join(path.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__"): path

@@ -39,7 +39,7 @@ _SEQUENCE_ITERATORS = frozenset({type(iter([0])), type(iter((0,))), type(iter(ra
 _HOOKS = tuple(name for name in vars(nn.Module()) if "ward" in name and "hooks" in name)
 _STANDARD = frozenset(vars(nn.Module()))
 _hooks_of = operator.itemgetter(*_HOOKS)
-_empty_tables = itertools.starmap(OrderedDict, itertools.repeat(()))
+_empty_tables: Iterator[OrderedDict] = itertools.starmap(OrderedDict, itertools.repeat(()))
 
 
 class Copier:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import weakref
 from typing import Any
 
 import torch
@@ -36,7 +37,7 @@ class _Activation(Storage):
 
 
 class PlannedRecorder(Recorder):
-    applied: list | None = None  # while set, gets (plan, operands, result) of each operator
+    applied: list | None = None  # while set, gets each operator's plan, and its operands' storages, weakly
 
     def run_foreign(self, func: Any, args: tuple, kwargs: dict[str, Any], fused: bool) -> Any:
         """Run an operator that has a tensor among its arguments which is no stand-in."""
@@ -102,7 +103,8 @@ class PlannedRecorder(Recorder):
 
     def apply(self, plan: Plan, func: Any, args: tuple, kwargs: dict[str, Any], tensors: list[StandIn]) -> Any:
         call = self.scopes.current
-        self.nodes.append(_new(Node, (plan.op, call, self.phase, self.category)))
+        for op, category in plan.pieces:
+            self.nodes.append(_new(Node, (op, call, self.phase, self.category or category)))
         single = plan.single
         made: Any
         if single is not None:
@@ -114,7 +116,7 @@ class PlannedRecorder(Recorder):
             returned = iter(made)
             result = swap(plan.result, Output, lambda _: next(returned))
         if self.applied is not None:
-            self.applied.append((plan, tensors, result))
+            self.applied.append((plan, [weakref.ref(tensor._standin_storage) for tensor in tensors]))
         if plan.scratch:
             self.allocate(plan.scratch)
         if plan.fresh or plan.written:

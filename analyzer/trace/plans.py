@@ -33,9 +33,9 @@ class Output(NamedTuple):
 class Plan:
     """Inputs are numbered in the order of the call's tensors."""
 
-    __slots__ = ("fresh", "op", "outputs", "random", "reads", "result", "scratch", "single", "written")
+    __slots__ = ("fresh", "outputs", "pieces", "random", "reads", "result", "scratch", "single", "written")
 
-    op: Op
+    pieces: tuple[tuple[Op, str | None], ...]  # the operator; for a whole function, each one with its category
     result: Any  # what is returned, with an Output in place of each tensor
     outputs: list[Output]
     single: Output | None  # the result, where that is one tensor
@@ -51,7 +51,7 @@ class NoPlan(Exception):
 
 
 plans: dict[tuple, Plan] = {}  # by operator and arguments
-replays: dict[tuple, tuple[Plan, list[int] | None]] = {}  # by torch function and arguments, with the operands' order
+replays: dict[tuple, Plan] = {}  # by torch function and arguments
 
 
 def remember(table: dict, key: tuple, value: Any) -> None:
@@ -144,7 +144,7 @@ def make_plan(
         plan.written = []
     elif operator.name == "aten::set_" or any(metas[index].shape != given[index].shape for index in plan.written):
         plan.reads = None
-    plan.op = operator.describe(args, kwargs, [output.layout.spec for output in plan.outputs])
+    plan.pieces = ((operator.describe(args, kwargs, [output.layout.spec for output in plan.outputs]), None),)
     return plan, returned
 
 

@@ -45,6 +45,7 @@ class Recorder:
         self.unfused: int | None = None  # a module whose attention has no fused kernel
         self.escaped: list[tuple[int, str | None]] = []  # (call, autograd.Function) where memory left torch's hands
         self._restore: dict[Any, Callable[[], Any]] = {}  # puts back what was changed outside the sandbox
+        self.irregular = 0  # counts what a remembered call would not do again: reading a value, unfused attention
         self.opaque: set[str] = set()  # custom operators whose bodies are not all torch operators
         # Where an operator does not simply belong to the current call, this gives (call, phase, category) for it.
         self.locate: Callable[[tuple], tuple[int, str, str | None]] | None = None
@@ -154,6 +155,7 @@ class Recorder:
     def _attention(self, func: Any, args: tuple, kwargs: dict[str, Any]) -> Any:
         args, kwargs = swap((args, kwargs), Tensor, self.adopt)
         fused = attention_is_fused(args, kwargs)
+        self.irregular += not fused
         if not fused and self.unfused is None:
             self.unfused = self.scopes.module
         return self.attend(func, args, kwargs, fused)

@@ -1,33 +1,38 @@
-"""Skip the dispatcher for a torch function that is known to come down to one planned operator.
+"""Skip the dispatcher for a torch function whose operators are already known.
 
 Reaching a Python dispatch mode costs more than all else that is done for an operator. The first call of a function with
-given layouts and constants goes the long way and is watched; later ones apply the same plan directly.
+given layouts and constants goes the long way and is watched. Later ones apply one plan for the whole call.
 """
 
 from __future__ import annotations
 
+import itertools
 import types
 from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch import Tensor
+from torch.nn import functional as F
 
+from analyzer.graph import Event
 from analyzer.trace.planned import Unkeyable
-from analyzer.trace.plans import remember, replays
+from analyzer.trace.plans import Output, Plan, remember, replays
 from analyzer.trace.simulator import Simulator
-from analyzer.trace.standin import StandIn
+from analyzer.trace.standin import StandIn, Storage
+from analyzer.trace.values import flat_tensors, swap
 
 _STATELESS = ("torch.nn.functional", "torch.functional", "torch._tensor")
 _autocast = torch._C._is_any_autocast_enabled
 _dispatch_modes = torch._C._len_torch_dispatch_stack
 _default_dtype = torch.get_default_dtype
 _QUERIES = ("size", "dim", "numel", "stride", "is_contiguous", "is_floating_point", "contiguous", "__len__")
-_NEVER = frozenset(getattr(torch.Tensor, name) for name in _QUERIES)  # mostly they run no operator
+_NEVER = frozenset(getattr(Tensor, name) for name in _QUERIES)  # mostly they run no operator
 
 
 def replayer(simulator: Simulator) -> Callable[[Any, tuple, Any], Any]:
     """A function that calls ``func(*args, **kwargs)``. Make it once the modes of the run are entered."""
-    key_of, apply, nodes = simulator.key, simulator.apply, simulator.nodes
+    key_of, apply = simulator.key, simulator.apply
     # A user's handles and function modes, like autocast, change what a function comes down to.
     usual = simulator.handles.is_plain and torch._C._len_torch_function_stack() == 1
 
@@ -41,37 +46,87 @@ def replayer(simulator: Simulator) -> Callable[[Any, tuple, Any], Any]:
                 key += (tuple(kwargs), key_of(kwargs.values(), tensors))
         except Unkeyable:
             return func(*args, **kwargs)
-        found = replays.get(key)
-        if found is not None:
-            plan, order = found
-            if order is None:
-                return apply(plan, func, args, kwargs, tensors)
-            operands = [tensors[position] for position in order]
-            if any(tensor._standin_storage.value is None for tensor in operands[: plan.reads]):
-                return apply(plan, None, args, kwargs, operands)
-            return func(*args, **kwargs)  # the result has a value, whose step needs the operator's own arguments
-        start, reads = len(nodes), simulator.reads
-        simulator.applied = applied = list[Any]()
-        try:
-            result = func(*args, **kwargs)
-        except Exception as error:
-            simulator.doubt = error
-            raise
-        finally:
-            simulator.applied = None
-        if len(applied) == 1 == len(nodes) - start and simulator.reads == reads and _is_stateless(func):
-            plan, operands, made = applied[0]
-            if made is result and type(result) is StandIn and not result.requires_grad and not nodes[-1].category:
-                _learn(key, plan, [id(tensor) for tensor in tensors], [id(tensor) for tensor in operands])
-        return result
+        if func is F.multi_head_attention_forward:
+            key += _attention_state(*args[:3])
+        plan = replays.get(key)
+        if plan is not None:
+            return apply(plan, func, args, kwargs, tensors)
+        return _watch(simulator, key, func, args, kwargs, tensors)
 
     return call
 
 
-def _is_stateless(func: Any) -> bool:
-    return type(func) is not types.FunctionType or func.__module__ in _STATELESS
+def _attention_state(query: Tensor, key: Tensor, value: Tensor) -> tuple:
+    """What else decides the operators of multi-head attention."""
+    kernels = torch.backends.cuda
+    enabled = (kernels.flash_sdp_enabled(), kernels.mem_efficient_sdp_enabled(), kernels.cudnn_sdp_enabled())
+    return (query is key, key is value, *enabled)
 
 
-def _learn(key: tuple, plan: Any, given: list[int], used: list[int]) -> None:
-    if len(set(given)) == len(given) and set(used) <= set(given):  # with one tensor in two places, the order is unclear
-        remember(replays, key, (plan, None if used == given else [given.index(number) for number in used]))
+def _watch(simulator: Simulator, key: tuple, func: Any, args: tuple, kwargs: Any, tensors: list[StandIn]) -> Any:
+    nodes, events = simulator.nodes, simulator.events
+    first_node, first_event, irregular = len(nodes), len(events), simulator.irregular
+    before = [(tensor._standin_layout, tensor._standin_storage) for tensor in tensors]
+    simulator.applied = applied = list[tuple[Plan, list[Any]]]()
+    try:
+        result = func(*args, **kwargs)
+    except Exception as error:
+        simulator.doubt = error
+        raise
+    finally:
+        simulator.applied = None
+    if (
+        0 < len(applied) == len(nodes) - first_node
+        and tensors  # a factory's device and dtype may come from the process
+        and simulator.irregular == irregular
+        and (type(func) is not types.FunctionType or func.__module__ in _STATELESS)
+        and before == [(tensor._standin_layout, tensor._standin_storage) for tensor in tensors]
+    ):
+        plan = _whole(applied, tensors, result, events[first_event:])
+        if plan is not None:
+            plan.pieces = tuple((node.op, node.category) for node in nodes[first_node:])
+            remember(replays, key, plan)
+            # As a replay would have them, so that a first report equals a second.
+            sizes = [layout.nbytes for _, layout in plan.fresh] + [plan.scratch, -plan.scratch] * bool(plan.scratch)
+            events[first_event:] = [(nbytes, simulator.scopes.current, simulator.phase) for nbytes in sizes]
+    return result
+
+
+def _whole(
+    applied: list[tuple[Plan, list[Any]]], given: list[StandIn], result: Any, events: list[Event]
+) -> Plan | None:
+    """One plan for all that a call did to the ``given`` tensors; None if that cannot be told for sure."""
+    items = result if type(result) is tuple else (result,)
+    if not all(item is None or type(item) is StandIn for item in items):
+        return None
+    storages = [tensor._standin_storage for tensor in given]
+    plan = Plan()
+    plan.outputs, plan.fresh, made = [], [], list[Storage]()
+    for position, tensor in enumerate(flat_tensors(result)):
+        layout, storage = tensor._standin_layout, tensor._standin_storage
+        if storages.count(storage) > 1 or storage in made:
+            return None
+        source = storages.index(storage) if storage in storages else -1
+        itself = source >= 0 and tensor is given[source]
+        if source < 0:
+            made.append(storage)
+            plan.fresh.append((position, layout))
+        if (source < 0 and storage.nbytes != layout.nbytes) or (tensor.requires_grad and not itself):
+            return None
+        plan.outputs.append(Output(layout, source, itself))
+    written = {operands[index]() for step, operands in applied for index in step.written}
+    plan.written = [index for index, storage in enumerate(storages) if storage in written]
+    levels = [0, *itertools.accumulate(nbytes for nbytes, _, _ in events)]
+    if levels[-1] != sum(storage.nbytes for storage in made) or len(written & set(storages)) < len(plan.written):
+        return None
+    outputs = iter(plan.outputs)
+    plan.result = swap(result, StandIn, lambda _: next(outputs))
+    plan.single = plan.result if type(plan.result) is Output else None
+    plan.scratch, plan.random = max(levels) - levels[-1], any(step.random for step, _ in applied)
+    if len(applied) == 1 and [operand() for operand in applied[0][1]] == storages:
+        plan.reads = applied[0][0].reads
+    else:
+        plan.reads = None if any(step.reads is None for step, _ in applied) else len(given)
+        if any(step.reads is not None and step.reads < len(operands) for step, operands in applied):
+            return None  # some result may have a value though an input has none
+    return plan

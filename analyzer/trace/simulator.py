@@ -42,7 +42,6 @@ class Simulator(PlannedRecorder):
         self.drew = False
         self.asked: NeedsValues | None = None  # a request for data that could be met
         self.doubt: Exception | None = None  # an error that real tensors may not have raised
-        self.reads = 0  # of values
         self._adopted: dict[int, tuple[Tensor, Tensor]] = {}
         self._storages: dict[int, Storage] = {}
         self._blind: dict[int, Tensor] = {}  # real sparse, nested or quantized tensors that were computed from zeros
@@ -132,7 +131,7 @@ class Simulator(PlannedRecorder):
         value = tensor._standin_storage.value
         if raw and tensor.is_floating_point():
             self.escape()
-        self.reads += 1
+        self.irregular += 1
         if value is None or (self.assume_ones and value[0].varies and not branch):
             raise self.stop(NeedsValues(what, raw=raw, branch=branch))
         try:

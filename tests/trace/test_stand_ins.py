@@ -8,6 +8,7 @@ from torch import nn
 from torch.nn import functional as F
 
 from analyzer import AnalysisError, analyze
+from analyzer.trace import plans
 from tests.nets import Net
 
 quick = settings(max_examples=60, derandomize=True, deadline=None, database=None)
@@ -119,3 +120,21 @@ def test_memory_order_through_a_convolution(x, order, kernel):
     check(nn.Conv2d(3, 4, kernel).to(memory_format=order), x.contiguous())
     check(nn.Conv2d(3, 4, kernel), x.contiguous(memory_format=order))
     check(nn.Conv2d(3, 4, kernel), x)
+
+
+def test_a_repeat_gives_the_same_report_and_follows_what_the_first_did_not_show():
+    def body(m, x, y):
+        grid = torch.zeros(4, 6)
+        grid[1:3, ::2] = 1
+        rows = int(grid[None, 1:].sum())
+        return m.attention(x, y, y, need_weights=False)[0][:rows].flatten(1).chunk(2, 1)[0] @ torch.ones(8, 3)
+
+    model, x = Net(body, attention=nn.MultiheadAttention(8, 2)), torch.ones(9, 2, 8)
+    plans.replays.clear()
+    for inputs, projections in (((x, x), 1), ((x, x.clone()), 2)):
+        first = analyze(model, inputs)
+        assert analyze(model, inputs) == first
+        assert first.macs == 18 * 4 * 8 * 8 + 2 * 9 * 9 * 2 * 8 + 6 * 8 * 3
+        assert sum(entry.calls for entry in first.entries if entry.operator == "linear") == projections + 1
+    with torch.nn.attention.sdpa_kernel(torch.nn.attention.SDPBackend.MATH):
+        assert "no fused kernel" in analyze(model, (x, x)).notes[0]
