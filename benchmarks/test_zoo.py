@@ -50,9 +50,9 @@ def whole(model, args, kwargs, **options):
     return report
 
 
-def check(model, args, kwargs, backward=True):
+def check(model, args, kwargs, backward=True, reference=None):
     report = whole(model, args, kwargs)
-    assert report.macs == reference_macs(model, args, kwargs)
+    assert report.macs == reference_macs(reference or model, args, kwargs)
     if backward:
         assert whole(model, args, kwargs, backward=True).total(phase="forward") == report.macs
 
@@ -103,7 +103,9 @@ def test_causal_lm(causal):
         with pytest.raises(type(error.__cause__)):
             reference_macs(model, args, kwargs)
         pytest.skip(f"{causal} does not run from its default config")
-    check(model, args, kwargs, backward=causal not in ("rwkv", "xlstm"))  # in eval mode these write to saved tensors
+    real = zoo.causal_lm(causal, "cpu")[0] if causal in ("xlm", "xlnet") else None  # torch's counter needs that
+    writes_saved_tensors = causal in ("rwkv", "xlstm")  # in eval mode, so autograd refuses them
+    check(model, args, kwargs, backward=not writes_saved_tensors, reference=real)
 
 
 def test_other_architectures(other):

@@ -86,10 +86,10 @@ def causal_lm_names():
     return list(MODEL_FOR_CAUSAL_LM_MAPPING_NAMES)
 
 
-def causal_lm(name):
+def causal_lm(name, device="meta"):
     import transformers
 
-    with torch.device("meta"):
+    with torch.device(device):
         model = transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.for_model(name))
     return model.eval(), (), tokens(64)
 
