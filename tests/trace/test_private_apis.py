@@ -70,6 +70,13 @@ def test_composites_arrive_whole_below_autograd():
     assert seen == ["aten::linear"]
 
 
+def test_autograd_can_be_seen_to_be_off():
+    with C._AutoDispatchBelowADInplaceOrView():
+        assert C._dispatch_tls_is_dispatch_key_excluded(C.DispatchKey.AutogradFunctionality)
+        with torch.inference_mode(False):
+            assert not C._dispatch_tls_is_dispatch_key_excluded(C.DispatchKey.AutogradFunctionality)
+
+
 def test_composite_kernel_can_be_called():
     x = ones(2, 3)
     assert C._dispatch_has_kernel_for_dispatch_key("aten::linear", COMPOSITE)
