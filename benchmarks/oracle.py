@@ -20,8 +20,9 @@ MISSING = {
     aten.mv: lambda matrix, vector, **_: 2 * math.prod(matrix),
     aten.addmv: lambda bias, matrix, vector, **_: 2 * math.prod(matrix),
     aten.dot: lambda left, right, **_: 2 * left[0],
-    aten._grouped_mm: lambda rows, experts, *_, **__: 2 * math.prod(rows) * experts[-1],
 }
+if hasattr(aten, "_grouped_mm"):
+    MISSING[aten._grouped_mm] = lambda rows, experts, *_, **__: 2 * math.prod(rows) * experts[-1]
 
 
 class _NoFastPath(torch.overrides.TorchFunctionMode):
