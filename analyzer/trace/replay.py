@@ -13,6 +13,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.backends import opt_einsum
 from torch.nn import functional as F
 
 from analyzer.graph import Event
@@ -49,7 +50,7 @@ _STATE: dict[Any, Callable[[tuple], tuple]] = {
     F.multi_head_attention_forward: _attention_state,
     F.interpolate: _determinism,
     F.pad: _determinism,
-    torch.einsum: lambda _: (torch.backends.opt_einsum.enabled, torch.backends.opt_einsum.strategy),
+    torch.einsum: lambda _: (opt_einsum.enabled, opt_einsum.strategy),
 }
 
 

@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from torch.backends import opt_einsum
 from torch.nn import functional as F
 
 from analyzer import analyze
@@ -57,11 +58,10 @@ def test_einsum_follows_a_change_of_contraction_order(monkeypatch):
         def contract_path(*_, **__):
             return [(1, 2), (0, 1)], None
 
-    backend = torch.backends.opt_einsum
-    monkeypatch.setattr(backend, "is_available", lambda: True)
-    monkeypatch.setattr(backend, "get_opt_einsum", RightToLeft)
+    monkeypatch.setattr(opt_einsum, "is_available", lambda: True)
+    monkeypatch.setattr(opt_einsum, "get_opt_einsum", RightToLeft)
     model = Net(lambda m, *operands: torch.einsum("ij,jk,kl->il", *operands))
     inputs = (torch.ones(7, 5), torch.ones(5, 3), torch.ones(3, 2))
     for enabled, macs in ((True, 5 * 3 * 2 + 7 * 5 * 2), (False, 7 * 5 * 3 + 7 * 3 * 2)):
-        monkeypatch.setattr(backend, "enabled", enabled)
+        monkeypatch.setattr(opt_einsum, "enabled", enabled)
         assert analyze(model, inputs).macs == macs
