@@ -28,6 +28,9 @@ _MOST_POINTS = 10_000
 class Scaling:
     """``reports[i]`` is the analysis at ``points[i]``; the last size varies fastest. It prints as its table."""
 
+    points: tuple[dict[str, Any], ...]
+    reports: tuple[Report, ...]
+
     def __init__(self, run: Callable[..., Report], sizes: dict[str, list[Any]]) -> None:
         self._run, self._sizes = run, sizes
         self.points = tuple(dict(zip(sizes, values)) for values in itertools.product(*sizes.values()))

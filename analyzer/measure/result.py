@@ -38,6 +38,9 @@ class Profile(dict[str, Any]):
     ``report`` has the counts of the whole model. ``timings`` has ``plain_ms``, ``total_ms``, ``roof`` and ``notes``.
     """
 
+    report: Report
+    timings: Timings
+
     def __init__(self, counts: Counts, timings: Timings, modules: Sequence[nn.Module] | None = None) -> None:
         super().__init__(_as_torchtops(counts, timings, modules))
         self.report = Report(*(getattr(counts, name) for name in Counts.__dataclass_fields__))
