@@ -14,9 +14,8 @@ from handles.traffic import bytes_moved
 
 _KEPT = 1 << 14
 _Priced = tuple  # (key, category, an entry's amounts), or () if the amounts are all zero
-_built_in: dict[
-    Op, _Priced
-] = {}  # the dispatch tracer gives the same Op for the same call, from one analysis to the next
+# The dispatch tracer gives the same Op for the same call, from one analysis to the next.
+_built_in: dict[Op, _Priced] = {}
 
 
 def _priced(graph: Graph, handles: HandleSet) -> dict[Op, _Priced]:
@@ -26,7 +25,9 @@ def _priced(graph: Graph, handles: HandleSet) -> dict[Op, _Priced]:
     priced = {op: found for op in ops if (found := kept.get(op)) is not None}
     if len(kept) > _KEPT:
         kept.clear()
-    for op, cost in price(graph, handles, skip=priced).items() if len(priced) < len(ops) else ():
+    if len(priced) == len(ops):
+        return priced
+    for op, cost in price(graph, handles, skip=priced).items():
         if cost is not None:
             amounts = (1, cost.macs, cost.flops, cost.fvcore, cost.thop, cost.activations, bytes_moved(op))
             priced[op] = kept[op] = (operator_key(op.name), cost.category, amounts) if any(amounts[1:]) else ()
@@ -54,6 +55,7 @@ def module_rows(graph: Graph) -> tuple[ModuleRow, ...]:
     calls = Counter([call[0] for call in graph.calls[1:]])
     calls[0] = calls[0] or 1  # a method other than forward does not enter the root
     rows = []
+    shapes: tuple[tuple[int, ...], ...]
     for index, (name, parent, kind, parameters) in enumerate(graph.modules):
         params = trainable = 0
         for _, spec, requires_grad in parameters:
@@ -64,7 +66,7 @@ def module_rows(graph: Graph) -> tuple[ModuleRow, ...]:
         if len(outputs) == 1:
             shapes, nbytes = (outputs[0].shape,), outputs[0].nbytes
         else:
-            shapes, nbytes = tuple(spec.shape for spec in outputs), sum(spec.nbytes for spec in outputs)  # type: ignore[assignment]
+            shapes, nbytes = tuple(spec.shape for spec in outputs), sum(spec.nbytes for spec in outputs)
         saved = graph.lifetimes.saved.get(index, 0)
         row = (name, parent, kind, calls.get(index, 0), params, trainable, saved, shapes, nbytes)
         rows.append(tuple.__new__(ModuleRow, row))

@@ -24,15 +24,14 @@ from analyzer.trace.replay import replayer
 from analyzer.trace.sandbox import RealTensors
 from analyzer.trace.signals import NeedsAutograd, WritesWeights
 from analyzer.trace.simulator import Simulator
-from analyzer.trace.standin import StandIn
+from analyzer.trace.standin import SET_DATA, StandIn
 from analyzer.trace.values import flat_tensors, swap
 from handles.names import category_within
 
 GRADIENTS = frozenset({torch.autograd.grad, torch.autograd.backward, Tensor.backward})
 ESCAPES = frozenset({Tensor.numpy, Tensor.__array__, Tensor.data_ptr, Tensor.__dlpack__})
-_SET_DATA = torch._C.TensorBase.data.__set__
 _REQUIRES_GRAD = torch._C.TensorBase.requires_grad.__get__
-_SPECIAL = GRADIENTS | ESCAPES | {Tensor.tolist, _SET_DATA, _REQUIRES_GRAD, F.scaled_dot_product_attention}
+_SPECIAL = GRADIENTS | ESCAPES | {Tensor.tolist, SET_DATA, _REQUIRES_GRAD, F.scaled_dot_product_attention}
 _ORDINARY = frozenset({FunctionType, BuiltinFunctionType, MethodDescriptorType, WrapperDescriptorType})
 _AUGMENTED = frozenset(
     f"__i{name}__" for name in "add sub mul truediv div floordiv mod pow and or xor lshift rshift".split()
@@ -102,7 +101,7 @@ class Watch(TorchFunctionMode):
         recorder, kwargs = self._recorder, kwargs or {}
         if isinstance(func, HigherOrderOperator):
             return run_higher_order(recorder, func, args, kwargs)
-        if func == _SET_DATA:
+        if func == SET_DATA:
             return self._set_data(*args)
         if func in GRADIENTS and not recorder.autograd:
             raise recorder.stop(NeedsAutograd())

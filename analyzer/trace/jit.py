@@ -23,11 +23,11 @@ from analyzer.trace.sandbox import RealTensors, Sandbox, is_dense, is_wrapper
 from analyzer.trace.scopes import Scopes, describe
 from analyzer.trace.scripted import is_scripted
 from analyzer.trace.signals import JitCannotTrace, WritesWeights, enclosing_function, stack
+from analyzer.trace.standin import SET_DATA
 from handles import Op, TensorSpec
 
 _INSTEAD = 'use tracer="dispatch"'
 _SIZE_READS = frozenset({Tensor.size, Tensor.numel, torch.numel, torch._C.TensorBase.shape.__get__})
-_SET_DATA = torch._C.TensorBase.data.__set__
 
 
 class _Finished(BaseException):
@@ -148,7 +148,7 @@ class _Trace(Guard):
         tensors = tuple(tensor for tensor in sandbox.copier.tensors if not is_lazy(tensor))
         with torch.no_grad(), collected_warnings() as caught:
             try:
-                torch._C._create_graph_by_tracing(traced, tensors, lambda _: "", False, False)  # type: ignore[call-arg]
+                torch._C._create_graph_by_tracing(traced, tensors, lambda _: "", False, False)
             except (_Finished, WritesWeights):
                 pass
             except Exception as error:
@@ -177,7 +177,7 @@ class _Trace(Guard):
             with _paused():
                 return super().__torch_function__(func, types, args, kwargs)
         name = getattr(func, "__name__", "")
-        if func == _SET_DATA and not is_lazy(args[0]) and len(set(self._describe(args))) > 1:
+        if func == SET_DATA and not is_lazy(args[0]) and len(set(self._describe(args))) > 1:
             self._refuse("an assignment to .data that changes a shape or dtype")  # the graph would keep the old one
         if func in GRADIENTS or name == "_make_dual":
             self._refuse("a forward pass that takes gradients")

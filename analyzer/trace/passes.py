@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 import traceback
+from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 
@@ -60,16 +61,19 @@ class Pass:
         self.failed_in = "forward"
         autograd = settings.autograd or backward
         self.recorder: Recorder
+        self._weight: Callable[[torch.Tensor], torch.Tensor]
+        self._given: Callable[[torch.Tensor], torch.Tensor]
         if settings.real:
             self._weight = self._given = tensors = RealTensors(job.tree, private=settings.private)
             self.recorder = RealRecorder(job.handles, tensors, autograd=autograd)
         else:
             self.recorder = simulator = Simulator(job.handles, autograd=autograd, assume_ones=settings.assume_ones)
-            self._weight, self._given = simulator.weight, simulator.given  # type: ignore[assignment]
+            self._weight, self._given = simulator.weight, simulator.given
         self.recorder.opaque = settings.opaque
         self._watch = Watch(self.recorder)
         self._lifetimes = Lifetimes()
         self._notes: list[str] = []
+        self._covered: set[int] = set()  # the calls that a handle for a module class replaced
 
     def run(self) -> None:
         job, recorder = self._job, self.recorder
@@ -119,7 +123,6 @@ class Pass:
         if isinstance(recorder, Simulator) and (name := exact_type_test(sandbox.modules, sandbox.copier.functions)):
             recorder.unlike = f"{name}() tests for the exact type of a tensor"
         ledger = scripted = None
-        self._covered: set[int] = set()
         if recorder.autograd:
             ledger = Ledger(recorder)
             scopes.listeners.append(ledger)
@@ -195,7 +198,7 @@ class Pass:
             twins = [self.recorder.adopt(p) if type(p) is nn.Parameter else p for p in held.values()]
             trained = [p for p in twins if p.is_leaf and p.grad is not None]
             lifetimes.trained = [spec_of(p) for p in trained]
-            lifetimes.gradients = footprint(p.grad for p in trained)  # type: ignore[misc]
+            lifetimes.gradients = footprint(tensors_in([p.grad for p in trained]))
 
     def _report_foreign_work(self) -> None:
         """Code outside torch was handed a tensor's memory, and may have done any amount of work with it."""

@@ -85,9 +85,9 @@ class PlannedRecorder(Recorder):
     def run(self, func: Any, args: tuple, kwargs: dict[str, Any], fused: bool = False) -> Any:
         tensors: list[StandIn] = []
         try:
-            key = (id(func), fused, torch.get_default_dtype(), self.key(args, tensors))
+            key: tuple = (id(func), fused, torch.get_default_dtype(), self.key(args, tensors))
             if kwargs:
-                key += (tuple(kwargs), self.key(kwargs.values(), tensors))  # type: ignore[assignment]
+                key += (tuple(kwargs), self.key(kwargs.values(), tensors))
         except Unkeyable:
             return self.run_foreign(func, args, kwargs, fused)
         plan = plans.get(key)
@@ -120,13 +120,13 @@ class PlannedRecorder(Recorder):
         if plan.scratch:
             self.allocate(plan.scratch)
         if plan.fresh or plan.written:
-            known = plan.reads is not None
-            for tensor in tensors[: plan.reads]:
+            reads = plan.reads
+            for tensor in tensors[:reads]:
                 if tensor._standin_storage.value is None:
-                    known = False
+                    reads = None
                     break
-            if known:
-                self._defer(plan, defer(func, args, kwargs, plan.reads), flat_tensors(made), tensors)  # type: ignore[arg-type]
+            if reads is not None:
+                self._defer(plan, defer(func, args, kwargs, reads), flat_tensors(made), tensors)
             else:
                 for index in plan.written:
                     tensors[index]._standin_storage.value = None

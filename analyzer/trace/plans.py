@@ -54,10 +54,10 @@ plans: dict[tuple, Plan] = {}  # by operator and arguments
 replays: dict[tuple, Plan] = {}  # by torch function and arguments
 
 
-def remember(table: dict, key: tuple, value: Any) -> None:
+def remember(table: dict[tuple, Plan], key: tuple, plan: Plan) -> None:
     if len(table) >= PLANS_KEPT:
         table.clear()
-    table[key] = value
+    table[key] = plan
 
 
 def attention_is_fused(args: tuple, kwargs: dict[str, Any]) -> bool:

@@ -21,7 +21,7 @@ CPU, META = torch.device("cpu"), torch.device("meta")
 _LAYOUTS_KEPT = 1 << 15
 _make_wrapper = Tensor._make_wrapper_subclass
 _forbid_pointer = torch._C._set_throw_on_mutable_data_ptr
-_set_data = torch._C.TensorBase.data.__set__
+SET_DATA = torch._C.TensorBase.data.__set__
 
 
 class Layout:
@@ -176,14 +176,14 @@ class StandIn(Tensor):
         array.flags.writeable = False
         return array
 
-    data_ptr = __dlpack__ = __reduce_ex__ = _need_memory  # type: ignore[assignment]
+    data_ptr = __dlpack__ = __reduce_ex__ = _need_memory
 
     def untyped_storage(self) -> torch.UntypedStorage:
         storage = super().untyped_storage()
         storage.data_ptr = _need_memory  # type: ignore[method-assign]
         return storage
 
-    def as_subclass(self, cls: type) -> Any:  # type: ignore[override]
+    def as_subclass(self, cls: type) -> Any:
         if cls is not Tensor:
             _simulator().stands_for(cls)
         return self
@@ -214,6 +214,6 @@ def stand_in(layout: Layout, storage: Storage, requires_grad: bool = False) -> S
 def become(tensor: StandIn, layout: Layout, storage: Storage) -> None:
     """Give a stand-in another layout and storage, as ``squeeze_`` or an assignment to ``data`` does."""
     with torch._C._DisableTorchDispatch(), torch._C.DisableTorchFunction():
-        _set_data(tensor, stand_in(layout, storage))
+        SET_DATA(tensor, stand_in(layout, storage))
     tensor._standin_layout = layout
     tensor._standin_storage = storage
