@@ -37,7 +37,8 @@ def _settle(job: Job, settings: Settings, notes: list[str], *, backward: bool) -
             attempt.run()
         recorder, graph = attempt.recorder, attempt.graph
         recorder.scopes.check_threads(graph.modules)
-        if attempt.error is not None and recorder.signal is None and not had_compiler and compiler() is not None:
+        spoilt = recorder.saw_import or (attempt.error is not None and recorder.signal is None)
+        if spoilt and not had_compiler and compiler() is not None:
             continue  # the model loaded the compiler just now, too late for it to be held off
         if not _escalate(attempt, settings, notes):
             break
