@@ -11,6 +11,7 @@ import handles
 from analyzer import errors, measure, testing
 from analyzer.analysis.changes import Change
 from analyzer.analysis.counts import Memory, ModuleRow, Moment
+from analyzer.analysis.timings import Layer
 from analyzer.cli import main
 from analyzer.comparison import Comparison
 from analyzer.scaling import Scaling
@@ -23,6 +24,8 @@ PUBLIC = {
 PUBLIC |= {"analyzer.measure.Profile": measure.Profile, "analyzer.errors.AnalysisWarning": errors.AnalysisWarning}
 RESULTS = {"compare()": Comparison, "scale()": Scaling, "Report.memory": Memory}
 RESULTS |= {"Report.modules[i]": ModuleRow, "Report.memory.timeline[i]": Moment, "compare().changes()[i]": Change}
+RESULTS |= {"Profile.layers()[i]": Layer}
+INTERNAL = {"entries", "unknown", "roof"}  # fields that the renderers read
 NOT_CONSTRUCTED = (analyzer.Report, measure.Profile, *RESULTS.values())
 
 
@@ -38,7 +41,7 @@ def describe(name, thing):
     lines = [name if plain else name + signature(thing)]
     ours = [base for base in thing.__mro__ if base.__module__.partition(".")[0] in ("analyzer", "handles")]
     members = {member for base in ours for member in (*vars(base), *inspect.get_annotations(base))}
-    for member in sorted(member for member in members if not member.startswith("_")):
+    for member in sorted(member for member in members - INTERNAL if not member.startswith("_")):
         found = getattr(thing, member, None)
         lines.append(f"    {member}{signature(found) if inspect.isroutine(found) and callable(found) else ''}")
     return lines

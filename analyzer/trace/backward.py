@@ -3,12 +3,10 @@
 from __future__ import annotations
 
 import bisect
-from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils import checkpoint
 
 from analyzer.errors import AnalysisError
 from analyzer.trace.describe import show_specs, spec_of, tensors_in
@@ -68,6 +66,11 @@ class Ledger:
         category = None
         if number < _next_number():  # the node that stores a gradient has no number, and goes with the one before
             self._last, category, self._base = self._owners[bisect.bisect_right(self._numbers, number) - 1]
+        elif (leaf := getattr(node, "variable", None)) is not None and recorder.adopt(leaf) is not leaf:
+            raise AnalysisError(
+                f"the loss depends on a tensor ({show_specs([spec_of(leaf)])}) that is reached from outside the "
+                "model, and whose .grad would be written; make it an attribute of the model or an input"
+            )
         if not self.in_backward:
             return self._last, "forward", category
         if isinstance(node, torch.autograd.function.FunctionCtx) and hasattr(node, "run_function"):  # re-entrant
@@ -83,7 +86,7 @@ def _in_checkpoint(scopes: int) -> bool:
         scopes -= is_scope_frame(frame)
         if scopes < 0:
             return False
-        if frame.f_code.co_filename == checkpoint.__file__:
+        if frame.f_globals.get("__name__") == "torch.utils.checkpoint":
             return True
     return False
 
@@ -111,27 +114,10 @@ def scalar_loss(output: Any, loss: Any) -> Tensor:
     return result
 
 
-def differentiate(loss: Tensor, adopt: Callable[[Tensor], Tensor]) -> None:
-    """``loss.backward()``, with the function mode left on. ``adopt`` returns a leaf as it is if it is ours."""
-    check_leaves([loss], adopt)
+def differentiate(loss: Tensor) -> None:
+    """``loss.backward()``, with the function mode left on."""
     # One thread, so that scopes and node numbers mean the same on every device.
     with torch.autograd.set_multithreading_enabled(False), torch._C._DisableAutocast():
         torch.autograd.Variable._execution_engine.run_backward(
             (loss,), (torch.ones_like(loss),), False, False, (), allow_unreachable=True, accumulate_grad=True
         )
-
-
-def check_leaves(roots: list[Tensor], adopt: Callable[[Tensor], Tensor]) -> None:
-    """Refuse a backward pass that would write the ``.grad`` of a tensor of the user's."""
-    seen, pending = set(), [root.grad_fn for root in roots]
-    while pending:
-        node = pending.pop()
-        if node is not None and node not in seen:
-            seen.add(node)
-            pending.extend(function for function, _ in node.next_functions)
-            leaf = getattr(node, "variable", None) if node.name() == "torch::autograd::AccumulateGrad" else None
-            if leaf is not None and adopt(leaf) is not leaf:
-                raise AnalysisError(
-                    f"the loss depends on a tensor ({show_specs([spec_of(leaf)])}) that is reached from outside the "
-                    "model, and whose .grad would be written; make it an attribute of the model or an input"
-                )

@@ -15,7 +15,6 @@ from torch._ops import HigherOrderOperator, OpOverload, OpOverloadPacket
 from torch.nn import functional as F
 from torch.overrides import TorchFunctionMode
 
-from analyzer.trace.backward import check_leaves
 from analyzer.trace.describe import operator_of
 from analyzer.trace.higher_order import run_higher_order
 from analyzer.trace.modes import no_dispatch_modes, unrecorded
@@ -25,7 +24,7 @@ from analyzer.trace.sandbox import RealTensors
 from analyzer.trace.signals import NeedsAutograd, WritesWeights
 from analyzer.trace.simulator import Simulator
 from analyzer.trace.standin import SET_DATA, StandIn
-from analyzer.trace.values import flat_tensors, swap
+from analyzer.trace.values import swap
 from handles.names import category_within
 
 GRADIENTS = frozenset({torch.autograd.grad, torch.autograd.backward, Tensor.backward})
@@ -129,8 +128,6 @@ class Watch(TorchFunctionMode):
     def _with_autograd(self, func: Any, types: Any, args: tuple, kwargs: dict[str, Any]) -> Any:
         """With autograd on, the dispatcher shows only an operator's pieces; they keep its category."""
         recorder = self._recorder
-        if func in GRADIENTS and func is not torch.autograd.grad:
-            check_leaves(flat_tensors(args[0]), recorder.adopt)
         if (func is F.multi_head_attention_forward or func in GRADIENTS) and _redispatch is not None:
             with self:  # to see the calls inside too
                 return _redispatch(func, types, args, kwargs)

@@ -30,6 +30,7 @@ from analyzer.trace.scopes import Scopes, summary
 from analyzer.trace.scripted import is_scripted
 
 _BRANCH = re.compile(r"(true|false)_graph_\d+$")
+_LOST = "getattr"  # what older releases make of such an expression when they save a program
 _EXPORTING = threading.RLock()  # torch.export patches the process, and two at once leave it patched
 
 
@@ -99,7 +100,7 @@ def _note_call(called: set[int], index: int, *_: Any) -> None:
 def _module_name(source: str) -> str:
     """Dynamo gives the expression that reaches a module, such as ``getattr(L['self'].layers, '0')``."""
     if "L['" not in source:
-        return source
+        return "" if source == _LOST else source
     path = re.sub(r"getattr\(|L\['\w+'\]|\._modules", "", source)
     return ".".join(re.findall(r"[^\[\]'(),. ]+", path))
 
@@ -152,11 +153,10 @@ class _GraphJob(Job):
         opened: list[tuple[str, int]] = []
         held = ((name, module._parameters.values()) for name, module in zip(self.tree.names, sandbox.modules))
         owners = {id(tensor): name for name, tensors in held for tensor in tensors if tensor is not None}
-        for index, module in enumerate(sandbox.modules):
+        for name, module in zip(self.tree.names, sandbox.modules):
             if isinstance(module, GraphModule):
-                module.__dict__["forward"] = _Stepper(
-                    module, scopes, self.numbers, opened, owners if _BRANCH.search(self.tree.names[index]) else {}
-                ).forward
+                known = owners if _BRANCH.search(name) or _lost_its_scopes(module) else {}
+                module.__dict__["forward"] = _Stepper(module, scopes, self.numbers, opened, known).forward
         # A graph calls torch.nn's own modules whole, and says nothing of their children.
         graph = self.tree.objects[0].graph
         leaves = tuple(f"{node.target}." for node in graph.nodes if node.op == "call_module")  # type: ignore[union-attr]
@@ -171,6 +171,11 @@ class _GraphJob(Job):
             scopes.current = 0
             scopes.enter(module)
         return self.listed
+
+
+def _lost_its_scopes(module: GraphModule) -> bool:
+    stacks = (node.meta.get("nn_module_stack") or {} for node in module.graph.nodes)
+    return any(source == _LOST for stack in stacks for source, _ in stack.values())
 
 
 def _is_args_and_kwargs(inputs: Any) -> bool:
@@ -209,7 +214,7 @@ class _Stepper(Interpreter):
         if node.op == "call_module" and not path and node.target in self._numbers:
             path = [(node.name, str(node.target), "")]
         path = path or self._outer
-        # Export may lose the scopes inside a branch of cond. There a weight tells whose an operator is.
+        # Where export lost the scopes, as it may inside a branch of cond, a weight tells whose an operator is.
         owner = next(filter(None, (self._owners.get(id(self.env[arg])) for arg in node.all_input_nodes)), None)
         if (
             owner

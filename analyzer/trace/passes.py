@@ -174,7 +174,7 @@ class Pass:
         recorder, saved = self.recorder, self._lifetimes.saved
         _end_autocast()
         self.failed_in, ledger.in_backward, start = "backward", True, len(recorder.events)
-        differentiate(loss, recorder.adopt)
+        differentiate(loss)
         for nbytes, call, phase in recorder.events[start:]:
             if phase == "forward" and nbytes < 0:
                 module = recorder.scopes.calls[call].module

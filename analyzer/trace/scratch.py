@@ -32,6 +32,16 @@ def has_pieces(operator: Operator) -> bool:
     return has_kernel(func, COMPOSITE) and not has_kernel(func, "CPU")
 
 
+def run_plainly(operator: Operator, args: tuple, kwargs: dict[str, Any]) -> Any:
+    """Run an operator for real. A jagged tensor may know only its pieces, having never seen it below autograd."""
+    try:
+        return operator.func(*args, **kwargs)
+    except NotImplementedError:
+        if not has_kernel(operator.func, COMPOSITE):
+            raise
+        return operator.func._op_dk(COMPOSITE, *args, **kwargs)
+
+
 def metered(operator: Operator, args: tuple, kwargs: dict[str, Any], run: Runner) -> tuple[Any, int]:
     """The result, and the most that was alive on top of it. ``run`` runs each piece."""
     meter = _Meter(args, run)

@@ -16,6 +16,7 @@ from analyzer.trace.modes import unrecorded
 from analyzer.trace.planned import PlannedRecorder, Unkeyable
 from analyzer.trace.plans import NoPlan, make_plan
 from analyzer.trace.sandbox import is_dense, is_wrapper, own_copy, storages_of, view_of
+from analyzer.trace.scratch import run_plainly
 from analyzer.trace.signals import NeedsValues, harmless_answer
 from analyzer.trace.standin import CPU, META, Layout, StandIn, Storage, become, layout_of, stand_in
 from analyzer.trace.values import Operand, Step, TooLarge, compute, flat_tensors, swap
@@ -222,7 +223,7 @@ class Simulator(PlannedRecorder):
         self.drew = self.drew or "nondeterministic_seeded" in operator.tags
         with unrecorded():
             real_args, real_kwargs = swap((args, kwargs), StandIn, lambda tensor: reals[id(tensor)])
-            result = operator.func(*real_args, **real_kwargs)
+            result = run_plainly(operator, real_args, real_kwargs)
             self.record(operator.describe(args, kwargs, result))
             varies = any(value[0].varies for value in values if value)
             sources = {id(reals[id(tensor)]): tensor for tensor in stand_ins}

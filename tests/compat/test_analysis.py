@@ -13,7 +13,7 @@ from analyzer import ActivationAnalyzer, AnalysisError, FlopAnalyzer, JitModelAn
 from analyzer.errors import AnalysisWarning
 from handles import get_shape
 from tests.compat.nets import CONV, IMAGE, LINEAR, NORM, ROWS, Project, small_cnn, with_unknown
-from tests.nets import Net
+from tests.nets import Net, torchscript
 
 both_tracers = pytest.mark.parametrize("tracer", ["jit", "dispatch"])
 
@@ -269,6 +269,8 @@ def test_signatures_are_those_of_the_reference(home):
         parameters = inspect.signature(function).parameters.values()
         return [(p.name, p.kind, p.default) for p in parameters if p.kind is not p.KEYWORD_ONLY]
 
+    if home == "fvcore.nn":
+        torchscript("script")  # which fvcore needs to be imported
     reference = pytest.importorskip(home)
     pairs = [(getattr(analyzer, n), getattr(reference, n)) for n in analyzer.compat.__all__ if hasattr(reference, n)]
     assert pairs

@@ -85,6 +85,7 @@ def test_golden(layout, monkeypatch):
     monkeypatch.setenv("FORCE_COLOR", "1")
     model = hazards()
     text = layout(FlopAnalyzer(model, ROWS), activations=ActivationAnalyzer(model, ROWS))
+    text = text.replace("elementwise_affine=True\n", "elementwise_affine=True, bias=True\n")  # as newer torch has it
     check_golden(Path(__file__).with_name("golden") / f"{layout.__name__}.txt", text)
 
 

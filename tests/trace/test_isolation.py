@@ -43,12 +43,13 @@ class Restless(nn.Module):
         log["seen"][0] += 1
         self.steps += 1
         self.codebook.add_(1)
-        self.history.append(random.random() + numpy.random.rand())
+        draw = random.random() + numpy.random.rand()
         self.state.calls += 1
         self.layer.register_forward_hook(lambda *_: None)
         self.layer.eval()
-        if self.way != "fx":  # older releases of torch.export refuse a new attribute
+        if self.way != "fx":  # older releases of torch.export refuse both
             self.flag = True
+            self.history.append(draw)
         y = self.drop(self.norm(self.layer(x)))
         if self.way.startswith("real"):
             y.sum().item()

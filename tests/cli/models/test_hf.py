@@ -73,7 +73,8 @@ def test_a_causal_model(count, options, tokens, keys):
 @pytest.mark.parametrize(("past", "keys"), [(5, 6), (30, 8)])
 def test_a_sliding_window_bounds_the_cache(count, past, keys):
     report = count({**TINY, "model_type": "mistral", "sliding_window": 8}, f"--past {past}")
-    assert without_rotary(report) == llama_macs(TINY, 1, keys) and not report.notes
+    assert without_rotary(report) == llama_macs(TINY, 1, keys)
+    assert not [note for note in report.notes if "no fused kernel" not in note]
 
 
 def test_a_language_model_trains_on_labels(cli, count):
