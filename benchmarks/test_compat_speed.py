@@ -31,7 +31,7 @@ def test_flop_analyzer_beside_fvcore(name, show):
         "fvcore": lambda: fvcore.FlopCountAnalysis(model, image).total(),
     }
     assert runs["ours"]() == runs["fvcore"]()
-    show(f"FlopAnalyzer, {name}: {beside(medians(runs, warmups=0))}")
+    show(f"FlopAnalyzer, {name}: {beside(medians(runs, warmups=0, repeats=15))}")
 
 
 @pytest.mark.parametrize("name", NAMES)
@@ -43,7 +43,7 @@ def test_complexity_info_beside_mmengine(name, show):
         "mmengine": lambda: mmengine.get_model_complexity_info(model, (3, 224, 224))["flops"],
     }
     assert runs["ours"]() == runs["mmengine"]()
-    show(f"get_model_complexity_info, {name}: {beside(medians(runs, warmups=0))}")
+    show(f"get_model_complexity_info, {name}: {beside(medians(runs, warmups=0, repeats=15))}")
 
 
 @pytest.mark.parametrize("modules", [1_000, 10_000])

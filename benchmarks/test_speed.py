@@ -4,6 +4,7 @@ import contextlib
 import copy
 import functools
 import itertools
+import os
 import statistics
 import subprocess
 import sys
@@ -72,23 +73,23 @@ def peers(real, meta, given):
 
 
 def test_beside_the_fastest_peer(show):
-    unseen, repeat = [], []
+    ratios = {"unseen shapes": [], "repeat": []}
     for name in MODELS:
         real, meta, given = build(name)
         run = functools.partial(analyze, meta if real is None else real, given)
         others = peers(real, meta, given)
-        assert others
         assert run().unknown_ops == {}
-        first = medians({"unseen shapes": lambda run=run: (forget_shapes(), run()), **others}, warmups=0, repeats=3)
-        fastest = min(others, key=first.get)
-        contenders = {"repeat": run, "unseen": lambda run=run: (forget_shapes(), run()), fastest: others[fastest]}
-        seconds = medians(contenders, repeats=9)
-        unseen.append(seconds[fastest] / seconds["unseen"])
-        repeat.append(seconds[fastest] / seconds["repeat"])
-        show(f"analyze {name}: {beside(first)}")
-        show(f"    again, with the fastest: {beside(seconds)}; {unseen[-1]:.1f}x on unseen shapes")
-    means = [statistics.geometric_mean(ratios) for ratios in (unseen, repeat)]
-    show("analyze, geometric mean against the fastest peer: {:.1f}x unseen, {:.1f}x on a repeat".format(*means))
+        survey = medians(others, warmups=0, repeats=3)
+        fastest = min(survey, key=survey.get)
+        contenders = {"unseen shapes": lambda run=run: (forget_shapes(), run()), "repeat": run}
+        seconds = medians({**contenders, fastest: others[fastest]}, repeats=15)
+        for key, column in ratios.items():
+            column.append(seconds[fastest] / seconds[key])
+        show(f"{name}, peers: " + ", ".join(f"{peer} {taken * 1e3:,.0f} ms" for peer, taken in survey.items()))
+        results = (f"{key} {seconds[key] * 1e3:.1f} ms ({column[-1]:.1f}x)" for key, column in ratios.items())
+        show(f"    analyze against {fastest} ({seconds[fastest] * 1e3:.0f} ms): {'; '.join(results)}")
+    means = (f"{key} {statistics.geometric_mean(column):.1f}x" for key, column in ratios.items())
+    show(f"analyze against the fastest peer, geometric mean: {'; '.join(means)}")
 
 
 def test_training_step(show):
@@ -104,7 +105,7 @@ def test_training_step(show):
         return analyze(model, ids, backward=True)
 
     assert 2 * step().macs == torch_step()
-    show(f"8B training step: {beside(medians({'analyze, unseen shapes': step, 'torch meta': torch_step}, repeats=3))}")
+    show(f"8B training step: {beside(medians({'analyze, unseen shapes': step, 'torch meta': torch_step}, repeats=7))}")
 
 
 def test_flat_in_batch_size(show):
@@ -154,7 +155,9 @@ def test_import_time(show, pytestconfig):
         "import time; start = time.perf_counter(); import torch; middle = time.perf_counter(); import analyzer; "
         "end = time.perf_counter(); analyzer.analyze; print(middle - start, end - middle, time.perf_counter() - end)"
     )
-    done = subprocess.run([sys.executable, "-c", code], cwd=pytestconfig.rootpath, capture_output=True, check=True)
+    options = {"cwd": pytestconfig.rootpath, "env": {**os.environ, "PYTHONDONTWRITEBYTECODE": ""}}
+    for _ in range(2):  # the first run writes the bytecode, as installing does
+        done = subprocess.run([sys.executable, "-c", code], capture_output=True, check=True, **options)
     base, package, first_use = map(float, done.stdout.split())
     assert base > 0
     show(f"import analyzer adds {package / base:.2%} to import torch, and loading analyze() {first_use / base:.1%}")

@@ -15,7 +15,7 @@ from torch._ops import HigherOrderOperator, OpOverload, OpOverloadPacket
 from torch.nn import functional as F
 from torch.overrides import TorchFunctionMode
 
-from analyzer.trace.describe import operator_of
+from analyzer.trace.describe import ATOMS, operator_of
 from analyzer.trace.higher_order import run_higher_order
 from analyzer.trace.modes import no_dispatch_modes, unrecorded
 from analyzer.trace.recorder import Recorder
@@ -31,6 +31,7 @@ GRADIENTS = frozenset({torch.autograd.grad, torch.autograd.backward, Tensor.back
 ESCAPES = frozenset({Tensor.numpy, Tensor.__array__, Tensor.data_ptr, Tensor.__dlpack__})
 _REQUIRES_GRAD = torch._C.TensorBase.requires_grad.__get__
 _SPECIAL = GRADIENTS | ESCAPES | {Tensor.tolist, SET_DATA, _REQUIRES_GRAD, F.scaled_dot_product_attention}
+_OURS = ATOMS | {StandIn}
 _ORDINARY = frozenset({FunctionType, BuiltinFunctionType, MethodDescriptorType, WrapperDescriptorType})
 _AUGMENTED = frozenset(
     f"__i{name}__" for name in "add sub mul truediv div floordiv mod pow and or xor lshift rshift".split()
@@ -92,10 +93,10 @@ class Watch(TorchFunctionMode):
         return self
 
     def __torch_function__(self, func: Any, types: Any, args: tuple = (), kwargs: Any = None) -> Any:
-        if self._quick and func not in _SPECIAL:
-            if type(func) is MethodWrapperType:  # an attribute, such as shape
+        if func not in _SPECIAL:
+            if type(func) is MethodWrapperType and (self._quick or type(args[0]) is StandIn):  # an attribute
                 return func(*args)
-            if type(func) in _ORDINARY:
+            if self._quick and type(func) in _ORDINARY:
                 return self._call(func, args, kwargs or {})
         recorder, kwargs = self._recorder, kwargs or {}
         if isinstance(func, HigherOrderOperator):
@@ -113,7 +114,7 @@ class Watch(TorchFunctionMode):
             ours = caller.f_globals.get("__name__", "").startswith(("torch.", "analyzer."))
             if not recorder.autograd and not ours and torch.is_grad_enabled():  # it turned autograd on, and checks
                 raise recorder.stop(NeedsAutograd())
-        if not self._quick:
+        if not self._quick and (kwargs or not _OURS.issuperset(map(type, args))):
             # A parameter reached through a global must neither get a gradient nor, in a real run, be written.
             args, kwargs = swap((args, kwargs), Tensor, self._adopt)
         if func is F.scaled_dot_product_attention and args and args[0].is_nested and not recorder.autograd:

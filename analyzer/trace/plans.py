@@ -9,7 +9,15 @@ from torch import Tensor
 
 from analyzer.trace.describe import Operator
 from analyzer.trace.sandbox import is_dense
-from analyzer.trace.scratch import has_kernel, has_pieces, metered, recurrent_scratch
+from analyzer.trace.scratch import (
+    CONVOLUTIONS,
+    convolution_scratch,
+    convolution_settings,
+    has_kernel,
+    has_pieces,
+    metered,
+    recurrent_scratch,
+)
 from analyzer.trace.shortcuts import fused_attention, shortcut
 from analyzer.trace.standin import CPU, META, Layout, StandIn, layout_of
 from analyzer.trace.values import flat_tensors, swap
@@ -52,6 +60,17 @@ class NoPlan(Exception):
 
 plans: dict[tuple, Plan] = {}  # by operator and arguments
 replays: dict[tuple, Plan] = {}  # by torch function and arguments
+
+
+_settings: list[Any] = []
+
+
+def drop_stale_plans() -> None:
+    """Forget plans that were made under other settings of the process."""
+    if _settings != [now := convolution_settings()]:
+        _settings[:] = [now]
+        plans.clear()
+        replays.clear()
 
 
 def remember(table: dict[tuple, Plan], key: tuple, plan: Plan) -> None:
@@ -108,6 +127,8 @@ def make_plan(
         meta_kwargs["device"] = META
     storages = [meta.untyped_storage()._cdata for meta in metas]
     result, scratch = _run(operator, meta_args, meta_kwargs, fused)
+    if operator.name in CONVOLUTIONS:
+        scratch = convolution_scratch(operator, args, kwargs, result)
 
     plan = Plan()
     plan.outputs, plan.fresh, plan.scratch = [], [], scratch

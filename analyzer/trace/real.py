@@ -14,7 +14,7 @@ from analyzer.trace.footprint import footprint
 from analyzer.trace.modes import unrecorded
 from analyzer.trace.recorder import Recorder
 from analyzer.trace.sandbox import RealTensors, is_dense, is_wrapper, storages_of
-from analyzer.trace.scratch import has_pieces, metered, run_plainly
+from analyzer.trace.scratch import CONVOLUTIONS, convolution_scratch, has_pieces, metered, run_plainly
 from analyzer.trace.signals import WritesWeights
 from analyzer.trace.values import flat_tensors
 from handles.registry import HandleSet
@@ -96,4 +96,6 @@ def _put_back(storage: torch.UntypedStorage, saved: torch.UntypedStorage) -> Non
 def _run(operator: Operator, args: tuple, kwargs: dict[str, Any]) -> tuple[Any, int]:
     if has_pieces(operator) and all(is_dense(tensor) and not is_wrapper(tensor) for tensor in flat_tensors(args)):
         return metered(operator, args, kwargs, _run)
-    return run_plainly(operator, args, kwargs), 0
+    result = run_plainly(operator, args, kwargs)
+    plain = operator.name in CONVOLUTIONS and type(args[0]) is Tensor and not is_wrapper(args[1])
+    return result, convolution_scratch(operator, args, kwargs, result) if plain else 0

@@ -14,6 +14,8 @@ from analyzer.trace.sandbox import is_dense
 from analyzer.trace.values import flat_tensors
 
 COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
+CONVOLUTIONS = ("aten::conv1d", "aten::conv2d", "aten::conv3d")
+_WORTH_COUNTING = 1 << 20
 Runner = Callable[[Operator, tuple, dict[str, Any]], tuple[Any, int]]  # gives the result, and bytes of temporaries
 
 
@@ -80,3 +82,31 @@ def recurrent_scratch(operator: Operator, args: tuple, kwargs: dict[str, Any], r
     weights, layers, output = named["params"], named["num_layers"], result[0]
     tokens = output.numel() // max(output.shape[-1], 1)
     return (tokens * weights[0].shape[0] + output.numel() * min(layers, 2)) * output.itemsize
+
+
+def convolution_scratch(operator: Operator, args: tuple, kwargs: dict[str, Any], result: Any) -> int:
+    """On the CPU, oneDNN computes in a layout of its own: it copies input and weight in, and then the result out."""
+    x, weight = args[:2]
+    nbytes = max(x.nbytes + weight.nbytes, result.nbytes)
+    if nbytes < _WORTH_COUNTING or not (x.is_cpu and x.dim() == weight.dim() and result.is_contiguous()):
+        return 0
+    named, rank = {**operator.defaults, **operator.bind(args, kwargs)}, weight.dim() - 2
+    stride, dilation = ([*named[name]] * rank for name in ("stride", "dilation"))
+    with torch._C._DisableTorchDispatch():
+        backend = torch._C._select_conv_backend(
+            x,
+            weight,
+            None,
+            stride[:rank],
+            [max(weight.shape[2:])] * rank,
+            dilation[:rank],
+            False,
+            [0] * rank,
+            named["groups"],
+        )
+    return nbytes if backend.name == "Mkldnn" else 0
+
+
+def convolution_settings() -> tuple[bool, bool]:
+    """What else decides whether a convolution goes to oneDNN."""
+    return torch.get_num_threads() > 1, bool(torch.backends.mkldnn.enabled)

@@ -14,7 +14,7 @@ from analyzer.trace.describe import Operator, operator_of
 from analyzer.trace.footprint import footprint
 from analyzer.trace.modes import unrecorded
 from analyzer.trace.planned import PlannedRecorder, Unkeyable
-from analyzer.trace.plans import NoPlan, make_plan
+from analyzer.trace.plans import NoPlan, drop_stale_plans, make_plan
 from analyzer.trace.sandbox import is_dense, is_wrapper, own_copy, storages_of, view_of
 from analyzer.trace.scratch import run_plainly
 from analyzer.trace.signals import NeedsValues, harmless_answer
@@ -35,6 +35,7 @@ _TESTS = ("aten::is_nonzero", "aten::equal", "aten::allclose")
 class Simulator(PlannedRecorder):
     def __init__(self, handles: HandleSet, *, autograd: bool = False, assume_ones: bool = False) -> None:
         super().__init__(handles, autograd=autograd)
+        drop_stale_plans()
         self.assume_ones = assume_ones  # the values of integer inputs on meta
         self.has_meta = False  # so a real run is impossible
         self.meta_integers = False
@@ -110,7 +111,7 @@ class Simulator(PlannedRecorder):
             storage = self._storages.setdefault(real._cdata, new)
             if tensor.is_meta:
                 self._take_meta(new, layout, given)
-            elif not parameter and not tensor.is_conj() and not tensor.is_neg():
+            elif not (parameter or tensor.is_conj() or tensor.is_neg()):
                 new.value = Step([real], given and layout.dtype.is_floating_point), 0
             if cls is not Tensor and cls is not nn.Parameter:
                 self.stands_for(cls)

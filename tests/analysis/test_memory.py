@@ -3,6 +3,7 @@ import torch
 from torch import nn, rand
 
 from analyzer import analyze
+from benchmarks.oracle import allocated
 from tests.nets import Net, dense
 
 X = rand(40, 6)
@@ -110,3 +111,18 @@ def test_unfused_attention_holds_its_scores():
     assert above_weights(unfused.memory) > 2 * 4 * 2 * 500 * 500
     assert "no fused kernel on cpu" in unfused.notes[0]
     assert fused.macs == unfused.macs
+
+
+@pytest.mark.parametrize("threads", [1, 2])
+@pytest.mark.parametrize(
+    "options", [{"kernel_size": 1}, {"kernel_size": 3, "padding": "same"}, {"kernel_size": 3, "stride": 2}]
+)
+def test_a_convolution_takes_what_the_profiler_sees(options, threads):
+    layer, x, before = nn.Conv2d(32, 64, **options), rand(4, 32, 64, 64), torch.get_num_threads()
+    torch.set_num_threads(threads)
+    try:
+        assert above_weights(analyze(layer, x).memory) == pytest.approx(
+            allocated(lambda: torch.no_grad()(layer)(x)), rel=0.05
+        )
+    finally:
+        torch.set_num_threads(before)
