@@ -103,6 +103,7 @@ def _run(words: list[str], args: argparse.Namespace) -> int:
         parser.error(f"unrecognized arguments: {' '.join(strays)}{_hint(strays, parser, args, main=not name)}")
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", AnalysisWarning)  # every rendering names the unknown operators itself
+        warnings.filterwarnings("ignore", "Failed to initialize NumPy")  # from importing torch; nothing here needs it
         return command.run(args)
 
 
