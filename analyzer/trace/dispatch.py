@@ -93,14 +93,16 @@ def _escalate(attempt: Pass, settings: Settings, notes: list[str]) -> bool:
         raise error
     elif error is not None:
         where = recorder.scopes.explain(error, graph.modules, graph.inputs)
-        if not can_be_real:
-            raise AnalysisError(f"{attempt.failed_in} failed in {where}") from error
-        settings.real = True
         function = attempt.foreign_function()
         if any(words in str(error) for words in _NULL_POINTER):
             culprit = recorder.scopes.culprit(error)
             where = f"{place(graph.modules[culprit])}, where compiled code reads a tensor's memory"
             settings.foreign = (culprit, function) if function else None
+            if not can_be_real:
+                raise AnalysisError(f"stand-ins failed in {where}; analyse it with real weights and inputs") from error
+        if not can_be_real:
+            raise AnalysisError(f"{attempt.failed_in} failed in {where}") from error
+        settings.real = True
         notes.append(
             f"The model was run for real, since stand-ins failed in {where.rstrip('.')}. "
             "Work that it does outside torch's operators is not counted."

@@ -19,7 +19,7 @@ from torch.fx import GraphModule, Interpreter, _pytree
 
 from analyzer.errors import AnalysisError
 from analyzer.graph import Graph, Module, Parameter
-from analyzer.trace.describe import spec_of
+from analyzer.trace.describe import spec_of, tensors_in
 from analyzer.trace.dispatch import trace_dispatch
 from analyzer.trace.job import Job
 from analyzer.trace.modes import no_dispatch_modes
@@ -72,12 +72,21 @@ def _export(job: Job) -> tuple[Any, list[Module], set[int]]:
     if any(map(is_scripted, job.tree.objects)):
         raise AnalysisError('torch.export cannot name scopes inside a TorchScript module; use tracer="dispatch"')
     tensors = RealTensors(job.tree, private=False, meta=True)
+    given = [*job.model.parameters(), *job.model.buffers(), *tensors_in((job.args, job.kwargs))]
+    device = "meta" if any(tensor.is_meta for tensor in given) else None  # export takes no mix
+
+    def take(tensor: torch.Tensor) -> torch.Tensor:
+        if device is None or tensor.is_meta:
+            return tensors(tensor)
+        twin = torch.empty_like(tensor, device=device)
+        return nn.Parameter(twin, tensor.requires_grad) if isinstance(tensor, nn.Parameter) else twin
+
     with (
         _EXPORTING,
         torch.inference_mode(False),
         no_dispatch_modes(),
         RandomState(),
-        Sandbox(job.tree, job.args, job.kwargs, tensors, tensors) as sandbox,
+        Sandbox(job.tree, job.args, job.kwargs, take, take) as sandbox,
     ):
         called: set[int] = set()
         for index, module in enumerate(sandbox.modules):

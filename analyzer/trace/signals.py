@@ -80,6 +80,8 @@ def harmless_answer(method: str) -> Any:
     module = frame.f_globals.get("__name__") if frame else None
     if method == "__bool__" and module == "torch.distributions.distribution":  # are the arguments valid?
         return True
+    if method == "__bool__" and module == "torch.nn.modules.transformer":  # is the mask causal? Attention is dense.
+        return False
     if method == "__float__" and module == "torch.nn.modules.batchnorm":  # how many batches were seen?
         return 1.0
     return None

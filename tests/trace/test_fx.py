@@ -91,3 +91,8 @@ def test_backward():
 def test_other_tracers_refuse_a_program(tracer):
     with pytest.raises(AnalysisError, match="fx tracer"):
         analyze(GRAPHS["exported"](), tracer=tracer)
+
+
+@pytest.mark.parametrize(("weights", "inputs"), [("meta", "cpu"), ("cpu", "meta")])
+def test_exporting_a_mix_of_real_and_meta_tensors(weights, inputs):
+    assert analyze(model().to(weights), rand(4, 6, device=inputs), tracer="fx").macs == macs(4)[""]

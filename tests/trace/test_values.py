@@ -119,3 +119,22 @@ def test_remembered_plans_are_bounded(monkeypatch):
     model = Net(lambda m, x: [x[:rows] @ x.T for rows in range(1, 31)])
     assert analyze(model, rand(30, 2)).macs == sum(range(31)) * 2 * 30
     assert len(plans.plans) <= 8
+
+
+def test_torchs_own_test_for_a_causal_mask_needs_no_values():
+    def count(device):
+        with torch.device(device):
+            decoder = nn.TransformerDecoder(nn.TransformerDecoderLayer(8, 2, 12), 1).eval()
+            mask = nn.Transformer.generate_square_subsequent_mask(3, device=device)
+            return analyze(decoder, (rand(3, 1, 8), rand(5, 1, 8), mask)).macs
+
+    assert count("meta") == count("cpu") == (6 * 3 + 2 * 5) * 8 * 8 + 3 * (3 + 5) * 2 * 8 + 2 * 3 * 8 * 12
+
+
+def test_training_on_a_packed_batch_asks_for_real_weights():
+    def body(m, x):
+        return m.rnn(nn.utils.rnn.pack_padded_sequence(x, torch.tensor([5, 2, 1])))[1]
+
+    assert analyze(Net(body, rnn=nn.GRU(7, 6)), rand(5, 3, 7), backward=True).total(phase="forward") == 8 * 18 * 13
+    with pytest.raises(AnalysisError, match=r"module 'rnn' \(GRU\).*real weights"):
+        analyze(Net(body, rnn=nn.GRU(7, 6, device="meta")), rand(5, 3, 7), backward=True)
