@@ -90,23 +90,16 @@ def convolution_scratch(operator: Operator, args: tuple, kwargs: dict[str, Any],
     nbytes = max(x.nbytes + weight.nbytes, result.nbytes)
     if nbytes < _WORTH_COUNTING or not (x.is_cpu and x.dim() == weight.dim() and result.is_contiguous()):
         return 0
-    named, rank = {**operator.defaults, **operator.bind(args, kwargs)}, weight.dim() - 2
-    stride, dilation = ([*named[name]] * rank for name in ("stride", "dilation"))
-    with torch._C._DisableTorchDispatch():
-        backend = torch._C._select_conv_backend(
-            x,
-            weight,
-            None,
-            stride[:rank],
-            [max(weight.shape[2:])] * rank,
-            dilation[:rank],
-            False,
-            [0] * rank,
-            named["groups"],
-        )
-    return nbytes if backend.name == "Mkldnn" else 0
+    threaded, enabled = convolution_settings()
+    if not enabled or x.dtype not in (torch.float32, torch.bfloat16, torch.float16):
+        return 0
+    # Torch's own kernel takes a plain 1x1 convolution of a small batch on one thread, and one small image.
+    named, batch, kernel = {**operator.defaults, **operator.bind(args, kwargs)}, x.shape[0], weight.shape[2:][-2:]
+    plain = max(*named["stride"], *named["dilation"], *kernel) == 1 and batch < 16 and not threaded
+    small = batch == named["groups"] == 1 and x.numel() <= 20480 and (len(kernel) < 2 or min(kernel) <= 3)
+    return 0 if plain or small else nbytes
 
 
 def convolution_settings() -> tuple[bool, bool]:
     """What else decides whether a convolution goes to oneDNN."""
-    return torch.get_num_threads() > 1, bool(torch.backends.mkldnn.enabled)
+    return torch.get_num_threads() > 1, torch.backends.mkldnn.is_available() and bool(torch.backends.mkldnn.enabled)

@@ -126,3 +126,17 @@ def test_a_convolution_takes_what_the_profiler_sees(options, threads):
         )
     finally:
         torch.set_num_threads(before)
+
+
+@pytest.mark.parametrize(
+    ("layer", "shape"),
+    [
+        (nn.Conv1d(256, 256, 4, groups=256, padding=3), (2, 256, 1024)),
+        (nn.Conv2d(128, 64, 3, dilation=24, padding=24), (4, 128, 33, 33)),
+        (nn.Conv3d(16, 32, 3), (2, 16, 16, 32, 32)),
+    ],
+)
+def test_convolutions_of_every_rank(layer, shape):
+    x = rand(shape)
+    real = allocated(lambda: torch.no_grad()(layer)(x))
+    assert above_weights(analyze(layer, x).memory) == pytest.approx(real, rel=0.1)

@@ -209,15 +209,6 @@ def test_exported_module_knows_its_inputs():
     assert torch.utils._pytree.tree_map_only(int, str, [1, None]) == ["1", None]
 
 
-@pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="this torch has no oneDNN")
-def test_convolution_kernel_is_chosen_without_values():
-    with C._DisableTorchDispatch():
-        backend = C._select_conv_backend(
-            hollow(2, 3, 9, 9), hollow(4, 3, 3, 3), None, [1, 1], [0, 0], [1, 1], False, [0, 0], 1
-        )
-    assert backend.name == "Mkldnn"
-
-
 def test_memory_format_rule():
     tensor = ones(2, 3, 4, 5).contiguous(memory_format=torch.channels_last)
     assert torch._prims_common.suggest_memory_format(tensor) == torch.channels_last
