@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import sys
 from collections.abc import Iterator
 from contextlib import nullcontext
 
@@ -17,6 +18,7 @@ from analyzer.trace.simulator import Simulator
 from handles.loss import early_gradients
 
 _CHUNKED_LOSS = "torch_nn::_linear_cross_entropy_batch_chunked"
+_RETRIES = 3
 _NULL_POINTER = ("data pointer", "not allocated")
 
 
@@ -30,16 +32,20 @@ def trace_dispatch(job: Job) -> Graph:
 
 
 def _settle(job: Job, settings: Settings, notes: list[str], *, backward: bool) -> Graph:
+    retries = _RETRIES
     while True:
-        had_compiler = compiler() is not None
+        had_compiler, loaded = compiler() is not None, len(sys.modules)
         attempt = Pass(job, settings, backward=backward)
         with nullcontext() if settings.real else no_collection():
             attempt.run()
         recorder, graph = attempt.recorder, attempt.graph
         recorder.scopes.check_threads(graph.modules)
-        spoilt = recorder.saw_import or (attempt.error is not None and recorder.signal is None)
-        if spoilt and not had_compiler and compiler() is not None:
-            continue  # the model loaded the compiler just now, too late for it to be held off
+        # An import in mid-run spoils it. The compiler comes too late to be held off, and may run operators as it
+        # loads; and a module that keeps a caught error keeps the tensors of every frame that led to it.
+        kept = len(sys.modules) > loaded and sum(n for n, _, phase in recorder.events if phase != "input") > 0
+        if retries and (kept or (not had_compiler and compiler() is not None)):
+            retries -= 1
+            continue
         if not _escalate(attempt, settings, notes):
             break
     if isinstance(recorder, Simulator):

@@ -61,10 +61,6 @@ def compiler() -> Any:
     return sys.modules.get("torch._dynamo.eval_frame")
 
 
-def compiler_is_loading() -> bool:
-    return getattr(getattr(sys.modules.get("torch._dynamo"), "__spec__", None), "_initializing", False)
-
-
 @contextmanager
 def uncompiled() -> Iterator[None]:
     """Run compiled functions as plain Python in this thread, leaving dynamo's caches as they are."""

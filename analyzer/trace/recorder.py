@@ -15,7 +15,6 @@ from analyzer.graph import Event, Node
 from analyzer.trace.describe import Operator, operator_of
 from analyzer.trace.modes import dispatch_mode, unrecorded
 from analyzer.trace.plans import ATTENTION, attention_is_fused
-from analyzer.trace.process import compiler_is_loading
 from analyzer.trace.scopes import Scopes
 from analyzer.trace.scratch import COMPOSITE, has_kernel
 from analyzer.trace.signals import NeedsAutograd, NeedsValues, Restart, enclosing_function, stack
@@ -47,7 +46,6 @@ class Recorder:
         self.escaped: list[tuple[int, str | None]] = []  # (call, autograd.Function) where memory left torch's hands
         self._restore: dict[Any, Callable[[], Any]] = {}  # puts back what was changed outside the sandbox
         self.irregular = 0  # counts what a remembered call would not do again: reading a value, unfused attention
-        self.saw_import = False  # some releases run operators as they import the compiler
         self.opaque: set[str] = set()  # custom operators whose bodies are not all torch operators
         # Where an operator does not simply belong to the current call, this gives (call, phase, category) for it.
         self.locate: Callable[[tuple], tuple[int, str, str | None]] | None = None
@@ -138,7 +136,6 @@ class Recorder:
 
     def _route(self, operator: Operator) -> Route:
         name = operator.name
-        self.saw_import = self.saw_import or compiler_is_loading()
         if name == ATTENTION:
             return self._attention
         if name == "aten::_make_dual" and not self.autograd:

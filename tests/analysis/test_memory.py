@@ -1,3 +1,6 @@
+import subprocess
+import sys
+
 import pytest
 import torch
 from torch import nn, rand
@@ -128,6 +131,7 @@ def test_a_convolution_takes_what_the_profiler_sees(options, threads):
         torch.set_num_threads(before)
 
 
+@pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="this torch has no oneDNN")
 @pytest.mark.parametrize(
     ("layer", "shape"),
     [
@@ -136,7 +140,19 @@ def test_a_convolution_takes_what_the_profiler_sees(options, threads):
         (nn.Conv3d(16, 32, 3), (2, 16, 16, 32, 32)),
     ],
 )
-def test_convolutions_of_every_rank(layer, shape):
+def test_convolutions_of_every_rank_count_their_copies(layer, shape):
     x = rand(shape)
-    real = allocated(lambda: torch.no_grad()(layer)(x))
-    assert above_weights(analyze(layer, x).memory) == pytest.approx(real, rel=0.1)
+    out = layer(x).nbytes
+    assert above_weights(analyze(layer, x).memory) == out + max(x.nbytes + layer.weight.nbytes, out)
+
+
+def test_the_first_analysis_in_a_process_equals_the_second(pytestconfig):
+    code = """
+import torch
+from analyzer import analyze
+model = torch.nn.Sequential(torch.nn.Conv2d(3, 8, 3), torch.nn.BatchNorm2d(8), torch.nn.ReLU(), torch.nn.MaxPool2d(2))
+first, second = (analyze(model, torch.ones(2, 3, 12, 14), backward=True) for _ in range(2))
+assert first == second, (first.memory, second.memory)
+"""
+    done = subprocess.run([sys.executable, "-c", code], cwd=pytestconfig.rootpath, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
