@@ -33,6 +33,11 @@ class Call(NamedTuple):
     parent: int  # the call that it was made from; -1 for call 0
 
 
+def first_calls(calls: list[Call]) -> dict[int, int]:
+    """For each module that was entered, its first call."""
+    return {module: call for call, (module, _) in reversed(list(enumerate(calls)))}
+
+
 class Node(NamedTuple):
     """One operator that ran."""
 

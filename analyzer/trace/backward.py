@@ -116,8 +116,7 @@ def scalar_loss(output: Any, loss: Any) -> Tensor:
 
 def differentiate(loss: Tensor) -> None:
     """``loss.backward()``, with the function mode left on."""
-    # One thread, so that scopes and node numbers mean the same on every device.
-    with torch.autograd.set_multithreading_enabled(False), torch._C._DisableAutocast():
+    with torch._C._DisableAutocast():
         torch.autograd.Variable._execution_engine.run_backward(
             (loss,), (torch.ones_like(loss),), False, False, (), allow_unreachable=True, accumulate_grad=True
         )

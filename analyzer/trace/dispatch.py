@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from contextlib import nullcontext
 
 from analyzer.errors import AnalysisError
-from analyzer.graph import Call, Graph, Node
+from analyzer.graph import Call, Graph, Node, first_calls
 from analyzer.trace.job import Job
 from analyzer.trace.passes import Pass, Settings
 from analyzer.trace.process import compiler, no_collection
@@ -157,7 +157,7 @@ def _add_backward(graph: Graph, step: Graph) -> None:
 
 def take_lifetimes(graph: Graph, other: Graph) -> list[int]:
     """Give ``graph`` the memory of another run of the same model. Returns its call for each of the other's."""
-    first = {module: call for call, (module, _) in reversed(list(enumerate(graph.calls)))}
+    first = first_calls(graph.calls)
     for module, _ in other.calls:
         if module not in first:
             first[module] = len(graph.calls)

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from analyzer.graph import Call
+from analyzer.graph import Call, first_calls
 from analyzer.trace.job import Job
 from analyzer.trace.recorder import Recorder
 from analyzer.trace.sandbox import Sandbox, storages_of
@@ -78,7 +78,7 @@ class ScriptedOwners:
     def assume_called(self) -> None:
         """Nothing shows whether a child without weights ran, and calling it uncalled would mostly be wrong."""
         calls = self._recorder.scopes.calls
-        first = {module: call for call, (module, _) in reversed(list(enumerate(calls)))}
+        first = first_calls(calls)
         for index in self._weightless:
             top = index
             while self._parents[top] in self._scripted:

@@ -149,7 +149,7 @@ class Pass:
             if scripted:
                 modes.enter_context(unfused())
             modes.enter_context(torch.set_grad_enabled(recorder.autograd))
-            if recorder.autograd:
+            if recorder.autograd:  # one thread, so that scopes and node numbers mean the same on every device
                 modes.enter_context(torch.autograd.set_multithreading_enabled(False))
             else:  # below autograd, composite operators reach the mode whole
                 modes.enter_context(torch._C._AutoDispatchBelowADInplaceOrView())

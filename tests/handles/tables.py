@@ -9,8 +9,8 @@ from torch import nn
 
 from analyzer import analyze
 from handles import Cost
+from tests.nets import TRACERS
 
-TRACERS = ("dispatch", "jit", "fx")
 METRICS = ("macs", "flops", "fvcore", "thop", "activations")
 
 
