@@ -12,7 +12,7 @@ from analyzer.analysis.pricing import warn_unknown
 from analyzer.analysis.tally import module_rows, tally
 from analyzer.errors import AnalysisError, unknown_name
 from analyzer.report import Report
-from analyzer.trace import as_arguments, no_collection, trace
+from analyzer.trace import Job, as_arguments, guarded_interrupts, no_collection, trace
 from handles.registry import Handle, HandleSet
 
 
@@ -57,25 +57,18 @@ def analyze(
             f"loss= must be a function from the model's output to a scalar, not a {type(loss).__name__}"
         )
     handle_set, module_handles = _split(handles)
-    args, kwargs = as_arguments(inputs, kwargs)
-    graph = trace(
-        model,
-        args,
-        kwargs,
-        tracer=tracer,
-        handles=handle_set,
-        method=method,
-        module_handles=module_handles,
-        memory=True,
-        backward=backward,
-        loss=loss,
-    )
-    with no_collection():
-        entries, unknown = tally(graph, handle_set)
-        modules, memory = module_rows(graph), memory_of(graph, optimizer)
+    job = Job(model, *as_arguments(inputs, kwargs), handle_set, method, module_handles, backward, loss)
+    with guarded_interrupts():
+        graph = trace(job, tracer)
+        with no_collection:
+            entries, unknown = tally(graph, handle_set)
+            modules, memory = module_rows(graph), memory_of(graph, optimizer)
     if unknown:
         warn_unknown(((item.operator, graph.modules[item.module].name, item.calls) for item in unknown), stacklevel=2)
-    return Report(modules, entries, unknown, graph.inputs, memory, tuple(graph.notes), graph.tracer)
+    kinds = frozenset(note.kind for note in graph.notes)
+    return Report(
+        modules, entries, unknown, graph.inputs, memory, graph.worded_notes(), graph.tracer, _note_kinds=kinds
+    )
 
 
 def _split(handles: Mapping[Any, Handle] | None) -> tuple[HandleSet, dict[type, Handle]]:

@@ -1,4 +1,4 @@
-"""The one error class, the one warning class, and help with misspelt names."""
+"""The one public error class with its kinds, the one warning class, and help with misspelt names."""
 
 from __future__ import annotations
 
@@ -17,6 +17,25 @@ class AnalysisError(RuntimeError):
     ...     print(str(error).split(":")[0])
     forward failed in module '0' (Linear) on inputs float32[3, 8]
     """
+
+
+class ModelError(AnalysisError):
+    """The model's own code failed. Its arguments are the stage that it failed in, and where."""
+
+    @property
+    def in_forward(self) -> bool:
+        return self.args[0] == "forward"
+
+    def __str__(self) -> str:
+        return "{} failed in {}".format(*self.args)
+
+
+class NeedsRealWeights(AnalysisError):
+    """The analysis cannot be done with tensors on the meta device."""
+
+
+class JitCannotTrace(AnalysisError):
+    """The jit tracer cannot give a whole, right graph of this model; another tracer may."""
 
 
 class UnknownNameError(AnalysisError, KeyError, ValueError):

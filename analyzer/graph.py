@@ -6,6 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+from analyzer.notes import Note
 from handles import Op, TensorSpec
 
 PHASES = ("forward", "backward", "recompute")
@@ -25,6 +26,11 @@ class Module(NamedTuple):
     kind: str  # the class name
     parameters: tuple[Parameter, ...]  # its own, less those that an earlier module holds too
 
+    @property
+    def place(self) -> str:
+        """The module as an error or a note names it."""
+        return f"module {self.name!r} ({self.kind})" if self.name else f"the root module ({self.kind})"
+
 
 class Call(NamedTuple):
     """One entry into a module. Callers come first; call 0 is the root's, which covers the whole analysis."""
@@ -33,18 +39,33 @@ class Call(NamedTuple):
     parent: int  # the call that it was made from; -1 for call 0
 
 
-def first_calls(calls: list[Call]) -> dict[int, int]:
-    """For each module that was entered, its first call."""
-    return {module: call for call, (module, _) in reversed(list(enumerate(calls)))}
+class Placement(NamedTuple):
+    """A tensor and where it lies. Tensors that share memory have the same ``storage``, which gives the dataflow."""
+
+    spec: TensorSpec
+    strides: tuple[int, ...] | None  # in elements, like the offset; None for a sparse, nested or quantized tensor
+    offset: int
+    device: str
+    storage: int
+
+
+class Kernel(NamedTuple):
+    """An operator that torch does not take further apart, such as the cast or the ``bmm`` inside an einsum."""
+
+    op: Op
+    inputs: tuple[Placement, ...]
+    outputs: tuple[Placement, ...]
 
 
 class Node(NamedTuple):
-    """One operator that ran."""
+    """One operator that ran, as the model called it."""
 
     op: Op
     call: int
     phase: str = "forward"
     category: str | None = None  # set where the operator is a piece of a larger one, such as a recurrent cell
+    copied: int = 0  # bytes moved by copies that the operator's shapes do not show, as in a reshape that is no view
+    kernels: tuple[Kernel, ...] = ()  # only in a graph that was traced with ``detail``
 
 
 class Site(NamedTuple):
@@ -60,8 +81,12 @@ class Site(NamedTuple):
     values: Callable[[], tuple[list[Any], list[Any]]]  # the node's jit inputs and outputs
 
 
-# A storage came to life (bytes > 0) or was freed (< 0), with the call and the phase that made it.
-Event = tuple[int, int, str]
+class Event(NamedTuple):
+    """A storage began (``nbytes`` > 0) or ended (< 0)."""
+
+    nbytes: int
+    storage: int
+    node: int  # the one in ``Lifetimes.nodes`` that made the storage; -1 for an input
 
 
 @dataclass
@@ -76,6 +101,8 @@ class Lifetimes:
     outputs: int = 0  # what the model returned, a cache included
     trained: list[TensorSpec] = field(default_factory=list)  # the parameters that got a gradient
     saved: dict[int, int] = field(default_factory=dict)  # module -> bytes made there and kept for backward
+    nodes: list[Node] = field(default_factory=list)  # in the order of the run; a training step has its own forward
+    repeats: dict[int, int] = field(default_factory=dict)  # a call that a checkpoint made again -> the first
     events: list[Event] = field(default_factory=list)
 
 
@@ -87,8 +114,16 @@ class Graph:
     nodes: list[Node]
     inputs: tuple[TensorSpec, ...] = ()
     outputs: dict[int, tuple[TensorSpec, ...]] = field(default_factory=dict)  # module -> what its first call gave
-    notes: list[str] = field(default_factory=list)
+    notes: list[Note] = field(default_factory=list)
     lifetimes: Lifetimes = field(default_factory=Lifetimes)
     formulas: dict[Op, Callable[[Op], Any]] = field(default_factory=dict)  # handles that apply to one Op alone
     sites: list[Site] | None = None  # from the jit tracer only
     tracer_warnings: list[tuple[type[Warning], str]] = field(default_factory=list)
+
+    def add_note(self, note: Note) -> None:
+        """A graph has one note of each kind."""
+        if all(other.kind is not note.kind for other in self.notes):
+            self.notes.append(note)
+
+    def worded_notes(self) -> tuple[str, ...]:
+        return tuple(note.text(self.modules[note.module].place) for note in self.notes)

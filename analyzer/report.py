@@ -124,4 +124,4 @@ class Report(Counts):
 
 
 def _values(counts: Counts) -> tuple[Any, ...]:
-    return tuple(getattr(counts, field.name) for field in fields(counts))
+    return tuple(getattr(counts, field.name) for field in fields(counts) if field.compare)

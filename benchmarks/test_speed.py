@@ -15,7 +15,7 @@ from torch import nn
 from torch.utils.flop_counter import FlopCounterMode
 
 from analyzer import analyze
-from analyzer.trace import plans, standin
+from analyzer.trace.standins import layout, planner, views
 from benchmarks import zoo
 from benchmarks.timing import beside, medians
 
@@ -37,9 +37,9 @@ def build(name):
 
 
 def forget_shapes():
-    plans.plans.clear()
-    plans.replays.clear()
-    standin._layouts.clear()
+    planner.plans.clear()
+    views.views.clear()
+    layout.layouts.clear()
 
 
 def with_torch(model, given):

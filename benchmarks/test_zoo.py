@@ -32,7 +32,7 @@ SWEEPS = {
         lambda: zoo.torchvision_names("detection") + zoo.torchvision_names("optical_flow"),
     ),
     "quantized": (["quantized_shufflenet_v2_x0_5"], lambda: zoo.torchvision_names("quantization")),
-    "timm": (["beit_base_patch16_224", "cait_m36_384", "ghostnet_050", "regnetx_002"], zoo.timm_names),
+    "timm": (["beit_base_patch16_224", "cait_m36_384", "ghostnet_050", "mvitv2_base", "regnetx_002"], zoo.timm_names),
     "causal": (["gpt2", "gemma2", "mixtral", "qwen3_next", "falcon"], zoo.causal_lm_names),
     "other": (list(zoo.OTHERS), lambda: list(zoo.OTHERS)),
 }
@@ -87,7 +87,11 @@ def test_torchvision_quantized(quantized):
 
 
 def test_timm(timm):
-    check(*zoo.timm_model(timm))
+    call = zoo.timm_model(timm)
+    check(*call)
+    with torch.autocast("cpu", torch.bfloat16):
+        under_autocast = whole(*call).macs
+    assert under_autocast == whole(*call).macs
 
 
 def test_causal_lm(causal):

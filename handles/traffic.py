@@ -44,8 +44,8 @@ def _written(op: Op) -> int:
 
 
 def _cast(op: Op) -> int:
-    if not op.inputs or not op.outputs or op.inputs[0].dtype == op.outputs[0].dtype:
-        return 0
+    if not op.inputs or not op.outputs or (op.inputs[0].dtype == op.outputs[0].dtype and op.name != "aten::_to_copy"):
+        return 0  # the tracer tells whether this one copied all the same
     return _size((op.inputs[0], op.outputs[0]))
 
 

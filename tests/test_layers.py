@@ -10,7 +10,7 @@ import pytest
 
 ROOT = Path(__file__).parent.parent
 # A part may import from those before it.
-WITHOUT_TORCH = "handles errors graph analysis render files report comparison scaling testing".split()
+WITHOUT_TORCH = "handles errors notes graph analysis render files report comparison scaling testing".split()
 ORDER = [*WITHOUT_TORCH, *"trace api measure compat cli".split()]
 FILES = {
     ".".join(path.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__"): path
@@ -41,6 +41,20 @@ def test_imports_go_one_way(module):
     assert [name for name in imports(module) if name in FILES and part(name) not in allowed] == []
     if part(module) in WITHOUT_TORCH:
         assert "torch" not in {name.partition(".")[0] for name in imports(module)}
+
+
+# Likewise inside the tracer.
+TRACE_ORDER = """
+    torch_internals interrupts tensors operators storages kernels outcomes retry devices scopes job isolation recording
+    standins dispatch jit fx
+""".split()
+
+
+@pytest.mark.parametrize("module", sorted(name for name in FILES if name.startswith("analyzer.trace.")))
+def test_imports_go_one_way_inside_the_tracer(module):
+    allowed = TRACE_ORDER[: TRACE_ORDER.index(module.split(".")[2]) + 1]
+    used = {name for name in imports(module) if name.startswith("analyzer.trace")}
+    assert [name for name in used if name == "analyzer.trace" or name.split(".")[2] not in allowed] == []
 
 
 def test_no_import_cycle():

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import NamedTuple
 
 from analyzer.analysis.rollup import roll_up
 from analyzer.errors import AnalysisError, unknown_name
 from analyzer.graph import PHASES
+from analyzer.notes import NoteKind
 from handles import TensorSpec
 from handles.records import CONVENTIONS
 
@@ -94,6 +95,7 @@ class Counts:
     memory: Memory
     notes: tuple[str, ...]
     tracer_used: str
+    _note_kinds: frozenset[NoteKind] = field(default=frozenset(), compare=False, kw_only=True)  # not saved
 
     @property
     def macs(self) -> int:
@@ -188,13 +190,18 @@ class Counts:
             self._sums[metric, phase] = roll_up(self._parents, own)
         return self._sums[metric, phase]
 
-    def _split(self, field: str, metric: str, module: str, phase: str | None) -> dict[str, int]:
+    def _split(self, key: str, metric: str, module: str, phase: str | None) -> dict[str, int]:
         first = self._find(module)
         stop = first + 1  # a module's descendants follow it without a gap
         while stop < len(self.modules) and self._parents[stop] >= first:
             stop += 1
         chosen = self._select(metric, phase)
-        return _sum_by((getattr(entry, field), n) for entry, n in chosen if n and first <= entry.module < stop)
+        return _sum_by((getattr(entry, key), n) for entry, n in chosen if n and first <= entry.module < stop)
+
+
+def depends_on_data(counts: Counts) -> bool:
+    """Whether values decided the work, in an analysis that was made in this process."""
+    return not counts._note_kinds.isdisjoint((NoteKind.DEPENDS_ON_DATA, NoteKind.ASSUMED_ONES))
 
 
 def _sum_by(pairs: Iterable[tuple[str, int]]) -> dict[str, int]:

@@ -18,10 +18,10 @@ def memory_of(graph: Graph, optimizer: str | None) -> Memory:
     state = OPTIMIZER_STATES[optimizer] * sum(spec.nbytes for spec in lifetimes.trained) if optimizer else 0
     alive = lifetimes.params + lifetimes.buffers + lifetimes.inputs + state
     levels = [(alive, 0, "forward")]
-    for nbytes, call, phase in lifetimes.events:
+    for nbytes, _, node in lifetimes.events:
         alive += nbytes
-        if nbytes > 0:
-            levels.append((alive, call, phase))
+        if nbytes > 0 and node >= 0:
+            levels.append((alive, *lifetimes.nodes[node][1:3]))
     # The highest level of each stretch, so that thinning keeps the peak.
     stretch = -(-len(levels) // _TIMELINE_POINTS)
     if stretch > 1:

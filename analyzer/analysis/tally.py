@@ -13,7 +13,8 @@ from handles.registry import HandleSet
 from handles.traffic import bytes_moved
 
 _KEPT = 1 << 14
-_Priced = tuple  # (key, category, an entry's amounts), or () if the amounts are all zero
+_FREE = (1, 0, 0, 0, 0, 0, 0)  # one call, and nothing else
+_Priced = tuple[str, str, tuple[int, ...]]  # the key, the category, and an entry's amounts
 # The dispatch tracer gives the same Op for the same call, from one analysis to the next.
 _built_in: dict[Op, _Priced] = {}
 
@@ -30,7 +31,7 @@ def _priced(graph: Graph, handles: HandleSet) -> dict[Op, _Priced]:
     for op, cost in price(graph, handles, skip=priced).items():
         if cost is not None:
             amounts = (1, cost.macs, cost.flops, cost.fvcore, cost.thop, cost.activations, bytes_moved(op))
-            priced[op] = kept[op] = (operator_key(op.name), cost.category, amounts) if any(amounts[1:]) else ()
+            priced[op] = kept[op] = operator_key(op.name), cost.category, _FREE if amounts == _FREE else amounts
     return priced
 
 
@@ -40,11 +41,14 @@ def tally(graph: Graph, handles: HandleSet) -> tuple[tuple[Entry, ...], tuple[Un
     modules = [call.module for call in graph.calls]
     sums: dict[tuple, tuple[int, ...]] = {}
     unknown: Counter[tuple[int, str]] = Counter()
-    for op, call, phase, within in graph.nodes:
+    for op, call, phase, within, copied, _ in graph.nodes:
         if op not in priced:
             unknown[modules[call], op.name] += 1
-        elif found := priced[op]:
-            operator, category, amounts = found
+            continue
+        operator, category, amounts = priced[op]
+        if copied:
+            amounts = (*amounts[:-1], amounts[-1] + copied)
+        if amounts is not _FREE:
             key = (modules[call], operator, within or category, phase)
             sums[key] = tuple(map(int.__add__, sums[key], amounts)) if key in sums else amounts
     entries = tuple(tuple.__new__(Entry, key + amounts) for key, amounts in sums.items())

@@ -187,7 +187,7 @@ class JitModelAnalysis:
         for category, text in costed.graph.tracer_warnings if self._warn_trace != "none" else ():
             if self._warn_trace == "all" or category.__name__ != "TracerWarning":
                 warnings.warn(text, category, stacklevel=level)
-        for note in costed.graph.notes:
+        for note in costed.graph.worded_notes():
             _logger.warning("%s", note)
         if costed.unknown and self._enable_warn_unsupported_ops:
             warn_unknown(costed.unknown_places(), level)

@@ -14,10 +14,10 @@ import torch
 
 from analyzer.analysis.pricing import price
 from analyzer.compat.jit_values import look_alike_sites, only_in_jit
-from analyzer.errors import AnalysisError, UnknownNameError
-from analyzer.graph import Graph, Node, Site
-from analyzer.trace import JitCannotTrace, trace
-from analyzer.trace.describe import check_operator_names
+from analyzer.errors import AnalysisError, JitCannotTrace, UnknownNameError
+from analyzer.graph import Graph, Lifetimes, Node, Site
+from analyzer.trace import Job, trace
+from analyzer.trace.operators import check_operator_names
 from handles import Cost
 from handles.registry import HandleSet
 
@@ -60,7 +60,7 @@ def cost_model(model: Any, args: tuple, kwargs: dict[str, Any], tracer: str, ove
     whole = HandleSet({kind: lambda op: 0 for kind in overrides if why_unused(kind) is None})
 
     def run(name: str) -> Costed:
-        return _cost_graph(trace(model, args, kwargs, tracer=name, handles=whole), overrides)
+        return _cost_graph(trace(Job(model, args, kwargs, whole), tracer=name, memory=False), overrides)
 
     if tracer != "auto":
         return run(tracer)
@@ -97,7 +97,7 @@ def _cost_graph(graph: Graph, overrides: Overrides) -> Costed:
     costs = price(replace(graph, nodes=kept), HandleSet())
     known = [(node, cost) for node in kept if (cost := costs[node.op]) is not None]
     unknown = [node for node in kept if costs[node.op] is None]
-    return Costed(replace(graph, nodes=[], sites=None), known, unknown, custom, overridden)
+    return Costed(replace(graph, nodes=[], sites=None, lifetimes=Lifetimes()), known, unknown, custom, overridden)
 
 
 def _sites(graph: Graph, overrides: Overrides) -> list[Site]:

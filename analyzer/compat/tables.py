@@ -15,6 +15,7 @@ from analyzer.graph import Module
 from analyzer.render.complexity import Column, Layer, architecture, complexity_rows
 from analyzer.render.grid import box_table, pipe_table
 from analyzer.render.text import printable
+from analyzer.trace.torch_internals.objects import children_of, class_name
 
 
 def complexity_stats_table(
@@ -120,11 +121,11 @@ def _live_layers(model: nn.Module) -> Iterator[Layer]:
         if module is None:
             yield Layer(depth, key, name, None)
         elif any(module is outer for outer in path):
-            yield Layer(depth, key, name, module._get_name(), "...")
+            yield Layer(depth, key, name, class_name(module), "...")
         else:
-            yield Layer(depth, key, name, module._get_name(), module.extra_repr())
+            yield Layer(depth, key, name, class_name(module), module.extra_repr())
             path.append(module)
-            slots = list(module._modules.items())  # named_children() skips shared modules and empty slots
+            slots = list(children_of(module).items())  # named_children() skips shared modules and empty slots
             pending += [(depth + 1, k, f"{name}.{k}" if name else k, child) for k, child in reversed(slots)]
 
 

@@ -19,9 +19,10 @@ from analyzer.files import document
 from analyzer.files.atomic import write_atomically
 from analyzer.measure.outputs import snapshot, summarise
 from analyzer.measure.selection import choose_layers
-from analyzer.trace.modes import unrecorded
-from analyzer.trace.scopes import Scopes, place
-from analyzer.trace.stage import Stage
+from analyzer.measure.stage import Stage
+from analyzer.trace.interrupts import held_interrupts
+from analyzer.trace.scopes.calls import Scopes
+from analyzer.trace.torch_internals.modes import unrecorded
 
 _FORMAT, _VERSION = "flop-analyzer activations", 1
 _UNSAFE = re.compile(r"[^A-Za-z0-9_.-]|\.(?=\.)")
@@ -113,7 +114,7 @@ class _Writer:
         if call in self._open and self._failure is None:
             module = self._scopes.calls[call].module
             try:
-                with unrecorded():
+                with unrecorded(), held_interrupts():  # torch.save, once interrupted, can abort the process
                     self._write(self._modules[module].name, self._open.pop(call), output)
             except Exception as error:
                 self._failure = module, error  # kept, since the model may catch it
@@ -123,7 +124,7 @@ class _Writer:
         if self._failure is not None:
             module, error = self._failure
             raise AnalysisError(
-                f"the output of {place(self._modules[module])} could not be written to {str(self._folder)!r}: "
+                f"the output of {self._modules[module].place} could not be written to {str(self._folder)!r}: "
                 f"{type(error).__name__}: {error}"
             ) from error
 

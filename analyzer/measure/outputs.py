@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from analyzer.trace.describe import torch_name
+from analyzer.trace.tensors import torch_name
 
 _SCALARS = (bool, int, float, str)
 _CHUNK = 1 << 18  # elements that are widened to 64 bits at a time

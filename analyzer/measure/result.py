@@ -43,7 +43,7 @@ class Profile(dict[str, Any]):
 
     def __init__(self, counts: Counts, timings: Timings, modules: Sequence[nn.Module] | None = None) -> None:
         super().__init__(_as_torchtops(counts, timings, modules))
-        self.report = Report(*(getattr(counts, name) for name in Counts.__dataclass_fields__))
+        self.report = Report(**{name: getattr(counts, name) for name in Counts.__dataclass_fields__})
         self.timings = timings
         self._modules = modules
 

@@ -11,7 +11,7 @@ from torch import Tensor
 from analyzer.analysis.timings import Roof
 from analyzer.errors import AnalysisError
 from analyzer.measure.clocks import Clock, clock_for
-from analyzer.trace.describe import torch_name
+from analyzer.trace.tensors import torch_name
 
 _SIDES = {"cpu": (128, 256, 512, 1024, 2048), "cuda": (1024, 2048, 4096, 8192)}
 _LONG_ENOUGH_MS = 10.0  # a product that takes this long has reached its rate; half precision can crawl on a CPU

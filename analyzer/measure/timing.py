@@ -20,9 +20,10 @@ from analyzer.measure.progress import progress_bar
 from analyzer.measure.result import Profile
 from analyzer.measure.roof import find_roof
 from analyzer.measure.selection import class_names
-from analyzer.trace.describe import spec_of
-from analyzer.trace.scopes import Scopes, describe
-from analyzer.trace.stage import Stage
+from analyzer.measure.stage import Stage
+from analyzer.trace import guarded_interrupts
+from analyzer.trace.scopes.calls import Scopes
+from analyzer.trace.tensors import spec_of, specs_of
 
 _NOTABLE_SHARE = 0.1
 
@@ -65,6 +66,7 @@ def profile(
     where = wanted or device_among(stage.devices)
     watch, traffic = _Stopwatch(stage, clock_for(where)), _Traffic()
     with (
+        guarded_interrupts(),
         torch.cuda.device(where) if where.type == "cuda" else nullcontext(),
         progress_bar(1 + 2 * (warmup + repeats), enabled=progress) as advance,
     ):
@@ -146,7 +148,7 @@ class _Stopwatch:
 
     def left(self, call: int, output: Any) -> None:
         self._clock.mark()
-        self._running.append(self._scopes.current)
+        self._running.append(self._scopes.calls[call].parent)
 
 
 class _Traffic:
@@ -161,10 +163,10 @@ class _Traffic:
         module, given = self._scopes.calls[call].module, (*args, *kwargs.values())
         if module not in self.modules:
             self.modules[module] = {"order": len(self.modules), "read": 0, "written": 0, "input_shapes": _shapes(given)}
-        self.modules[module]["read"] += sum(spec.numel for spec in describe(given))
+        self.modules[module]["read"] += sum(spec.numel for spec in specs_of(given))
 
     def left(self, call: int, output: Any) -> None:
-        self.modules[self._scopes.calls[call].module]["written"] += sum(spec.numel for spec in describe(output))
+        self.modules[self._scopes.calls[call].module]["written"] += sum(spec.numel for spec in specs_of(output))
 
 
 def _shapes(value: Any, depth: int = 4) -> tuple:

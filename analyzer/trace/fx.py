@@ -9,100 +9,98 @@ import functools
 import inspect
 import re
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import fields
 from typing import Any
 
 import torch
-from torch import nn
-from torch.fx import GraphModule, Interpreter, _pytree
+from torch import Tensor, nn
+from torch.fx import GraphModule, Interpreter
 
 from analyzer.errors import AnalysisError
 from analyzer.graph import Graph, Module, Parameter
-from analyzer.trace.describe import spec_of, tensors_in
-from analyzer.trace.dispatch import trace_dispatch
+from analyzer.trace.dispatch.tracer import trace_dispatch
+from analyzer.trace.interrupts import held_interrupts, raise_pending
+from analyzer.trace.isolation.process import collected_warnings
+from analyzer.trace.isolation.real_tensors import Guard, RealTensors
+from analyzer.trace.isolation.sandbox import isolated
 from analyzer.trace.job import Job
-from analyzer.trace.modes import no_dispatch_modes
-from analyzer.trace.modules import describe_modules, list_modules
-from analyzer.trace.process import RandomState, collected_warnings
-from analyzer.trace.sandbox import RealTensors, Sandbox
-from analyzer.trace.scopes import Scopes, summary
-from analyzer.trace.scripted import is_scripted
+from analyzer.trace.outcomes import Outcome, Settings, WritesWeights, summary
+from analyzer.trace.retry import run_until_whole
+from analyzer.trace.scopes.calls import Scopes
+from analyzer.trace.scopes.tree import describe_modules, list_modules
+from analyzer.trace.tensors import spec_of, specs_of, tensors_in
+from analyzer.trace.torch_internals.objects import EXPORT_GUARDS, INPUT_SPEC, parameters_of, tree_flatten_spec
+from analyzer.trace.torch_internals.torchscript import is_scripted
 
 _BRANCH = re.compile(r"(true|false)_graph_\d+$")
 _LOST = "getattr"  # what older releases make of such an expression when they save a program
 _EXPORTING = threading.RLock()  # torch.export patches the process, and two at once leave it patched
 
 
-def is_graph(model: Any) -> bool:
-    return isinstance(model, (GraphModule, torch.export.ExportedProgram))
-
-
 def trace_fx(job: Job) -> Graph:
+    is_plain = isinstance(job.model, nn.Module) and not isinstance(job.model, GraphModule)
     if job.module_handles:
         raise AnalysisError("a graph has no module objects for a handle by class to apply to; key it by operator")
-    if job.method and is_graph(job.model):
+    if job.method and is_plain:
+        raise AnalysisError('the fx tracer exports the forward pass; for method=, use tracer="dispatch"')
+    if job.method:
         raise AnalysisError(f"a graph holds only the forward pass, so method={job.method!r} cannot be followed")
     graph_job = _GraphJob(**{field.name: getattr(job, field.name) for field in fields(job)})
-    if isinstance(job.model, GraphModule):
+    if is_plain:
+        if any(map(is_scripted, job.tree.objects)):
+            raise AnalysisError('torch.export cannot name scopes inside a TorchScript module; use tracer="dispatch"')
+        program, graph_job.listed, graph_job.called = run_until_whole(functools.partial(_export, job), Settings())
+        graph_job.model, graph_job.numbers = runnable(program), list_modules(job.model)[2]
+    elif isinstance(job.model, GraphModule):
         graph_job.name_modules(())
-        return trace_dispatch(graph_job)
-    if isinstance(job.model, nn.Module):
-        program, modules, called = _export(job)
-        graph_job.model, graph_job.method = _runnable(program), None
-        graph_job.listed, graph_job.called, graph_job.numbers = modules, called, list_modules(job.model)[2]
-        return trace_dispatch(graph_job)
-    program = job.model
-    graph_job.model = _runnable(program)
-    if not job.args and not job.kwargs and program.example_inputs:
-        graph_job.args, graph_job.kwargs = program.example_inputs
-    graph_job.name_modules([entry.fqn for entry in program.module_call_graph])
+    else:
+        graph_job.model = runnable(job.model)
+        if not job.args and not job.kwargs and job.model.example_inputs:
+            graph_job.args, graph_job.kwargs = job.model.example_inputs
+        graph_job.name_modules([entry.fqn for entry in job.model.module_call_graph])
     return trace_dispatch(graph_job)
 
 
-def _runnable(program: Any) -> GraphModule:
-    with collected_warnings():  # about how torch itself rebuilds the module
+def runnable(program: Any) -> GraphModule:
+    with held_interrupts(), collected_warnings():  # about how torch itself rebuilds the module
         return program.module()
 
 
-def _export(job: Job) -> tuple[Any, list[Module], set[int]]:
-    """Export a copy of the model, and see meanwhile which modules are called: an Identity leaves no node."""
-    if job.method:
-        raise AnalysisError('the fx tracer exports the forward pass; for method=, use tracer="dispatch"')
-    if any(map(is_scripted, job.tree.objects)):
-        raise AnalysisError('torch.export cannot name scopes inside a TorchScript module; use tracer="dispatch"')
-    tensors = RealTensors(job.tree, private=False, meta=True)
-    given = [*job.model.parameters(), *job.model.buffers(), *tensors_in((job.args, job.kwargs))]
-    device = "meta" if any(tensor.is_meta for tensor in given) else None  # export takes no mix
+class _MetaTensors(RealTensors):
+    """For a model or inputs that are partly on meta, since torch.export takes no mix of devices."""
 
-    def take(tensor: torch.Tensor) -> torch.Tensor:
-        if device is None or tensor.is_meta:
-            return tensors(tensor)
-        twin = torch.empty_like(tensor, device=device)
+    def _make_twin(self, tensor: Tensor) -> Tensor:
+        twin = torch.empty_like(tensor, device="meta")
         return nn.Parameter(twin, tensor.requires_grad) if isinstance(tensor, nn.Parameter) else twin
 
-    with (
-        _EXPORTING,
-        torch.inference_mode(False),
-        no_dispatch_modes(),
-        RandomState(),
-        Sandbox(job.tree, job.args, job.kwargs, take, take) as sandbox,
-    ):
-        called: set[int] = set()
+
+def _export(job: Job, settings: Settings) -> Outcome:
+    """Export a copy of the model, and see meanwhile which modules are called: an Identity leaves no node."""
+    given = [*job.model.parameters(), *job.model.buffers(), *tensors_in((job.args, job.kwargs))]
+    kind = _MetaTensors if any(tensor.is_meta for tensor in given) else RealTensors
+    tensors, called, failure = kind(job.tree, private=settings.private_weights), set[int](), None
+    with _EXPORTING, isolated(job, tensors, compiles=True) as sandbox:
         for index, module in enumerate(sandbox.modules):
-            module._forward_pre_hooks[-1] = functools.partial(_note_call, called, index)
+            module.register_forward_pre_hook(functools.partial(_note_call, called, index))
         try:
-            program = torch.export.export(sandbox.modules[0], sandbox.args, sandbox.kwargs, strict=False)
-        except Exception as error:
-            trace_dispatch(job)  # if the fault is the model's, this says where
-            raise AnalysisError(
-                f'torch.export cannot capture this model; use tracer="dispatch". {summary(error)}'
-            ) from error
-        return program, describe_modules(job.tree, sandbox.modules), called
+            with held_interrupts(), Guard(tensors):  # export leaves its patches in place if it stops half-way
+                program = torch.export.export(sandbox.modules[0], sandbox.args, sandbox.kwargs, strict=False)
+        except (Exception, WritesWeights) as error:
+            failure = error
+        modules = describe_modules(job.tree, sandbox.modules)
+    if tensors.wrote_weights:
+        return Outcome(None, modules, WritesWeights())
+    if failure is not None:
+        trace_dispatch(job)  # if the fault is the model's, this says where
+        message = f'torch.export cannot capture this model; use tracer="dispatch". {summary(failure)}'
+        raise AnalysisError(message) from failure
+    return Outcome((program, modules, called), modules)
 
 
 def _note_call(called: set[int], index: int, *_: Any) -> None:
     if not torch.compiler.is_dynamo_compiling():  # as it is inside cond, where a side effect is an error
+        raise_pending()
         called.add(index)
 
 
@@ -139,7 +137,7 @@ class _GraphJob(Job):
         real = {
             name: type(module).__name__
             for name, module in zip(self.tree.names, self.tree.objects)
-            if not isinstance(module, GraphModule) and not name.startswith("_guards_fn")
+            if not isinstance(module, GraphModule) and not name.startswith(EXPORT_GUARDS)
         }
         children: dict[str, dict[str, None]] = {}
         for name in (*declared, *real, *kinds, *own):
@@ -158,27 +156,24 @@ class _GraphJob(Job):
         leaves = [name for name in declared if name not in children and name not in own and name not in kinds]
         self.called = {self.numbers[name] for name in leaves if name}  # nothing tells whether an Identity ran
 
-    def attach(self, sandbox: Sandbox, scopes: Scopes) -> None:
+    def attach(self, copies: Sequence[nn.Module], scopes: Scopes) -> None:
         opened: list[tuple[str, int]] = []
-        held = ((name, module._parameters.values()) for name, module in zip(self.tree.names, sandbox.modules))
+        held = ((name, parameters_of(module).values()) for name, module in zip(self.tree.names, copies))
         owners = {id(tensor): name for name, tensors in held for tensor in tensors if tensor is not None}
-        for name, module in zip(self.tree.names, sandbox.modules):
+        for name, module in zip(self.tree.names, copies):
             if isinstance(module, GraphModule):
                 known = owners if _BRANCH.search(name) or _lost_its_scopes(module) else {}
                 module.__dict__["forward"] = _Stepper(module, scopes, self.numbers, opened, known).forward
         # A graph calls torch.nn's own modules whole, and says nothing of their children.
         graph = self.tree.objects[0].graph
         leaves = tuple(f"{node.target}." for node in graph.nodes if node.op == "call_module")  # type: ignore[union-attr]
-        inner = {name: module for name, module in zip(self.tree.names, sandbox.modules) if name.startswith(leaves)}
+        inner = {name: module for name, module in zip(self.tree.names, copies) if name.startswith(leaves)}
         inner = {name: module for name, module in inner.items() if name in self.numbers}
         scopes.attach(list(inner.values()), [self.numbers[name] for name in inner])
-        self._scopes = scopes
 
-    def modules(self, sandbox: Sandbox) -> list[Module]:
-        scopes = self._scopes
+    def modules(self, copies: Sequence[nn.Module], scopes: Scopes) -> list[Module]:
         for module in sorted(self.called - {call.module for call in scopes.calls}):
-            scopes.current = 0
-            scopes.enter(module)
+            scopes.leave(scopes.enter(module, (), {}), None)
         return self.listed
 
 
@@ -197,14 +192,15 @@ class _Stepper(Interpreter):
     ) -> None:
         super().__init__(module, graph=module.graph)
         self._owners = owners
+        self._last: Any = None  # the latest node's result, which is the output of the modules that end with it
         self.extra_traceback = False
         self._scopes, self._numbers, self._opened = scopes, numbers, opened
         self._signature = inspect.signature(type(module).forward)
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
-        spec = getattr(self.module, "_in_spec", None)
+        spec = getattr(self.module, INPUT_SPEC, None)
         if spec is not None and _is_args_and_kwargs(spec.unflatten([None] * spec.num_leaves)):
-            flat = _pytree.tree_flatten_spec((args, kwargs), spec)
+            flat = tree_flatten_spec((args, kwargs), spec)
         else:
             bound = self._signature.bind(self.module, *args, **kwargs)
             bound.apply_defaults()
@@ -212,7 +208,7 @@ class _Stepper(Interpreter):
         self._outer = [(call, "", "") for call, _ in self._opened]  # a branch of cond starts inside its caller's scope
         result = self.run(*flat, enable_io_processing=False)
         self._move_to(self._outer)
-        self._scopes.outputs.setdefault(self._scopes.module, self._scopes.describe(result))
+        self._scopes.outputs.setdefault(self._scopes.module, specs_of(result))
         self.env = {}
         return self.graph.process_outputs(result)
 
@@ -236,7 +232,7 @@ class _Stepper(Interpreter):
         try:
             result = super().run_node(node)
         except Exception as error:
-            self._scopes.blame(error, self._scopes.module, self.fetch_args_kwargs_from_env(node))
+            self._scopes.blame(error, self.fetch_args_kwargs_from_env(node))
             raise
         self._last = result
         return result
@@ -247,12 +243,7 @@ class _Stepper(Interpreter):
         while kept < min(len(path), len(opened)) and opened[kept][0] == path[kept][0]:
             kept += 1
         while len(opened) > kept:
-            scopes.outputs.setdefault(scopes.module, scopes.describe(self.__dict__.get("_last")))
-            scopes.current = scopes.calls[opened.pop()[1]].parent
-            for listener in scopes.listeners:
-                listener.left(scopes.current, None)
+            scopes.leave(opened.pop()[1], self._last)
         for key, name, _ in path[kept:]:
-            opened.append((key, scopes.enter(self._numbers.get(name, scopes.module))))
-            for listener in scopes.listeners:
-                listener.entered(scopes.current, (), {})
+            opened.append((key, scopes.enter(self._numbers.get(name, scopes.module), (), {})))
         self._last = None

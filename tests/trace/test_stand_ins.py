@@ -8,7 +8,7 @@ from torch import nn
 from torch.nn import functional as F
 
 from analyzer import AnalysisError, analyze
-from analyzer.trace import plans
+from analyzer.trace.standins import planner
 from tests.nets import Net
 
 quick = settings(max_examples=60, derandomize=True, deadline=None, database=None)
@@ -130,7 +130,7 @@ def test_a_repeat_gives_the_same_report_and_follows_what_the_first_did_not_show(
         return m.attention(x, y, y, need_weights=False)[0][:rows].flatten(1).chunk(2, 1)[0] @ torch.ones(8, 3)
 
     model, x = Net(body, attention=nn.MultiheadAttention(8, 2)), torch.ones(9, 2, 8)
-    plans.replays.clear()
+    planner.plans.clear()
     for inputs, projections in (((x, x), 1), ((x, x.clone()), 2)):
         first = analyze(model, inputs)
         assert analyze(model, inputs) == first

@@ -6,7 +6,7 @@ import torch
 from torch import nn, rand
 
 from analyzer import AnalysisError, analyze
-from analyzer.trace import plans
+from analyzer.trace.standins import planner
 from tests.nets import Net, dense
 
 ASKS = {
@@ -115,10 +115,10 @@ def test_generate():
 
 
 def test_remembered_plans_are_bounded(monkeypatch):
-    monkeypatch.setattr(plans, "PLANS_KEPT", 8)
+    monkeypatch.setattr(planner, "PLANS_KEPT", 8)
     model = Net(lambda m, x: [x[:rows] @ x.T for rows in range(1, 31)])
     assert analyze(model, rand(30, 2)).macs == sum(range(31)) * 2 * 30
-    assert len(plans.plans) <= 8
+    assert len(planner.plans) <= 8
 
 
 def test_torchs_own_test_for_a_causal_mask_needs_no_values():

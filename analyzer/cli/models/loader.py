@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
+from analyzer.analysis.counts import depends_on_data
 from analyzer.api import analyze
 from analyzer.cli.models import weights
 from analyzer.cli.models.archives import archive
@@ -23,18 +24,14 @@ from analyzer.cli.models.tensors import Maker, swapped
 from analyzer.cli.models.vision import Timm, Torchvision
 from analyzer.cli.options import Request
 from analyzer.cli.terminal import width
-from analyzer.errors import AnalysisError
+from analyzer.errors import AnalysisError, ModelError, NeedsRealWeights
 from analyzer.render.sheet import text_paragraph
 from analyzer.render.units import format_bytes
 from analyzer.report import Report
+from analyzer.trace.torch_internals import clues
 
 _PREFIXES = {"hf": Transformers, "timm": Timm, "torchvision": Torchvision}
-_ABOUT_VALUES = re.compile(r"meta\b|device|data pointer|not allocated", re.IGNORECASE)
-_ABOUT_SHAPES = re.compile(r"shape|size|dim|channel|height|width|expect", re.IGNORECASE)
-_ADVICE = {
-    "more than 1 value per channel": "Try --batch 2",
-    r"expected 4D input \(got 3D|not enough values to unpack \(expected 4, got 3": "A shape starts with the batch size",
-}
+_ADVICE = {clues.BATCH_OF_ONE: "Try --batch 2", clues.NO_BATCH_DIMENSION: "A shape starts with the batch size"}
 
 
 class Call(NamedTuple):
@@ -83,7 +80,7 @@ class Loader:
 
     def annotated(self, report: Report) -> Report:
         """The report of a run on real weights. If their values shaped it, it says which they were, in any file too."""
-        if self._source.needs_values or any("depends on the data" in note for note in report.notes):
+        if self._source.needs_values or depends_on_data(report):
             return replace(report, notes=(*report.notes, self._source.values_note))
         return report
 
@@ -99,8 +96,8 @@ class Loader:
                     model, args, kwargs, tracer=tracer, backward=request.train, optimizer=request.optimizer
                 )
         except AnalysisError as error:
-            advice = next((text for sign, text in _ADVICE.items() if re.search(sign, str(error))), self._source.advice)
-            if not advice or not str(error).startswith("forward failed"):
+            advice = next((text for sign, text in _ADVICE.items() if sign.search(str(error))), self._source.advice)
+            if not advice or not (isinstance(error, ModelError) and error.in_forward):
                 raise
             raise AnalysisError(f"{str(error).rstrip('. ')}. {advice}") from error
         return self.annotated(report) if real or self._real else report, heading
@@ -188,14 +185,13 @@ def _model_code() -> Iterator[None]:
 
 def _values_may_help(error: BaseException) -> bool:
     """Whether a failure without weights is worth another try with them. Kernels fail on meta in many ways."""
-    while error.__cause__ is not None:
+    while not isinstance(error, NeedsRealWeights) and error.__cause__ is not None:
         error = error.__cause__
-    said = str(error)
-    if _ABOUT_VALUES.search(said):
+    if isinstance(error, AnalysisError):
+        return isinstance(error, NeedsRealWeights)
+    if clues.ABOUT_DEVICES.search(str(error)):
         return True
-    return isinstance(error, (RuntimeError, AssertionError)) and not (
-        isinstance(error, AnalysisError) or _ABOUT_SHAPES.search(said)
-    )
+    return isinstance(error, (RuntimeError, AssertionError)) and not clues.ABOUT_SHAPES.search(str(error))
 
 
 def _source_of(name: str) -> Source:

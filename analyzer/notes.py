@@ -1,0 +1,54 @@
+"""What a report has to say beside its numbers. A note is data, and is put into words only when it is shown."""
+
+from __future__ import annotations
+
+from enum import Enum
+from typing import NamedTuple
+
+
+class NoteKind(Enum):
+    """Each kind with its wording, in which ``place`` names the note's module."""
+
+    DEPENDS_ON_DATA = "The count depends on the data: {place} needs values for {detail}."
+    ASSUMED_ONES = (
+        "The count depends on the data: {place} needs values for {detail}, and integer inputs on the meta device were "
+        "taken to be all ones (a mask with no padding)."
+    )
+    USES_AUTOGRAD = "The forward pass uses autograd itself; what that runs is counted as forward work."
+    RAN_FOR_REAL = (
+        "The model was run for real, since stand-ins failed in {detail}. Work that it does outside torch's operators "
+        "is not counted."
+    )
+    MAY_DIFFER = "A real run may differ from this one on stand-ins: {detail}."
+    CAUGHT_ERROR = "The model caught an error that real tensors might not raise: {detail}"
+    MEMORY_ESCAPES = (
+        "In {place} a tensor's memory goes to code outside torch, such as NumPy or a kernel of its own; work done "
+        "there is not counted."
+    )
+    UNFUSED_ATTENTION = (
+        "Attention in {place} has no fused kernel on {detail} for these arguments, so its memory includes the whole "
+        "score matrix."
+    )
+    WRAPPED_WEIGHTS = "Weights of class {detail} were differentiated as plain floating-point ones."
+    PACKED_WEIGHTS = "Packed quantized weights are in memory.params, but torch counts them as no parameters."
+    SCRIPTED_CHILDREN = (
+        "Inside a TorchScript module, an operator counts toward the child whose weight it uses, and otherwise toward "
+        "that module itself."
+    )
+    HANDLE_IS_FORWARD_ONLY = (
+        "A handle for a module class replaces its forward work only; its backward and recompute work is counted from "
+        "the operators that ran."
+    )
+    PRODUCTS_IN_LOSS = "The products in loss= are not in the forward count, but their gradients count."
+    ONLY_WITH_GRADIENTS = (
+        "The forward count leaves out {place}, which runs only when gradients are on; its backward work counts."
+    )
+
+
+class Note(NamedTuple):
+    kind: NoteKind
+    module: int = 0
+    detail: str = ""
+
+    def text(self, place: str) -> str:
+        return self.kind.value.format(place=place, detail=self.detail)

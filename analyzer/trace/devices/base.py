@@ -1,0 +1,32 @@
+"""The questions that a device answers, with the answers that hold for most."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable
+from typing import Any
+
+from analyzer.trace.torch_internals.dispatcher import attention_kernel_choice
+from analyzer.trace.torch_internals.modes import no_function_modes, no_python_dispatch
+from handles import Op
+
+
+class Device:
+    def fuses_attention(self, args: tuple, kwargs: dict[str, Any]) -> bool:
+        """Whether ``scaled_dot_product_attention`` has a fused kernel for these arguments. No value is read."""
+        with no_python_dispatch(), no_function_modes():
+            try:
+                return attention_kernel_choice(*args, **kwargs) > 0
+            except RuntimeError:
+                return False
+
+    def kernel_settings(self) -> Hashable:
+        """The settings of the process that decide which kernels a convolution or a recurrent layer runs."""
+        return None
+
+    def workspace(self, op: Op, contiguous: bool) -> int:
+        """Bytes that the kernel takes for itself while it runs. ``contiguous`` describes its result."""
+        return 0
+
+    def save_random_state(self) -> Callable[[], object]:
+        """A function that puts the device's global generators back as they are now."""
+        return lambda: None

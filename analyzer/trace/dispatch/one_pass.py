@@ -1,0 +1,189 @@
+"""One run of a model under the recorder, and the graph that it gives."""
+
+from __future__ import annotations
+
+import re
+import sys
+from contextlib import nullcontext
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from analyzer.graph import Graph, Lifetimes, Node
+from analyzer.notes import Note, NoteKind
+from analyzer.trace.dispatch.functions import Watch
+from analyzer.trace.dispatch.loss import scalar_loss
+from analyzer.trace.dispatch.module_handles import ModuleHandles
+from analyzer.trace.dispatch.real import RealExecutor
+from analyzer.trace.dispatch.recorder import Recorder
+from analyzer.trace.isolation.process import no_collection
+from analyzer.trace.isolation.real_tensors import RealTensors
+from analyzer.trace.isolation.sandbox import Sandbox, isolated
+from analyzer.trace.job import Job
+from analyzer.trace.outcomes import Obstacle, Outcome, Settings, WritesWeights
+from analyzer.trace.recording import Recording
+from analyzer.trace.scopes.backward import NodeOwners
+from analyzer.trace.scopes.scripted import ScriptedOwners
+from analyzer.trace.standins.exact_types import exact_type_test
+from analyzer.trace.standins.executor import StandInExecutor
+from analyzer.trace.standins.twins import StandInTensors
+from analyzer.trace.tensors import footprint, is_dense, spec_of, storages_of, tensors_in
+from analyzer.trace.torch_internals.dispatcher import run_backward
+from analyzer.trace.torch_internals.modes import no_autocast, no_function_modes
+from analyzer.trace.torch_internals.objects import compiler, parameters_of, unpack
+from analyzer.trace.torch_internals.torchscript import is_script_class, unfused
+from handles import Op
+
+_PRODUCT = re.compile(r"mm$|convolution|attention")
+
+
+def run_pass(job: Job, settings: Settings, *, backward: bool) -> Outcome:
+    """The outcome's result is a Graph."""
+    had_compiler, loaded = compiler() is not None, len(sys.modules)
+    one_pass = _Pass(job, settings, backward)
+    with nullcontext() if settings.real else no_collection:
+        graph = one_pass.run()
+    recording, tensors = one_pass.recording, one_pass.executor.tensors
+    recording.scopes.check_threads(graph.modules)
+    outcome = Outcome(graph, graph.modules, recording.obstacle)
+    if not settings.real:
+        outcome.can_run_for_real, outcome.can_assume_ones = not tensors.has_meta, tensors.has_meta_integers
+        outcome.may_differ = NoteKind.MAY_DIFFER in recording.notes or NoteKind.CAUGHT_ERROR in recording.notes
+    elif tensors.wrote_weights and not settings.private_weights:
+        outcome.obstacle = WritesWeights()
+    # A module that is imported during the pass can hold on to its tensors, which raises the peak. The compiler, once
+    # imported there, is too late to be held off, and may run operators as it loads.
+    kept_tensors = len(sys.modules) > loaded and recording.storages.any_alive()
+    outcome.disturbed_by_import = kept_tensors or (not had_compiler and compiler() is not None)
+    return outcome
+
+
+class _Pass:
+    def __init__(self, job: Job, settings: Settings, backward: bool) -> None:
+        self._job, self._settings, self._backward = job, settings, backward
+        self.recording = recording = Recording(autograd=settings.autograd or backward, detail=job.detail)
+        self.executor: Any
+        if settings.real:
+            self.executor = RealExecutor(recording, RealTensors(job.tree, private=settings.private_weights))
+        else:
+            self.executor = StandInExecutor(recording, StandInTensors(recording, assume_ones=settings.assume_ones))
+        self._lifetimes = Lifetimes(nodes=recording.nodes)
+        self._module_handles = ModuleHandles(job, recording)
+        self._stage = "forward"
+
+    def run(self) -> Graph:
+        job, recording, scopes = self._job, self.recording, self.recording.scopes
+        with isolated(job, self.executor.tensors) as sandbox:
+            self._measure_inputs(sandbox)
+            try:
+                self._record(sandbox)
+            except Obstacle as obstacle:
+                recording.stop(obstacle)
+            except Exception as error:
+                recording.stop(scopes.failure(error, sandbox.input_specs, self._stage))
+            self._measure_weights(sandbox)
+            modules = job.modules(sandbox.modules, scopes)
+        graph = Graph(job.tracer, modules, scopes.calls, recording.nodes[:], sandbox.input_specs, scopes.outputs)
+        graph.notes, graph.lifetimes, graph.formulas = [*recording.notes.values()], self._lifetimes, recording.formulas
+        self._report_escapes(graph)
+        return graph
+
+    def _record(self, sandbox: Sandbox) -> None:
+        job, recording, scopes = self._job, self.recording, self.recording.scopes
+        job.attach(sandbox.modules, scopes)
+        if not self.executor.is_real and (name := exact_type_test(sandbox.modules, sandbox.functions)):
+            recording.note(NoteKind.MAY_DIFFER, f"{name}() tests for the exact type of a tensor")
+        owners = scripted = None
+        if recording.autograd:
+            scopes.listen(owners := NodeOwners(scopes, self.executor.adopt))
+        if job.module_handles and not self._backward:
+            scopes.listen(self._module_handles)
+        elif job.module_handles and any(map(job.module_handle, range(len(sandbox.modules)))):
+            recording.note(NoteKind.HANDLE_IS_FORWARD_ONLY)
+        if any(map(is_script_class, set(map(type, sandbox.modules)))):
+            scripted = ScriptedOwners(scopes, sandbox.modules, job.tree.parents)
+            if scripted.has_children:
+                recording.note(NoteKind.SCRIPTED_CHILDREN)
+        recorder = Recorder(recording, self.executor, job.handles, Watch, owners, scripted)
+        with unfused() if scripted else nullcontext(), recorder.active():
+            output = sandbox.run()
+            with no_function_modes():
+                self._lifetimes.outputs = footprint(tensors_in(output, objects=True), whole=recording.storages)
+            if owners is not None and self._backward:
+                loss = self._loss(output)
+                del output
+                self._differentiate(loss, owners)
+            else:
+                self._lifetimes.events = recording.events()
+        if scripted:
+            scripted.assume_called()
+
+    def _loss(self, output: Any) -> Tensor:
+        self._stage, start = "loss=", len(self.recording.nodes)
+        loss = scalar_loss(output, self._job.loss)
+        if any(_PRODUCT.search(node.op.name) for node in self.recording.nodes[start:]):
+            self.recording.note(NoteKind.PRODUCTS_IN_LOSS)
+        return loss
+
+    def _differentiate(self, loss: Tensor, owners: NodeOwners) -> None:
+        """The backward pass. What it frees of the forward pass's tensors is what was saved for it."""
+        recording, lifetimes = self.recording, self._lifetimes
+        torch.clear_autocast_cache()  # under the caller's autocast, the cast weights would outlive the forward pass
+        self._stage, start = "backward", len(recording.storages.log)
+        owners.start_backward()
+        with no_autocast():
+            run_backward(loss)
+        lifetimes.events, lifetimes.repeats = recording.events(), owners.repeated_calls()
+        for nbytes, _, node in lifetimes.events[start:]:
+            if nbytes < 0 and node >= 0 and recording.nodes[node].phase == "forward":
+                module = recording.scopes.calls[recording.nodes[node].call].module
+                lifetimes.saved[module] = lifetimes.saved.get(module, 0) - nbytes
+
+    def _measure_inputs(self, sandbox: Sandbox) -> None:
+        self._lifetimes.inputs = footprint(sandbox.given)
+        devices = (tensor.device.type for tensor in (*sandbox.held[:1], *sandbox.held[-1:], *sandbox.given))
+        self._lifetimes.device = next((device for device in devices if device not in ("cpu", "meta")), "cpu")
+        # The model may replace what a cache holds, and that frees memory.
+        if inner := [tensor for tensor in sandbox.release_inner_inputs() if is_dense(tensor)]:
+            self.executor.tensors.release(inner)
+            for tensor in inner:
+                for storage in storages_of(tensor)[:1]:
+                    self.recording.storages.number(storage, frees=footprint([tensor]))
+
+    def _measure_weights(self, sandbox: Sandbox) -> None:
+        lifetimes, modules = self._lifetimes, sandbox.modules
+        held = {id(p): p for module in modules for _, p in parameters_of(module).items() if p is not None}
+        twins = [self.executor.adopt(p) if type(p) is nn.Parameter else p for p in held.values()]  # a lazy layer's
+        packed = _packed_bytes(modules)
+        lifetimes.params = footprint(twins) + packed
+        lifetimes.buffers = footprint([tensor for tensor in sandbox.held if id(tensor) not in held])
+        if packed:
+            self.recording.note(NoteKind.PACKED_WEIGHTS)
+        if self._backward:
+            trained = [p for p in twins if p.is_leaf and p.grad is not None]
+            lifetimes.trained = [spec_of(p) for p in trained]
+            lifetimes.gradients = footprint([p.grad for p in trained])
+
+    def _report_escapes(self, graph: Graph) -> None:
+        """Code outside torch was handed a tensor's memory, and may have done any amount of work with it."""
+        escapes = list(self.recording.escapes)
+        if self._settings.compiled_function:
+            module, name = self._settings.compiled_function
+            escapes += [(call, name) for call, made in enumerate(graph.calls) if call and made.module == module]
+        for call, function in dict.fromkeys(escapes):
+            if call in self._module_handles.covered:
+                continue
+            if function is not None:
+                graph.nodes.append(Node(Op(function), call))
+            else:
+                graph.add_note(Note(NoteKind.MEMORY_ESCAPES, graph.calls[call].module))
+
+
+def _packed_bytes(modules: list[nn.Module]) -> int:
+    """Bytes of the weights that quantized layers keep packed, outside their parameters."""
+    classes = {cls for cls in set(map(type, modules)) if "quantized" in cls.__module__}
+    values = (
+        value for module in (modules if classes else ()) if type(module) in classes for value in vars(module).values()
+    )
+    return footprint(tensors_in([unpack(value) for value in values if isinstance(value, torch.ScriptObject)]))

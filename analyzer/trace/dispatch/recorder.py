@@ -1,0 +1,191 @@
+"""The dispatch mode that writes down operators. Its executor runs them: on stand-ins, or for real."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor
+
+from analyzer.notes import NoteKind
+from analyzer.trace.devices import device_named
+from analyzer.trace.dispatch.custom import CustomOperators
+from analyzer.trace.kernels import Work, kernels_of
+from analyzer.trace.operators import Operator, operator_of
+from analyzer.trace.outcomes import NeedsAutograd
+from analyzer.trace.recording import Recording
+from analyzer.trace.scopes.backward import NodeOwners
+from analyzer.trace.scopes.calls import Position
+from analyzer.trace.scopes.scripted import ScriptedOwners
+from analyzer.trace.standins.shape_rules import ATTENTION
+from analyzer.trace.standins.tensor import simulating
+from analyzer.trace.tensors import swap
+from analyzer.trace.torch_internals.dispatcher import COMPOSITE, call_kernel
+from analyzer.trace.torch_internals.modes import below_autograd, dispatch_mode, no_function_modes
+from analyzer.trace.torch_internals.objects import generator_id
+from handles import Op
+from handles.names import category_within
+from handles.registry import HandleSet
+
+Route = Callable[[Operator, tuple, dict[str, Any]], Any]
+# Autograd does these in place, unless a dispatch mode is watching.
+_WOULD_BE_IN_PLACE = frozenset(f"aten::{name}" for name in ("add", "index_add", "index_put", "scatter", "scatter_add"))
+
+
+class Executor(Protocol):
+    is_real: bool
+    tensors: Any  # the sandbox's
+
+    def run(self, operator: Operator, args: tuple, kwargs: dict[str, Any]) -> tuple[Any, Work]:
+        """Run one operator whole, and track the storages that it makes."""
+
+    def adopt(self, tensor: Tensor) -> Tensor:
+        """The tensor to use in place of one that the model reached from outside the sandbox."""
+
+    def take_in(self, result: Tensor) -> Tensor:
+        """The tensor to use for one that was computed out of the recorder's sight."""
+
+
+class Recorder:
+    """``watch`` makes the function mode. ``owners`` and ``scripted`` place operators outside the current call."""
+
+    def __init__(
+        self,
+        recording: Recording,
+        executor: Executor,
+        handles: HandleSet,
+        watch: Callable[[Recorder], AbstractContextManager],
+        owners: NodeOwners | None = None,
+        scripted: ScriptedOwners | None = None,
+    ) -> None:
+        self.recording, self.executor, self._handles = recording, executor, handles
+        self._owners, self._scripted = owners, scripted
+        self._locates = bool(owners or scripted)
+        self._is_simple = not self._locates and not recording.detail
+        self._watch = watch(self)
+        self._routes: dict[int, tuple[Route | None, Operator]] = {}
+        self._generators: dict[
+            int, tuple[torch.Generator, torch.Generator]
+        ] = {}  # those passed to operators, as they were
+        self._custom = CustomOperators(recording, self._run, self.modes, recovers=not executor.is_real)
+
+    @contextmanager
+    def active(self) -> Iterator[None]:
+        """Record all that runs in this block."""
+        autograd = self.recording.autograd
+        with ExitStack() as stack:
+            stack.callback(self._close)
+            if not self.executor.is_real:
+                stack.enter_context(
+                    simulating(self.executor, self, skips_views=not autograd and self._handles.is_plain)
+                )
+            stack.enter_context(torch.set_grad_enabled(autograd))
+            # With autograd, one thread, so that scopes and node numbers mean the same on every device.
+            stack.enter_context(torch.autograd.set_multithreading_enabled(False) if autograd else below_autograd())
+            stack.enter_context(self.modes())
+            yield
+
+    def _close(self) -> None:
+        for generator, saved in self._generators.values():
+            generator.set_state(saved.get_state())
+
+    @contextmanager
+    def modes(self) -> Iterator[None]:
+        """Torch takes a mode off while it answers. These put both back, to record a body that is written in Python."""
+        with self._watch, dispatch_mode(self):
+            yield
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: tuple = (), kwargs: Any = None) -> Any:
+        found = self._routes.get(id(func))
+        if found is None:
+            found = self._routes[id(func)] = self._route_for(operator_of(func))
+        route, operator = found
+        if route is None:  # the commonest case, kept short
+            result, work = self.executor.run(operator, args, kwargs or {})
+            self.recording.add(work[0], work[1])
+            return result
+        if not self._locates:
+            return route(operator, args, kwargs or {})
+        scopes, storages = self.recording.scopes, self.recording.storages
+        before, start = scopes.position, len(storages.log)
+        scopes.move_to(self._locate(args))
+        self._locates = False  # the pieces of an opened operator stay where it is
+        try:
+            result = route(operator, args, kwargs or {})
+            if scopes.phase == "backward" and len(storages.log) > start and operator.name in _WOULD_BE_IN_PLACE:
+                storages.mark_in_place(start)
+            return result
+        finally:
+            self._locates = True
+            scopes.move_to(before)
+
+    def _locate(self, args: tuple) -> Position:
+        position = self._owners.locate() if self._owners else self.recording.scopes.position
+        if self._scripted:
+            position = self._scripted.refine(position, args)
+        if self._owners:
+            self._owners.claim(position[0], position[2])
+        return position
+
+    def record_whole(self, start: int, op: Op, inputs: Any, result: Any) -> None:
+        """Record one kernel that never reaches the dispatcher, in place of what was recorded since node ``start``."""
+        recording, before = self.recording, self.recording.scopes.position
+        recording.scopes.move_to(self._locate(()) if self._locates else before)
+        with no_function_modes():
+            kernels = kernels_of(Work(op), inputs, {}, result, recording.storages) if recording.detail else []
+        recording.replace_since(start, op, kernels=tuple(kernels))
+        recording.scopes.move_to(before)
+
+    def _route_for(self, operator: Operator) -> tuple[Route | None, Operator]:
+        route = self._choose_route(operator)
+        return None if self._is_simple and route == self._run else route, operator
+
+    def _choose_route(self, operator: Operator) -> Route:
+        if operator.name == ATTENTION or (operator.name == "aten::_safe_softmax" and self.recording.autograd):
+            return self._run_attention
+        if operator.name == "aten::_make_dual" and not self.recording.autograd:
+            return self._ask_for_autograd
+        if self._handles.knows(operator.without_arguments):
+            return self._run_random if operator.is_random else self._run
+        if not operator.is_builtin:
+            return self._custom.run
+        return self._open_composite if operator.has_kernel(COMPOSITE) else self._run
+
+    def _run(self, operator: Operator, args: tuple, kwargs: dict[str, Any]) -> Any:
+        recording = self.recording
+        result, work = self.executor.run(operator, args, kwargs)
+        if recording.detail:
+            with no_function_modes():
+                args, kwargs = swap((args, kwargs), Tensor, self.executor.adopt)
+                recording.add(work.op, work.copied, tuple(kernels_of(work, args, kwargs, result, recording.storages)))
+        else:
+            recording.add(work.op, work.copied)
+        return result
+
+    def _run_random(self, operator: Operator, args: tuple, kwargs: dict[str, Any]) -> Any:
+        for value in (*args, *kwargs.values()):
+            if type(value) is torch.Generator:
+                self._generators.setdefault(generator_id(value), (value, value.clone_state()))
+        return self._run(operator, args, kwargs)
+
+    def _run_attention(self, operator: Operator, args: tuple, kwargs: dict[str, Any]) -> Any:
+        """With autograd only the pieces of attention are seen, and that softmax is a piece of the unfused kernel."""
+        device_type = args[0].device.type
+        if operator.name != ATTENTION or not device_named(device_type).fuses_attention(args, kwargs):
+            self.recording.note(NoteKind.UNFUSED_ATTENTION, device_type)
+        return self._run(operator, args, kwargs)
+
+    def _ask_for_autograd(self, operator: Operator, args: tuple, kwargs: dict[str, Any]) -> Any:
+        raise self.recording.stop(NeedsAutograd())
+
+    def _open_composite(self, operator: Operator, args: tuple, kwargs: dict[str, Any]) -> Any:
+        """A composite operator without a handle is counted by its pieces."""
+        with (
+            self.recording.scopes.within(category_within(operator.name)),
+            operator.autocast_inside(),
+            dispatch_mode(self),
+            no_function_modes(),
+        ):
+            return call_kernel(operator.func, COMPOSITE, args, kwargs)

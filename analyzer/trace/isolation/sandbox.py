@@ -1,0 +1,116 @@
+"""``isolated()``: a throwaway copy of a model and its inputs, to run while all else is watched and then put back."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
+
+from analyzer.errors import AnalysisError
+from analyzer.trace.interrupts import guarded_interrupts, raise_pending
+from analyzer.trace.isolation.copying import Copier
+from analyzer.trace.isolation.process import process_restored, uncompiled
+from analyzer.trace.isolation.snapshot import Snapshot
+from analyzer.trace.job import Job
+from analyzer.trace.tensors import spec_of, swap
+from analyzer.trace.torch_internals.modes import no_function_modes
+from analyzer.trace.torch_internals.objects import CALL_OVERRIDE, compiled_child, compiler
+
+
+class Tensors(Protocol):
+    """What a sandbox's tensors are: stand-ins, or real ones."""
+
+    used_rng: bool  # whether the run may have drawn from torch's generators
+
+    def twin(self, tensor: Tensor, is_input: bool) -> Tensor:
+        """The tensor to use in place of one of the user's."""
+
+    def back_up(self, tensor: Tensor) -> None:
+        """The run may write to this tensor, which has no twin."""
+
+    def close(self) -> None:
+        """Undo the run's writes to the user's memory, and let go of all tensors."""
+
+
+@contextmanager
+def isolated(job: Job, tensors: Tensors, *, compiles: bool = False) -> Iterator[Sandbox]:
+    """Every tracer and every measured pass runs the model inside this. Only torch.export needs the compiler on."""
+    with guarded_interrupts(), process_restored(lambda: tensors.used_rng), nullcontext() if compiles else uncompiled():
+        with no_function_modes():
+            copier = Copier(tensors.twin)
+            sandbox = Sandbox(job, copier)
+            # The copy keeps most changes from the originals, but a registry or a global can lead back to them.
+            originals = Snapshot(*copier.originals())
+            del copier  # it holds the inputs, which the model must be able to free
+            for tensor in originals.class_tensors:
+                tensors.back_up(tensor)
+        try:
+            raise_pending()
+            yield sandbox
+        finally:
+            sandbox.close()
+            with no_function_modes():
+                tensors.close()
+                originals.restore(sandbox.modules)
+
+
+class Sandbox:
+    """``modules`` are the copies of ``job.tree.objects``. ``held`` are the tensors in them, ``given`` in the inputs."""
+
+    def __init__(self, job: Job, copier: Copier) -> None:
+        try:
+            self.modules: list[nn.Module] = copier.copy_model(job.tree.objects)
+            self.held = copier.tensors[:]
+            self.args, self.kwargs = copier.copy_inputs((job.args, job.kwargs))
+        except AnalysisError:
+            raise
+        except Exception as error:
+            raise AnalysisError(
+                f"the model and its inputs are run as a copy, and making that failed: {type(error).__name__}: {error}"
+            ) from error
+        self.given, self.functions = copier.tensors[len(self.held) :], copier.functions
+        self.input_specs = tuple(map(spec_of, self.given))
+        self._method, self._all_modules = job.method, copier.modules
+        _unwrap(copier.modules)
+
+    def run(self) -> Any:
+        root = self.modules[0]
+        return (getattr(root, self._method) if self._method else root)(*self.args, **self.kwargs)
+
+    def release_inner_inputs(self) -> list[Tensor]:
+        """Stop holding the inputs that lie inside a container or object, so that the model can free them."""
+        direct = {id(value) for value in (*self.args, *self.kwargs.values())}
+        given, self.given = self.given, []
+        return [tensor for tensor in given if id(tensor) not in direct and not tensor.requires_grad]
+
+    def close(self) -> None:
+        """Break the cycles through the scopes, so that memory is freed now and not at some later collection."""
+        for module in self._all_modules:
+            module.__dict__[CALL_OVERRIDE] = module.__dict__["forward"] = None
+
+
+def _unwrap(modules: list[nn.Module]) -> None:
+    """Make wrappers that spread, synchronise or compile a module simply call it."""
+    optimized = getattr(compiler(), "OptimizedModule", ())
+    spreading = (nn.DataParallel, DistributedDataParallel)
+    classes = {cls for cls in set(map(type, modules)) if issubclass(cls, (spreading, optimized, nn.RNNBase))}
+    for module in modules if classes else ():
+        if isinstance(module, spreading):
+            module.__dict__["forward"] = _call_child(module.module, getattr(module, "device_ids", None))
+        elif isinstance(module, optimized):
+            module.__dict__["forward"] = _call_child(compiled_child(module), None)
+        elif isinstance(module, nn.RNNBase):
+            module.__dict__["flatten_parameters"] = lambda: None
+
+
+def _call_child(child: nn.Module, devices: list | None) -> Callable[..., Any]:
+    def forward(*args: Any, **kwargs: Any) -> Any:
+        if devices:  # on a GPU the parallel wrappers also move the inputs to it
+            args, kwargs = swap((args, kwargs), torch.Tensor, lambda tensor: tensor.to(devices[0]))
+        return child(*args, **kwargs)
+
+    return forward

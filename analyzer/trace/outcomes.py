@@ -1,0 +1,94 @@
+"""How a pass is to be run, and how it ended. ``retry.py`` turns the second into the first."""
+
+from __future__ import annotations
+
+import os
+import textwrap
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from analyzer.graph import Module
+from analyzer.notes import Note
+from analyzer.trace.tensors import show_specs
+from analyzer.trace.torch_internals.clues import source_line
+from handles import TensorSpec
+
+_SUMMARY_WIDTH = 400
+
+
+@dataclass
+class Settings:
+    """Each obstacle that can be overcome changes one of these."""
+
+    real: bool = False  # real arithmetic, and not stand-ins
+    private_weights: bool = False  # a real run has its own copy of the parameters
+    autograd: bool = False
+    assume_ones: bool = False  # the values of integer inputs on meta
+    traced_sizes: bool = False  # the jit tracer gives sizes as tensors, and not as ints
+    compiled_function: tuple[int, str] | None = None  # a module, and an autograd.Function in it that reads memory
+    notes: list[Note] = field(default_factory=list)  # what the report must say of these settings
+
+
+class Obstacle(BaseException):
+    """Why a pass gave no result. It is no Exception, so that the model's own ``except Exception`` lets it through.
+
+    A bare ``except`` or the TorchScript interpreter can still swallow it, so whoever raises one also keeps it.
+    """
+
+
+class NeedsValues(Obstacle):
+    """The model asked a stand-in for its contents."""
+
+    def __init__(self, what: str, *, raw_memory: bool = False, yes_or_no: bool = False) -> None:
+        self.what, self.raw_memory, self.yes_or_no = what, raw_memory, yes_or_no
+        self.line, self.module = source_line(), 0
+
+    @property
+    def summary(self) -> str:
+        """For a note. Notes are saved and shared, so it names the file without its folder."""
+        return f"{self.what} at {os.path.basename(self.line)}"
+
+
+class NeedsAutograd(Obstacle):
+    """The forward pass takes gradients itself."""
+
+
+class WritesWeights(Obstacle):
+    """A real run is about to write to a parameter that it shares with the user's model."""
+
+
+class NeedsTracedSizes(Obstacle):
+    """A jit trace failed with ints for sizes. The model's branches for the tracer may count on tensors."""
+
+
+@dataclass
+class Failed(Obstacle):
+    """The model, or the loss, raised an error."""
+
+    error: Exception
+    stage: str  # "forward", "loss=" or "backward"
+    module: int
+    inputs: Sequence[TensorSpec]
+
+    def explain(self, modules: Sequence[Module]) -> str:
+        given = f"inputs {show_specs(self.inputs)}" if self.inputs else "no input tensors"
+        return f"{modules[self.module].place} on {given}: {summary(self.error)}"
+
+
+@dataclass
+class Outcome:
+    """One pass. Its ``result`` is whole if there is no ``obstacle``."""
+
+    result: Any
+    modules: Sequence[Module]
+    obstacle: Obstacle | None = None
+    can_run_for_real: bool = False  # it ran on stand-ins, and no tensor is on meta
+    can_assume_ones: bool = False  # an integer input is on meta
+    may_differ: bool = False  # the model may have told stand-ins from its own tensors
+    disturbed_by_import: bool = False
+
+
+def summary(error: BaseException) -> str:
+    """An error on one line. Some of torch's go on to print a whole graph or tensor; the cause keeps all that."""
+    return f"{type(error).__name__}: {textwrap.shorten(str(error), _SUMMARY_WIDTH, placeholder=' ...')}"

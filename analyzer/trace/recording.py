@@ -1,0 +1,73 @@
+"""What one pass of the dispatch tracer has found so far. The recorder and its executor add to it."""
+
+from __future__ import annotations
+
+import bisect
+
+from analyzer.graph import Event, Kernel, Node
+from analyzer.notes import Note, NoteKind
+from analyzer.trace.outcomes import NeedsValues, Obstacle
+from analyzer.trace.scopes.calls import Scopes
+from analyzer.trace.storages import StorageTracker
+from analyzer.trace.torch_internals.clues import enclosing_function, stack
+from handles import Op
+from handles.registry import Handle
+
+
+class Recording:
+    def __init__(self, *, autograd: bool = False, detail: bool = False) -> None:
+        self.autograd, self.detail = autograd, detail
+        self.scopes = Scopes()
+        self.storages = StorageTracker()
+        self.nodes: list[Node] = []
+        self.formulas: dict[Op, Handle] = {}
+        self.notes: dict[NoteKind, Note] = {}
+        self.escapes: list[tuple[int, str | None]] = []  # (call, autograd.Function) where memory left torch's hands
+        self.obstacle: Obstacle | None = None
+        self._ends: list[int] = []  # for each node, the length of the storages' log after it
+
+    def add(self, op: Op, copied: int = 0, kernels: tuple[Kernel, ...] = ()) -> None:
+        scopes = self.scopes
+        self.nodes.append(tuple.__new__(Node, (op, scopes.current, scopes.phase, scopes.category, copied, kernels)))
+        self._ends.append(len(self.storages.log))
+
+    def rewind(self, nodes: int, escapes: int) -> None:
+        """Keep only this many of each."""
+        del self.nodes[nodes:], self._ends[nodes:], self.escapes[escapes:]
+
+    def replace_since(self, start: int, op: Op, formula: Handle | None = None, kernels: tuple = ()) -> None:
+        """Put one operator in place of ``nodes[start:]``. By default their kernels become its own."""
+        kernels = kernels or tuple(kernel for node in self.nodes[start:] for kernel in node.kernels)
+        self.rewind(start, len(self.escapes))
+        self.add(op, kernels=kernels)
+        if formula is not None:
+            self.formulas[op] = formula
+
+    def note(self, kind: NoteKind, detail: str = "") -> None:
+        """The first note of each kind is kept."""
+        if kind not in self.notes:
+            self.notes[kind] = Note(kind, self.scopes.module, detail)
+
+    def note_escape(self) -> None:
+        self.escapes.append((self.scopes.current, enclosing_function(stack())))
+
+    def stop(self, obstacle: Obstacle) -> Obstacle:
+        """Keep the first obstacle, since the model may swallow it, and give this one back to be raised."""
+        if self.obstacle is None:
+            self.obstacle = obstacle
+            if isinstance(obstacle, NeedsValues):
+                obstacle.module = self.scopes.module
+        return obstacle
+
+    def recover_from(self, error: BaseException) -> None:
+        """Forget an error that the recorder has worked around."""
+        self.obstacle = None if self.obstacle is error else self.obstacle
+        self.notes.pop(NoteKind.CAUGHT_ERROR, None)
+
+    def events(self) -> list[Event]:
+        """A storage belongs to the operator that was recorded next after it began."""
+        ends, last, new = self._ends, len(self.nodes) - 1, tuple.__new__
+        return [
+            new(Event, (nbytes, number, bisect.bisect_right(ends, number, 0, last) if number >= 0 and ends else -1))
+            for nbytes, number in self.storages.changes()
+        ]

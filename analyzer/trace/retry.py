@@ -1,0 +1,89 @@
+"""The one retry policy: start with the cheapest pass, and add reality only where the model needs it."""
+
+from __future__ import annotations
+
+import traceback
+from collections.abc import Callable
+from typing import Any
+
+from analyzer.errors import AnalysisError, ModelError, NeedsRealWeights
+from analyzer.notes import Note, NoteKind
+from analyzer.trace.outcomes import (
+    Failed,
+    NeedsAutograd,
+    NeedsTracedSizes,
+    NeedsValues,
+    Outcome,
+    Settings,
+    WritesWeights,
+)
+from analyzer.trace.torch_internals import clues
+
+_RETRIES_AFTER_IMPORTS = 3
+
+
+def run_until_whole(run_pass: Callable[[Settings], Outcome], settings: Settings) -> Any:
+    """The result of the first pass that meets no obstacle. ``settings`` are left as that pass had them."""
+    spare = _RETRIES_AFTER_IMPORTS
+    while True:
+        outcome = run_pass(settings)
+        if outcome.disturbed_by_import and spare:
+            spare -= 1
+        elif outcome.obstacle is not None:
+            _overcome(outcome, settings)
+        elif outcome.may_differ and outcome.can_run_for_real:
+            settings.real = True
+        else:
+            return outcome.result
+
+
+def _overcome(outcome: Outcome, settings: Settings) -> None:
+    """Change the settings so that the next pass may succeed, or raise if none can."""
+    obstacle = outcome.obstacle
+    lacks_autograd = isinstance(obstacle, Failed) and clues.WANTS_AUTOGRAD.search(str(obstacle.error))
+    if isinstance(obstacle, WritesWeights) and not settings.private_weights:
+        settings.private_weights = True
+    elif isinstance(obstacle, NeedsTracedSizes):
+        settings.traced_sizes = True
+    elif (isinstance(obstacle, NeedsAutograd) or lacks_autograd) and not settings.autograd:
+        settings.autograd = True
+        settings.notes.append(Note(NoteKind.USES_AUTOGRAD))
+    elif isinstance(obstacle, NeedsValues):
+        _supply_values(obstacle, outcome, settings)
+    else:
+        assert isinstance(obstacle, Failed)
+        _rule_out_stand_ins(obstacle, outcome, settings)
+
+
+def _supply_values(request: NeedsValues, outcome: Outcome, settings: Settings) -> None:
+    if outcome.can_run_for_real:
+        settings.real = True
+        settings.notes.append(Note(NoteKind.DEPENDS_ON_DATA, request.module, request.summary))
+    elif request.yes_or_no and outcome.can_assume_ones and not settings.assume_ones:
+        settings.assume_ones = True
+    else:
+        raise NeedsRealWeights(
+            f"{outcome.modules[request.module].place} needs values for {request.what} at {request.line}, and a model "
+            "or input on the meta device has none. Analyse it with real weights and inputs (random ones will do), or "
+            "in a setting that does not branch on data"
+        )
+
+
+def _rule_out_stand_ins(failure: Failed, outcome: Outcome, settings: Settings) -> None:
+    """The error may be the stand-ins' doing. Only a real run can tell."""
+    error, where = failure.error, failure.explain(outcome.modules)
+    if isinstance(error, AnalysisError):
+        raise error
+    reads_memory = not settings.real and clues.READS_MEMORY.search(str(error))
+    if reads_memory:
+        where = f"{outcome.modules[failure.module].place}, where compiled code reads a tensor's memory"
+        frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
+        if function := clues.enclosing_function(reversed(frames)):
+            settings.compiled_function = failure.module, function
+    if outcome.can_run_for_real:
+        settings.real = True
+        settings.notes.append(Note(NoteKind.RAN_FOR_REAL, failure.module, where.rstrip(".")))
+    elif reads_memory:
+        raise NeedsRealWeights(f"stand-ins failed in {where}; analyse it with real weights and inputs") from error
+    else:
+        raise ModelError(failure.stage, where) from error

@@ -1,0 +1,1 @@
+"""Run a model without arithmetic, on tensors that have a layout and no memory."""

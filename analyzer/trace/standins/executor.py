@@ -1,0 +1,204 @@
+"""Run operators on stand-ins: from their plans, and on real values where layouts are not enough."""
+
+from __future__ import annotations
+
+import re
+from contextlib import suppress
+from operator import attrgetter
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.parameter import UninitializedTensorMixin
+
+from analyzer.notes import NoteKind
+from analyzer.trace.kernels import Work, run_whole
+from analyzer.trace.operators import Operator
+from analyzer.trace.outcomes import NeedsValues, summary
+from analyzer.trace.recording import Recording
+from analyzer.trace.standins.layout import Storage, layout_of
+from analyzer.trace.standins.meta import needs_values
+from analyzer.trace.standins.planner import NotAllStandIns, Planner
+from analyzer.trace.standins.plans import Plan
+from analyzer.trace.standins.tensor import StandIn, stand_in
+from analyzer.trace.standins.twins import StandInTensors
+from analyzer.trace.standins.values import TooLarge, compute, defer, known
+from analyzer.trace.tensors import is_dense, swap, tensors_in
+from analyzer.trace.torch_internals.clues import harmless_answer
+from analyzer.trace.torch_internals.modes import unrecorded
+
+_VALUE_TAGS = frozenset({"data_dependent_output", "dynamic_output_shape"})
+# No meta kernel does these right, and the shapes of their results owe nothing to floating-point values.
+_FINE_ON_ZEROS = re.compile(
+    r"aten::_*((fake_)?quantize_per|fused_moving_avg|ctc_loss|sparse_(coo|compressed|csr|csc)_t)"
+)
+_value_of = attrgetter("standin_storage.value")
+_TESTS = ("aten::is_nonzero", "aten::equal", "aten::allclose")
+
+
+class StandInExecutor:
+    is_real = False
+
+    def __init__(self, recording: Recording, tensors: StandInTensors) -> None:
+        self.tensors = tensors
+        self.adopt, self.note_subclass, self.stop = tensors.adopt, tensors.note_subclass, recording.stop
+        self._recording, self._planner = recording, Planner(detail=recording.detail)
+        self._find_plan, self._begin = self._planner.find, recording.storages.begin
+        self._from_zeros: dict[int, Tensor] = {}  # real sparse, nested or quantized tensors whose values are made up
+
+    def run(self, operator: Operator, args: tuple, kwargs: dict[str, Any], adopted: bool = False) -> tuple[Any, Work]:
+        inputs: list[StandIn] = []
+        try:
+            plan = self._find_plan(operator, args, kwargs, inputs)
+        except NotAllStandIns:
+            if adopted:
+                return self._run_for_real(operator, args, kwargs, False)
+            return self._run_mixed(operator, args, kwargs)
+        except Exception as error:
+            return self._run_on_values(operator, args, kwargs, inputs, error)
+        result = plan.apply(inputs, self._allocate)
+        if plan.fresh or plan.written:
+            self._after(plan, args, kwargs, inputs, result)
+        return result, plan.work
+
+    def _after(self, plan: Plan, args: tuple, kwargs: dict[str, Any], inputs: list[StandIn], result: Any) -> None:
+        """Account for the operator's temporaries, and say how its values can be computed, if they can."""
+        if plan.scratch:
+            self._recording.storages.temporary(plan.scratch)
+        if plan.reads is not None and all(map(_value_of, inputs[: plan.reads])):
+            step, made = defer(plan, args, kwargs, inputs), tensors_in(result)
+            targets = [made[position] for position, _ in plan.fresh] + [inputs[index] for index in plan.written]
+            for index, tensor in enumerate(targets):
+                tensor.standin_storage.value = step, index
+        else:
+            for index in plan.written:
+                inputs[index].standin_storage.value = None
+
+    def _allocate(self, nbytes: int) -> Storage:
+        storage = Storage(nbytes)
+        self._begin(storage, nbytes)
+        return storage
+
+    def read(self, tensor: StandIn, method: str, **request: bool) -> Any:
+        """What a method such as ``tolist`` gives for the real tensor."""
+        if tensor.standin_storage.value is None and (answer := harmless_answer(method)) is not None:
+            return answer
+        if request.get("raw_memory") and tensor.is_floating_point():
+            self._recording.note_escape()
+        real = self._value(tensor, f"{method.strip('_')}()", **request)
+        with unrecorded():
+            return getattr(real, method)()
+
+    def _value(self, tensor: StandIn, what: str, *, decides: bool = True, **request: bool) -> Tensor:
+        """The real tensor, which must not be written. It ``decides`` nothing if it is only fed to a kernel."""
+        value, assumed = tensor.standin_storage.value, self.tensors.assume_ones
+        if value is None or (assumed and value[0].is_data and not request.get("yes_or_no")):
+            raise self.stop(NeedsValues(what, **request))
+        try:
+            with unrecorded():
+                real, used_rng = compute(tensor.standin_layout, value)
+        except TooLarge:
+            raise self.stop(NeedsValues(what, raw_memory=request.get("raw_memory", False))) from None
+        if used_rng:
+            self.tensors.note_draw()
+        if value[0].is_data and decides:
+            kind = NoteKind.ASSUMED_ONES if assumed else NoteKind.DEPENDS_ON_DATA
+            self._recording.note(kind, NeedsValues(what).summary)
+        return real
+
+    def _run_on_values(
+        self, operator: Operator, args: tuple, kwargs: dict[str, Any], inputs: list[StandIn], error: Exception
+    ) -> tuple[Any, Work]:
+        """No plan could be made from layouts: the result depends on values, or the call is wrong."""
+        yes_or_no = operator.name in _TESTS or (
+            operator.name in ("aten::item", "aten::_local_scalar_dense") and inputs[0].dtype == torch.bool
+        )
+        if _FINE_ON_ZEROS.match(operator.name):
+            return self._run_for_real(operator, args, kwargs, yes_or_no)
+        wants_values = needs_values(error) or _shapes_follow_values(operator)
+        valued = [tensor for tensor in inputs if tensor.standin_storage.value is not None]
+        indices = [tensor for tensor in valued if not tensor.is_floating_point()]
+        if wants_values and 0 < len(indices) < len(inputs):  # a mask or lengths may be all that it takes
+            values = {id(tensor): self._value(tensor, operator.name) for tensor in indices}
+            with suppress(Exception):
+                with unrecorded():
+                    values = {key: value.clone() for key, value in values.items()}
+                plan, trial = self._planner.make(operator, args, kwargs, inputs, values)
+                result = plan.apply(inputs, self._allocate)
+                self._after(plan, args, kwargs, inputs, result)
+                for tensor, made in zip(tensors_in(result), tensors_in(trial.result)):
+                    if type(made) is not StandIn and not made.is_meta and not operator.written:
+                        tensor.standin_storage.value = known(made.untyped_storage())
+                return result, plan.work
+        if len(valued) == len(inputs):
+            return self._run_for_real(operator, args, kwargs, yes_or_no)
+        if wants_values:
+            lack = "" if operator.is_builtin else ", which has no meta kernel,"
+            raise self.stop(NeedsValues(operator.name + lack, yes_or_no=yes_or_no))
+        self._recording.note(NoteKind.CAUGHT_ERROR, summary(error))  # it matters only if the model goes on
+        raise error
+
+    def _run_mixed(self, operator: Operator, args: tuple, kwargs: dict[str, Any]) -> tuple[Any, Work]:
+        """Some argument is a tensor from outside the sandbox, or one of a kind that has no stand-in."""
+        if args and isinstance(args[0], UninitializedTensorMixin):  # a lazy layer looks up its dtype
+            with unrecorded():
+                result = operator.func(*args, **kwargs)
+                return result, Work(operator.describe(args, kwargs, result))
+        args, kwargs = swap((args, kwargs), Tensor, self.adopt)
+        return self.run(operator, args, kwargs, adopted=True)
+
+    def _run_for_real(
+        self, operator: Operator, args: tuple, kwargs: dict[str, Any], yes_or_no: bool
+    ) -> tuple[Any, Work]:
+        """Zeros serve for a stand-in that has no value, and then the result has none either."""
+        tensors = tensors_in((args, kwargs))
+        stand_ins = [tensor for tensor in tensors if type(tensor) is StandIn]
+        values = [tensor.standin_storage.value for tensor in stand_ins]
+        packed = any(isinstance(arg, torch.ScriptObject) for arg in args)
+        has_value = None not in values and not packed and not any(id(tensor) in self._from_zeros for tensor in tensors)
+        on_zeros = _FINE_ON_ZEROS.match(operator.name)
+        if not has_value and not on_zeros and _shapes_follow_values(operator):
+            raise self.stop(NeedsValues(operator.name, yes_or_no=yes_or_no))
+        decides = not (packed or on_zeros or len(stand_ins) < len(tensors))
+        reals: dict[int, Tensor] = {}
+        for tensor, value in zip(stand_ins, values):
+            layout = tensor.standin_layout
+            if value is None and not tensor.is_floating_point():  # indices or lengths, for which zeros will not do
+                raise self.stop(NeedsValues(operator.name))
+            real = self._value(tensor, operator.name, decides=decides, yes_or_no=yes_or_no) if value else None
+            with unrecorded():
+                if real is None:
+                    real = torch.zeros(layout.nbytes, dtype=torch.uint8, device=layout.device)
+                reals[id(tensor)] = layout.view(real.untyped_storage().clone())
+        if operator.is_random:
+            self.tensors.note_draw()
+        is_data = any(value[0].is_data for value in values if value)
+        sources = {id(reals[id(tensor)]): tensor for tensor in stand_ins}
+        with unrecorded():
+            result = run_whole(operator, *swap((args, kwargs), StandIn, lambda tensor: reals[id(tensor)]))
+            work = Work(operator.describe(args, kwargs, result))
+            return swap(result, Tensor, lambda t: self._wrap(t, sources.get(id(t)), has_value, is_data)), work
+
+    def take_in(self, result: Tensor) -> Tensor:
+        return self._wrap(result, None, has_value=False, is_data=False)
+
+    def _wrap(self, real: Tensor, source: StandIn | None, has_value: bool, is_data: bool) -> Tensor:
+        if not is_dense(real):
+            if not has_value:
+                self._from_zeros[id(real)] = real
+            return real
+        layout = layout_of(real)
+        tensor = stand_in(layout, self._allocate(layout.nbytes)) if source is None else source
+        tensor.standin_storage.value = known(real.untyped_storage(), is_data) if has_value else None
+        return tensor
+
+    def note_other_thread(self, storage: Storage) -> bool:
+        """Another thread uses this storage. Gives whether it is one of this run's, which is then at fault."""
+        is_ours = storage in self._recording.storages or self.tensors.holds(storage)
+        if is_ours:
+            self._recording.scopes.note_other_thread(self._recording.scopes.module)
+        return is_ours
+
+
+def _shapes_follow_values(operator: Operator) -> bool:
+    return not _VALUE_TAGS.isdisjoint(operator.tags) and operator.name != "aten::index"  # tagged for masks alone

@@ -1,0 +1,147 @@
+"""Work out a call's plan once, and remember it.
+
+There are three ways, tried in this order: a shape rule of ours, running a composite operator piece by piece on
+stand-ins, and torch's meta kernel.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from analyzer.trace.devices import device_named
+from analyzer.trace.kernels import run_in_pieces
+from analyzer.trace.operators import Operator
+from analyzer.trace.standins.layout import Storage
+from analyzer.trace.standins.meta import check_host_arguments, needs_values, run_on_meta
+from analyzer.trace.standins.plans import Plan, Trial
+from analyzer.trace.standins.shape_rules import ATTENTION, RECURRENT, by_rule
+from analyzer.trace.standins.tensor import StandIn, stand_in
+from analyzer.trace.tensors import CPU, META, swap
+from analyzer.trace.torch_internals.modes import autocast_dtype_at_call, no_function_modes
+
+PLANS_KEPT = 1 << 14
+_KEYED_AS_IS = frozenset({int, type(None), str, torch.dtype, torch.device, torch.layout, torch.memory_format})
+# Common composite operators whose results and temporaries depend on no autocast and no setting.
+_BY_ARGUMENTS_ALONE = frozenset(
+    f"aten::{name}" for name in "batch_norm layer_norm group_norm dropout softmax adaptive_avg_pool2d".split()
+)
+
+plans: dict[tuple, Plan] = {}  # for torch's own operators, shared by all analyses
+
+
+class NotAllStandIns(Exception):
+    """An argument is a real, sparse, nested or quantized tensor, or a packed weight."""
+
+
+def _key_of(values: Any, tensors: list[StandIn]) -> tuple:
+    """The arguments as a key. Their stand-ins are added to ``tensors``."""
+    key: list[Any] = []
+    for value in values:
+        cls = type(value)
+        if cls is StandIn:
+            tensors.append(value)
+            key.append(value.standin_layout)
+        elif cls in _KEYED_AS_IS:
+            key.append(value)
+        elif cls is float or cls is bool or cls is complex:  # 1, 1.0 and True are equal, but promote differently
+            key.append((cls, value))
+        elif cls is list or cls is tuple:
+            key.append((cls, *value) if _KEYED_AS_IS.issuperset(map(type, value)) else (cls, _key_of(value, tensors)))
+        elif cls is torch.Generator:
+            key.append(cls)
+        else:
+            raise NotAllStandIns
+    return tuple(key)
+
+
+class Planner:
+    """Whatever decides a plan is in its key, or a report would depend on earlier analyses."""
+
+    def __init__(self, *, detail: bool) -> None:
+        self._detail = detail
+        self._custom_plans: dict[tuple, Plan] = {}  # a library can give its operator another fake kernel at any time
+
+    def find(self, operator: Operator, args: tuple, kwargs: dict[str, Any], tensors: list[StandIn]) -> Plan:
+        """The call's plan. Its stand-ins are added to ``tensors``."""
+        key: tuple = (operator, torch.get_default_dtype(), _key_of(args, tensors))
+        if kwargs:
+            key += (tuple(kwargs), _key_of(kwargs.values(), tensors))
+        if operator.is_composite and (self._detail or not (operator.is_view or operator.name in _BY_ARGUMENTS_ALONE)):
+            key += (self._detail, _circumstances(operator, args, kwargs, tensors))
+        table = plans if operator.is_builtin else self._custom_plans
+        plan = table.get(key)
+        if plan is None:
+            plan, _ = self.make(operator, args, kwargs, tensors, {})
+            if len(table) >= PLANS_KEPT:
+                table.clear()
+            table[key] = plan
+        return plan
+
+    def make(
+        self, operator: Operator, args: tuple, kwargs: dict[str, Any], given: list[StandIn], known: dict[int, Tensor]
+    ) -> tuple[Plan, Trial]:
+        """A new plan, and the run that it was read from. ``known`` has real tensors to use, by a stand-in's ``id``."""
+        autocast = _autocast(operator, given)
+        with no_function_modes():
+            ruled = None if autocast and operator.name in RECURRENT else by_rule(operator, args, kwargs)
+            trial = ruled and Trial(given, *ruled)
+            if trial is None and operator.has_temporaries:
+                trial = self._in_pieces(operator, args, kwargs, known)
+            trial = trial or Trial(*run_on_meta(operator, args, kwargs, known))
+            if self._detail and operator.is_composite and trial.pieces is None:
+                opened = self._in_pieces(operator, args, kwargs, known)
+                trial = trial._replace(pieces=opened and opened.pieces)
+            return Plan(operator, args, kwargs, given, trial, autocast), trial
+
+    def _in_pieces(self, operator: Operator, args: tuple, kwargs: dict[str, Any], known: dict) -> Trial | None:
+        """Run a composite operator on new stand-ins. None if it reads their values."""
+        operands: list[Tensor] = []
+
+        def renew(value: Any) -> Any:
+            if type(value) is not StandIn:
+                return CPU if value == META else value
+            twin = stand_in(value.standin_layout, Storage(value.standin_layout.nbytes), value.requires_grad)
+            operands.append(known.get(id(value), twin))
+            return operands[-1]
+
+        def run_kernel(piece: Operator, args: tuple, kwargs: dict[str, Any]) -> Any:
+            tensors: list[StandIn] = []
+            return self.find(piece, args, kwargs, tensors).apply(tensors, Storage)
+
+        try:
+            check_host_arguments(operator, args, kwargs, known)
+            args, kwargs = swap((args, kwargs), (StandIn, torch.device), renew)
+            result, pieces = run_in_pieces(operator, args, kwargs, run_kernel, detail=self._detail)
+        except Exception as error:
+            if isinstance(error, NotAllStandIns) or needs_values(error):
+                return None
+            raise
+        return Trial(operands, result, pieces.scratch, pieces.copied, pieces)
+
+
+def _circumstances(operator: Operator, args: tuple, kwargs: dict[str, Any], tensors: list[StandIn]) -> Any:
+    """What decides a composite operator's pieces besides its arguments. Products fold by ``requires_grad``."""
+    if not tensors:
+        return None
+    device = device_named(tensors[0].standin_layout.device_type)
+    if not operator.has_temporaries:
+        return device.kernel_settings()
+    if operator.name == ATTENTION:
+        choice: Any = device.fuses_attention(args, kwargs)
+    else:
+        choice = operator.name in RECURRENT and device.kernel_settings()
+    return choice, _autocast(operator, tensors), *[tensor.requires_grad for tensor in tensors]
+
+
+def _autocast(operator: Operator, tensors: list[StandIn]) -> tuple[str, torch.dtype] | None:
+    """The device type and dtype of the autocast that reaches the operator's pieces."""
+    if not operator.has_temporaries or not tensors:
+        return None
+    device_type = tensors[0].standin_layout.device_type
+    if operator.has_autocast_rule(device_type):
+        return None
+    dtype = autocast_dtype_at_call(device_type)
+    return None if dtype is None else (device_type, dtype)

@@ -1,0 +1,122 @@
+"""The stand-in for each of the user's tensors. A new kind of weight is taken in here."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.parameter import UninitializedTensorMixin
+
+from analyzer.notes import NoteKind
+from analyzer.trace.recording import Recording
+from analyzer.trace.standins.layout import Layout, Storage, layout_of
+from analyzer.trace.standins.tensor import StandIn, become, stand_in
+from analyzer.trace.standins.values import known
+from analyzer.trace.tensors import CPU, META, is_dense, is_wrapper, own_copy, storages_of
+from analyzer.trace.torch_internals.modes import unrecorded
+from analyzer.trace.torch_internals.objects import PARAMETER_FLAG, is_transformed
+
+_SNAPSHOT_LIMIT = 1 << 20
+
+
+class StandInTensors:
+    """Parameters and meta tensors have no values. Any other twin's value is the user's tensor, which is only read."""
+
+    def __init__(self, recording: Recording, *, assume_ones: bool = False) -> None:
+        self.assume_ones = assume_ones
+        self.has_meta = self.has_meta_integers = self.used_rng = False
+        self._recording = recording
+        self._twins: dict[int, tuple[Tensor, Tensor]] = {}  # by the id of the user's tensor
+        self._storages: dict[Any, Storage] = {}  # by the user's storage
+
+    def twin(self, tensor: Tensor, is_input: bool = False) -> Tensor:
+        cls = type(tensor)
+        is_plain = cls is nn.Parameter or cls is Tensor
+        if cls is StandIn:  # left behind by an earlier analysis
+            return stand_in(tensor.standin_layout, Storage(tensor.standin_storage.size, tensor.standin_storage.value))
+        if (not is_plain and isinstance(tensor, UninitializedTensorMixin)) or not is_dense(tensor):
+            return own_copy(tensor)
+        layout = layout_of(tensor)
+        is_parameter = cls is nn.Parameter or (not is_plain and isinstance(tensor, nn.Parameter))
+        if is_plain or not is_wrapper(tensor):
+            storage = self._storage_of_dense(tensor, layout, is_parameter, is_input)
+            if not is_plain:
+                self.note_subclass(cls)
+        else:
+            storage = self._storage_of_wrapper(tensor, layout)
+        twin = stand_in(layout, storage, tensor.requires_grad)
+        if is_parameter:
+            setattr(twin, PARAMETER_FLAG, True)
+        self._twins[id(tensor)] = tensor, twin
+        return twin
+
+    def _storage_of_dense(self, tensor: Tensor, layout: Layout, is_parameter: bool, is_input: bool) -> Storage:
+        real = tensor.untyped_storage()
+        if real in self._storages:
+            return self._storages[real]
+        storage = self._storages[real] = Storage(real.nbytes())
+        if tensor.is_meta:
+            self.has_meta = True
+            if is_input and not (layout.dtype.is_floating_point or layout.dtype.is_complex):
+                self.has_meta_integers = True
+                if self.assume_ones:
+                    ones = torch.ones(storage.size // layout.dtype.itemsize, dtype=layout.dtype, device=CPU)
+                    storage.value = known(ones.untyped_storage(), is_data=True)
+        elif not (is_parameter or tensor.is_conj() or tensor.is_neg()):
+            storage.value = known(real, is_data=is_input and layout.dtype.is_floating_point)
+        return storage
+
+    def _storage_of_wrapper(self, tensor: Tensor, layout: Layout) -> Storage:
+        """A weight that wraps its stored form, as a quantized one does, takes the memory of that form."""
+        parts = storages_of(tensor)
+        self.has_meta = self.has_meta or not parts or any(part.device == META for part in parts)
+        if self._recording.autograd:
+            self._recording.note(NoteKind.WRAPPED_WEIGHTS, type(tensor).__name__)
+        return Storage(sum(part.nbytes() for part in parts) or layout.nbytes)
+
+    def note_subclass(self, cls: type) -> None:
+        self._recording.note(NoteKind.MAY_DIFFER, f"tensors of class {cls.__name__} were taken as plain ones")
+
+    def note_draw(self) -> None:
+        self.used_rng = True
+
+    def has_twin(self, tensor: Tensor) -> bool:
+        return id(tensor) in self._twins
+
+    def adopt(self, tensor: Tensor) -> Tensor:
+        """The stand-in for a tensor that the model reached from outside the sandbox."""
+        if type(tensor) is StandIn or not is_dense(tensor) or is_transformed(tensor):
+            return tensor
+        if id(tensor) in self._twins:
+            return self._twins[id(tensor)][1]
+        with unrecorded():
+            twin: Any = self.twin(tensor)
+            value = twin.standin_storage.value
+            if value and value[0].results and value[0].results[0].nbytes() <= _SNAPSHOT_LIMIT:
+                value[0].results[0] = value[0].results[0].clone()  # it may be a NumPy array that is about to change
+            return twin
+
+    def set_data(self, tensor: Tensor, new: StandIn) -> None:
+        """``tensor.data = new``. A lazy layer does this to a parameter that is no stand-in, and only needs a shape."""
+        layout = new.standin_layout
+        if isinstance(tensor, UninitializedTensorMixin):
+            with unrecorded():
+                tensor.data = torch.zeros((), dtype=layout.dtype, device=tensor.device).expand(layout.shape)
+                self._twins[id(tensor)] = tensor, stand_in(layout, Storage(layout.nbytes), tensor.requires_grad)
+        else:
+            become(self.adopt(tensor), layout, new.standin_storage)  # type: ignore[arg-type]
+
+    def holds(self, storage: Storage) -> bool:
+        return storage in list(self._storages.values())
+
+    def release(self, twins: list[Tensor]) -> None:
+        ids, storages = set(map(id, twins)), {storage for twin in twins for storage in storages_of(twin)}
+        self._twins = {key: pair for key, pair in self._twins.items() if id(pair[1]) not in ids}
+        self._storages = {real: storage for real, storage in self._storages.items() if storage not in storages}
+
+    def back_up(self, tensor: Tensor) -> None:
+        """A run on stand-ins writes to no real tensor."""
+
+    def close(self) -> None:
+        self._twins, self._storages = {}, {}

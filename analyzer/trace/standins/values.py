@@ -1,0 +1,101 @@
+"""Values of tensors that owe nothing to the weights (masks, positions, grids), computed only if the model asks.
+
+A storage's value is a step and an index into its results. Steps never change: a write in place makes a new step,
+which starts from a copy of the old result.
+"""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Sequence
+from contextlib import nullcontext
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from analyzer.trace.standins.layout import Layout, Storage
+from analyzer.trace.tensors import CPU, swap, tensors_in
+from analyzer.trace.torch_internals.modes import no_autocast
+
+BYTE_LIMIT = 1 << 27  # of one computed tensor; a sliding-window mask over a long context is far beyond it
+
+
+class TooLarge(Exception):
+    pass
+
+
+class Step:
+    """``is_data`` is set where the value comes from a floating-point input or a random draw."""
+
+    sources: Sequence[tuple[Layout, Any]] = ()  # each input with its value then; None if only its layout matters
+    plan: Any = None  # that of the call which gives the results: its new storages, and then those that it writes
+    arguments: Any = None  # positional and by name, with an ellipsis for each source
+    is_private = False  # no other storage has these results
+
+    def __init__(self, results: list | None = None, is_data: bool = False) -> None:
+        self.results = results
+        self.is_data = is_data
+
+
+def known(storage: torch.UntypedStorage, is_data: bool = False) -> tuple[Step, int]:
+    return Step([storage], is_data), 0
+
+
+def defer(plan: Any, args: tuple, kwargs: dict[str, Any], inputs: list[Any]) -> Step:
+    """A step for this call of an operator on stand-ins. It does not hold them, or their memory would never be freed."""
+    values = [tensor.standin_storage.value for tensor in inputs[: plan.reads]]
+    step = Step(is_data=plan.operator.is_random or any(value[0].is_data for value in values))
+    step.sources = list(itertools.zip_longest([tensor.standin_layout for tensor in inputs], values))
+    step.plan = plan
+    step.arguments = plan.constants(args, kwargs)
+    return step
+
+
+def compute(layout: Layout, value: tuple[Step, int]) -> tuple[Tensor, bool]:
+    """The real tensor, which must not be written, and whether making it drew random numbers. Run it unrecorded."""
+    used_rng, pending = False, [value[0]]
+    while pending:
+        step = pending[-1]
+        if step.results is None and any(made.nbytes > BYTE_LIMIT for _, made in step.plan.fresh):
+            raise TooLarge
+        if waiting := [source[0] for _, source in step.sources if source is not None and source[0].results is None]:
+            pending += waiting
+        elif pending.pop().results is None:
+            _run(step)
+            used_rng = used_rng or step.plan.operator.is_random
+    return _real(layout, value), used_rng
+
+
+def keep(layout: Layout, storage: Storage) -> Tensor:
+    """The real tensor for a stand-in that outlived its analysis, in memory of its own from now on."""
+    if not storage.value[0].is_private:
+        with no_autocast(), torch.inference_mode(False):
+            storage.value = known(compute(layout, storage.value)[0].untyped_storage().clone())
+        storage.value[0].is_private = True
+    return _real(layout, storage.value)
+
+
+def _real(layout: Layout, value: Any, storage: Any = None) -> Tensor:
+    if value is None:
+        return torch.zeros((), dtype=layout.dtype, device=layout.device).expand(layout.shape)
+    return layout.view(value[0].results[value[1]] if storage is None else storage)
+
+
+def _run(step: Step) -> None:
+    plan = step.plan
+    written: list[Any] = [step.sources[position][1] for position in plan.written]
+    copies = {value: value[0].results[value[1]].clone() for value in written}
+    inputs = (_real(layout, value, copies.get(value)) for layout, value in step.sources)
+    args, kwargs = swap(step.arguments, type(...), lambda _: next(inputs))
+    args, kwargs = swap((args, kwargs), torch.device, lambda device: CPU if device.type == "meta" else device)
+    with torch.autocast(*plan.autocast) if plan.autocast else nullcontext():
+        returned = tensors_in(plan.operator.func(*args, **kwargs))
+    results = []
+    for position, layout in plan.fresh:
+        tensor = returned[position]
+        if tensor.stride() != layout.strides or tensor.storage_offset() != layout.offset:
+            tensor = layout.view(torch.UntypedStorage(layout.nbytes, device=layout.device)).copy_(tensor)
+        results.append(tensor.untyped_storage())
+    step.results = results + [copies[value] for value in written]
+    step.sources, step.arguments = (), None

@@ -1,0 +1,82 @@
+"""What can be learnt only from the text of torch's errors, or from the frames on the stack."""
+
+from __future__ import annotations
+
+import inspect
+import os
+import re
+import sys
+from collections.abc import Iterable, Iterator
+from types import FrameType
+from typing import Any
+
+import torch
+
+_TORCH = os.path.dirname(torch.__file__) + os.sep
+_OURS = os.path.dirname(os.path.dirname(os.path.dirname(__file__))) + os.sep
+
+# Errors, as patterns to search their text for.
+WANTS_AUTOGRAD = re.compile(r"requires?[ _]grad|grad_fn")
+READS_MEMORY = re.compile(r"data pointer|not allocated")
+WANTS_VALUES = re.compile(r"meta (tensor|device)|data[- ]dependent|fake tensor|not allocated|could not run", re.I)
+ABOUT_DEVICES = re.compile(r"meta\b|device|data pointer|not allocated", re.I)
+ABOUT_SHAPES = re.compile(r"shape|size|dim|channel|height|width|expect", re.I)
+BATCH_OF_ONE = re.compile(r"more than 1 value per channel")
+NO_BATCH_DIMENSION = re.compile(r"expected 4D input \(got 3D|not enough values to unpack \(expected 4, got 3")
+
+# Where torch itself reads a value that changes no shape and no count, by its module and the tensor's method.
+_HARMLESS_ANSWERS = {
+    ("torch.distributions.distribution", "__bool__"): True,  # are the arguments valid?
+    ("torch.nn.modules.transformer", "__bool__"): False,  # is the mask causal? Attention counts as dense either way.
+    ("torch.nn.modules.batchnorm", "__float__"): 1.0,  # how many batches were seen?
+}
+
+
+def stack() -> Iterator[FrameType]:
+    """The caller's frame, and then each one further out."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None:
+        yield frame
+        frame = frame.f_back
+
+
+def _caller() -> FrameType:
+    """The innermost frame outside this package."""
+    return next(frame for frame in stack() if not frame.f_code.co_filename.startswith(_OURS))
+
+
+def source_line() -> str:
+    """``file:line`` of the innermost frame that is neither torch's nor ours."""
+    outside = (frame for frame in stack() if not frame.f_code.co_filename.startswith((_TORCH, _OURS)))
+    return next((f"{frame.f_code.co_filename}:{frame.f_lineno}" for frame in outside), "an unknown line")
+
+
+def harmless_answer(method: str) -> Any:
+    return _HARMLESS_ANSWERS.get((_caller().f_globals.get("__name__", ""), method))
+
+
+def is_library_code(frame: FrameType) -> bool:
+    return frame.f_code.co_filename.startswith((_TORCH, _OURS))
+
+
+def is_checkpoint(frame: FrameType) -> bool:
+    return frame.f_globals.get("__name__") == "torch.utils.checkpoint"
+
+
+def is_flex_device_check(frame: FrameType) -> bool:
+    return frame.f_code.co_name == "_validate_device"
+
+
+def is_reentrant_checkpoint(node: Any) -> bool:
+    return isinstance(node, torch.autograd.function.FunctionCtx) and hasattr(node, "run_function")
+
+
+def enclosing_function(frames: Iterable[FrameType]) -> str | None:
+    """The operator name of the first ``autograd.Function`` among ``frames``."""
+    names = {}
+    pending = torch.autograd.Function.__subclasses__()
+    while pending:
+        cls = pending.pop()
+        pending += cls.__subclasses__()
+        names[getattr(inspect.unwrap(cls.forward), "__code__", None)] = f"prim::PythonOp.{cls.__name__}"
+    return next((names[frame.f_code] for frame in frames if frame.f_code in names), None)
