@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable, Hashable
 from typing import Any
 
+import torch
+
 from analyzer.trace.torch_internals.dispatcher import attention_kernel_choice
 from analyzer.trace.torch_internals.modes import no_function_modes, no_python_dispatch
 from handles import Op
@@ -21,6 +23,10 @@ class Device:
 
     def kernel_settings(self) -> Hashable:
         """The settings of the process that decide which kernels a convolution or a recurrent layer runs."""
+        return None
+
+    def recurrent_dtype_under_autocast(self, given: torch.dtype) -> torch.dtype | None:
+        """The dtype of a recurrent layer's fused kernel, where torch's own pieces cannot run on stand-ins to tell it."""
         return None
 
     def workspace(self, op: Op, contiguous: bool) -> int:

@@ -14,6 +14,10 @@ class Cuda(Device):
     def kernel_settings(self) -> bool:
         return bool(torch.backends.cudnn.enabled)
 
+    def recurrent_dtype_under_autocast(self, given: torch.dtype) -> torch.dtype | None:
+        """cuDNN's kernel runs in float16, also where autocast asks for bfloat16."""
+        return torch.float16 if self.kernel_settings() and given != torch.float64 else None
+
     def save_random_state(self) -> Callable[[], object]:
         if torch.cuda.is_initialized():
             return functools.partial(torch.cuda.set_rng_state_all, torch.cuda.get_rng_state_all())

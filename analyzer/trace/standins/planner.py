@@ -86,7 +86,7 @@ class Planner:
         """A new plan, and the run that it was read from. ``known`` has real tensors to use, by a stand-in's ``id``."""
         autocast = _autocast(operator, given)
         with no_function_modes():
-            ruled = None if autocast and operator.name in RECURRENT else by_rule(operator, args, kwargs)
+            ruled = by_rule(operator, args, kwargs, autocast=bool(autocast))
             trial = ruled and Trial(given, *ruled)
             if trial is None and operator.has_temporaries:
                 trial = self._in_pieces(operator, args, kwargs, known)

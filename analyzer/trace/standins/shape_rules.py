@@ -29,14 +29,14 @@ _LIKE_POINTWISE = frozenset(
 )
 
 
-def by_rule(operator: Operator, args: tuple, kwargs: Arguments) -> tuple[Any, int] | None:
+def by_rule(operator: Operator, args: tuple, kwargs: Arguments, *, autocast: bool) -> tuple[Any, int] | None:
     """The result, and the bytes of temporaries on top of it."""
     name = operator.name
     if name == ATTENTION:
         fused = device_named(args[0].standin_layout.device_type).fuses_attention(args, kwargs)
         return _fused_attention(operator.bind(args, kwargs)) if fused else None
     if name in RECURRENT:
-        return _recurrent(operator.bind(args, kwargs))
+        return _recurrent(operator.bind(args, kwargs), autocast)
     if "out" in kwargs:
         return None
     rule = _RULES.get(name)
@@ -183,16 +183,18 @@ def _embedding(a: Arguments) -> Any:
     return _new((*indices.shape, weight.shape[1]), weight) if plain else None
 
 
-def _recurrent(a: Arguments) -> Any:
+def _recurrent(a: Arguments, autocast: bool) -> Any:
     """Torch would unroll every time step, and read a packed batch's lengths."""
     x, states, weights = a["data"] if "data" in a else a["input"], tensors_in(a["hx"]), a["params"]
-    if x.shape[-1] != weights[0].shape[1] or not _alike(x, *states, *weights):
+    dtype = device_named(x.device.type).recurrent_dtype_under_autocast(x.dtype) if autocast else x.dtype
+    if dtype is None or x.shape[-1] != weights[0].shape[1] or not (autocast or _alike(x, *states, *weights)):
         return None
     shape = (*x.shape[:-1], states[0].shape[-1] * (2 if a["bidirectional"] else 1))
-    output = _new(shape, x, (1, 0, 2) if a.get("batch_first") else ())  # it is computed time-major
+    output = dense_layout(shape, dtype, x.device, (1, 0, 2) if a.get("batch_first") else ())  # it is computed time-major
     # A layer projects all its inputs at once, and keeps each step's output, and the last layer's, until it is done.
-    gates = x.shape[:-1].numel() * weights[0].shape[0] * x.itemsize
-    return (output, *(_new(state.shape, state) for state in states)), gates + output.nbytes * min(a["num_layers"], 2)
+    gates = x.shape[:-1].numel() * weights[0].shape[0] * dtype.itemsize
+    last_states = (dense_layout(state.shape, dtype, x.device) for state in states)
+    return (output, *last_states), gates + output.nbytes * min(a["num_layers"], 2)
 
 
 def _onednn_lstm(a: Arguments) -> Any:
