@@ -374,6 +374,16 @@ def test_a_sharded_model_is_refused_and_still_trains(how, sharding):
         assert model[0].weight.grad is not None
 
 
+def test_a_replicated_model_is_counted_and_still_trains(run):
+    from torch.distributed._composable import replicate
+
+    with two_ranks():
+        model = replicate(nn.Sequential(dense(6, 5)))
+        run(model)
+        model(X).sum().backward()
+        assert model[0].weight.grad is not None
+
+
 @pytest.mark.parametrize(
     "mistake",
     [

@@ -341,6 +341,12 @@ def test_operators_can_be_listed_and_defined_for_a_while():
     assert "private_api_tests::brief" not in C._dispatch_get_all_op_names()
 
 
+def test_replicate_lives_in_this_module():
+    from torch.distributed._composable.replicate import DDP
+
+    assert objects.is_replicated_class(DDP)
+
+
 def test_flex_attention_checks_its_device_in_a_function_of_this_name():
     from torch.nn.attention import flex_attention
 

@@ -17,8 +17,8 @@ from analyzer.trace.isolation.process import process_restored, uncompiled
 from analyzer.trace.isolation.snapshot import Snapshot
 from analyzer.trace.job import Job
 from analyzer.trace.tensors import spec_of, swap
+from analyzer.trace.torch_internals import objects
 from analyzer.trace.torch_internals.modes import no_function_modes
-from analyzer.trace.torch_internals.objects import CALL_OVERRIDE, compiled_child, compiler
 
 
 class Tensors(Protocol):
@@ -90,19 +90,22 @@ class Sandbox:
     def close(self) -> None:
         """Break the cycles through the scopes, so that memory is freed now and not at some later collection."""
         for module in self._all_modules:
-            module.__dict__[CALL_OVERRIDE] = module.__dict__["forward"] = None
+            module.__dict__[objects.CALL_OVERRIDE] = module.__dict__["forward"] = None
 
 
 def _unwrap(modules: list[nn.Module]) -> None:
     """Make wrappers that spread, synchronise or compile a module simply call it."""
-    optimized = getattr(compiler(), "OptimizedModule", ())
+    optimized = getattr(objects.compiler(), "OptimizedModule", ())
     spreading = (nn.DataParallel, DistributedDataParallel)
-    classes = {cls for cls in set(map(type, modules)) if issubclass(cls, (spreading, optimized, nn.RNNBase))}
+    special = (spreading, optimized, nn.RNNBase)
+    classes = {cls for cls in set(map(type, modules)) if issubclass(cls, special) or objects.is_replicated_class(cls)}
     for module in modules if classes else ():
+        if type(module) in classes:
+            objects.drop_replicating_hooks(module)
         if isinstance(module, spreading):
             module.__dict__["forward"] = _call_child(module.module, getattr(module, "device_ids", None))
         elif isinstance(module, optimized):
-            module.__dict__["forward"] = _call_child(compiled_child(module), None)
+            module.__dict__["forward"] = _call_child(objects.compiled_child(module), None)
         elif isinstance(module, nn.RNNBase):
             module.__dict__["flatten_parameters"] = lambda: None
 

@@ -82,6 +82,7 @@ STANDARD_ATTRIBUTES = frozenset(vars(nn.Module()))
 HOOK_TABLES = tuple(name for name in vars(nn.Module()) if "hooks" in name)
 CALL_HOOK_TABLES = tuple(name for name in HOOK_TABLES if "ward" in name)  # the others are for state_dict
 _call_hooks = itemgetter("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
+_REPLICATE = "torch.distributed._composable.replicate"
 _global = nn.modules.module
 # Packages whose objects stand for something outside themselves, so that a copy would not be the same thing.
 UNCOPIED_PACKAGES = ("torch.fx", "torch._", "torch.distributed.", "torch.export", "torch.utils._")
@@ -91,6 +92,17 @@ SHARDING_PACKAGES = ("torch.distributed.fsdp", "torch.distributed.tensor")
 def has_hooks(attributes: dict[str, Any]) -> bool:
     """Whether a call of the module with these attributes runs more than its ``forward``."""
     return any(_call_hooks(attributes)) or bool(_global._global_forward_hooks or _global._global_forward_pre_hooks)
+
+
+def is_replicated_class(cls: type) -> bool:
+    """Whether ``replicate()`` made this class. That is data parallelism by hooks, without a wrapper module."""
+    return any(base.__module__ == _REPLICATE for base in cls.__mro__)
+
+
+def drop_replicating_hooks(module: nn.Module) -> None:
+    for table in (module._forward_pre_hooks, module._forward_hooks):
+        for key in [key for key, hook in table.items() if getattr(hook, "__module__", None) == _REPLICATE]:
+            del table[key]
 
 
 def own_tensors(module: nn.Module) -> list[tuple[str, Tensor]]:
