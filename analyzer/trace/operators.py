@@ -78,7 +78,8 @@ class Operator:
         return [*self.written, "running_mean", "running_var"] if updates else self.written
 
     def describe(self, args: Sequence[Any], kwargs: Mapping[str, Any], result: Any) -> Op:
-        named, inputs = self.defaults.copy(), list[TensorSpec]()
+        named = self.defaults.copy()
+        inputs: list[TensorSpec] = []
         for name, value in (*zip(self.parameters, args), *kwargs.items()):
             if type(value) in ATOMS:
                 named[name] = value

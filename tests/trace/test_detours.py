@@ -374,14 +374,18 @@ def test_a_sharded_model_is_refused_and_still_trains(how, sharding):
         assert model[0].weight.grad is not None
 
 
-def test_a_replicated_model_is_counted_and_still_trains(run):
+def test_a_replicated_model_is_counted_and_still_trains(run, tmp_path):
     from torch.distributed._composable import replicate
 
-    with two_ranks():
+    store = torch.distributed.FileStore(str(tmp_path / "store"), 1)
+    torch.distributed.init_process_group("gloo", store=store, rank=0, world_size=1)
+    try:
         model = replicate(nn.Sequential(dense(6, 5)))
         run(model)
         model(X).sum().backward()
-        assert model[0].weight.grad is not None
+    finally:
+        torch.distributed.destroy_process_group()
+    assert model[0].weight.grad is not None
 
 
 @pytest.mark.parametrize(

@@ -26,7 +26,7 @@ class Device:
         return None
 
     def recurrent_dtype_under_autocast(self, given: torch.dtype) -> torch.dtype | None:
-        """The dtype of a recurrent layer's fused kernel, where torch's own pieces cannot run on stand-ins to tell it."""
+        """The dtype of a fused recurrent kernel that cannot run on stand-ins to tell it. None if there is none."""
         return None
 
     def workspace(self, op: Op, contiguous: bool) -> int:

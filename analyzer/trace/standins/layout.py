@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 import operator
 from collections.abc import Sequence
@@ -14,6 +15,7 @@ from analyzer.trace.tensors import CPU, META, torch_name, view_of
 from handles import TensorSpec
 
 _LAYOUTS_KEPT = 1 << 15
+_type_of = functools.cache(operator.attrgetter("type"))  # torch builds that text anew each time
 
 
 class Layout:
@@ -37,7 +39,8 @@ class Layout:
         self.shape: tuple[int, ...] = tuple(shape)
         self.size = torch.Size(shape)
         self.strides: tuple[int, ...] = strides
-        self.offset, self.dtype, self.device, self.device_type = offset, dtype, device, device.type
+        self.offset, self.dtype, self.device = offset, dtype, device
+        self.device_type = _type_of(device)
         self.spec = TensorSpec(self.shape, torch_name(dtype))
         self.wrapper = (self.shape, strides, offset, None, dtype, torch.strided, device, False)  # torch's arguments
         self.own_bytes = math.prod(shape) * dtype.itemsize

@@ -190,9 +190,7 @@ def _recurrent(a: Arguments, autocast: bool) -> Any:
     if dtype is None or x.shape[-1] != weights[0].shape[1] or not (autocast or _alike(x, *states, *weights)):
         return None
     shape = (*x.shape[:-1], states[0].shape[-1] * (2 if a["bidirectional"] else 1))
-    output = dense_layout(
-        shape, dtype, x.device, (1, 0, 2) if a.get("batch_first") else ()
-    )  # it is computed time-major
+    output = dense_layout(shape, dtype, x.device, (1, 0, 2) if a.get("batch_first") else ())  # computed time-major
     # A layer projects all its inputs at once, and keeps each step's output, and the last layer's, until it is done.
     gates = x.shape[:-1].numel() * weights[0].shape[0] * dtype.itemsize
     last_states = (dense_layout(state.shape, dtype, x.device) for state in states)
