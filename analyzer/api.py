@@ -65,10 +65,9 @@ def analyze(
             modules, memory = module_rows(graph), memory_of(graph, optimizer)
     if unknown:
         warn_unknown(((item.operator, graph.modules[item.module].name, item.calls) for item in unknown), stacklevel=2)
+    counted = modules, entries, unknown, graph.inputs, memory, graph.worded_notes(), graph.tracer
     kinds = frozenset(note.kind for note in graph.notes)
-    return Report(
-        modules, entries, unknown, graph.inputs, memory, graph.worded_notes(), graph.tracer, _note_kinds=kinds
-    )
+    return Report(*counted, model_name=modules[0].kind, mode=graph.mode, _note_kinds=kinds)
 
 
 def _split(handles: Mapping[Any, Handle] | None) -> tuple[HandleSet, dict[type, Handle]]:

@@ -117,6 +117,7 @@ class Graph:
     notes: list[Note] = field(default_factory=list)
     lifetimes: Lifetimes = field(default_factory=Lifetimes)
     formulas: dict[Op, Callable[[Op], Any]] = field(default_factory=dict)  # handles that apply to one Op alone
+    mode: str = ""  # "train", "eval", "mixed" or "exported"
     sites: list[Site] | None = None  # from the jit tracer only
     tracer_warnings: list[tuple[type[Warning], str]] = field(default_factory=list)
 

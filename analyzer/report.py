@@ -52,7 +52,7 @@ class Report(Counts):
         >>> import torch
         >>> from analyzer import analyze
         >>> print(analyze(torch.nn.Linear(7, 5), torch.ones(3, 7)).table(by="category"))
-        Linear, forward pass on float32[3, 7]
+        Linear, forward pass on float32[3, 7]; train mode, cpu
         <BLANKLINE>
         MACs    105  105
         FLOPs   225  225
@@ -111,7 +111,8 @@ class Report(Counts):
         name = os.fspath(path)
         if name.lower().endswith(tuple(FORMATS.keys() - {".json"})):
             raise AnalysisError(f"cannot read {name!r}: only a report saved as .json can be loaded")
-        return cls(*_values(document.read(path, report_json.decode)))
+        counts = document.read(path, report_json.decode)
+        return cls(*_values(counts), **_labels(counts))
 
     def __repr__(self) -> str:
         return self.table()
@@ -120,8 +121,12 @@ class Report(Counts):
         return f"<pre>{html.escape(self.table(width=None))}</pre>"
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return type(self), _values(self)  # without the cached sums
+        return type(self), _values(self), _labels(self)  # without the cached sums
 
 
 def _values(counts: Counts) -> tuple[Any, ...]:
     return tuple(getattr(counts, field.name) for field in fields(counts) if field.compare)
+
+
+def _labels(counts: Counts) -> dict[str, str]:
+    return {"model_name": counts.model_name, "mode": counts.mode}

@@ -16,6 +16,7 @@ from handles.records import CONVENTIONS
 
 OPERATOR_METRICS = (*CONVENTIONS, "activations", "bytes")
 MODULE_METRICS = ("params", "trainable_params", "saved_bytes")
+MODES = ("train", "eval", "mixed", "exported")
 METRICS = (*OPERATOR_METRICS, *MODULE_METRICS)
 
 
@@ -95,6 +96,9 @@ class Counts:
     memory: Memory
     notes: tuple[str, ...]
     tracer_used: str
+    # These two are labels, so reports that differ only in them are equal. An older file has neither.
+    model_name: str = field(default="", compare=False, kw_only=True)
+    mode: str = field(default="", compare=False, kw_only=True)  # one of MODES
     _note_kinds: frozenset[NoteKind] = field(default=frozenset(), compare=False, kw_only=True)  # not saved
 
     @property

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from analyzer.analysis.counts import Counts, Entry, Memory, ModuleRow, Moment, Unknown
+from analyzer.analysis.counts import MODES, Counts, Entry, Memory, ModuleRow, Moment, Unknown
 from analyzer.files.document import Field, open_document
 from analyzer.graph import PHASES
 from handles import TensorSpec
@@ -27,6 +27,8 @@ def encode(counts: Counts) -> dict[str, Any]:
         "format": FORMAT,
         "version": VERSION,
         "totals": {metric: counts.total(metric) for metric in _TOTALS},
+        **({"model": counts.model_name} if counts.model_name else {}),
+        **({"mode": counts.mode} if counts.mode else {}),
         "tracer": counts.tracer_used,
         "inputs": [_encode_spec(spec) for spec in counts.inputs],
         "notes": list(counts.notes),
@@ -89,6 +91,8 @@ def decode(data: Any) -> Counts:
         memory=_memory(document["memory"], index),
         notes=tuple(note.text() for note in document["notes"]),
         tracer_used=document["tracer"].text(),
+        model_name=name.text() if (name := document.get("model")) else "",
+        mode=mode.text(MODES) if (mode := document.get("mode")) else "",
     )
     # A lost line or a rounded number leaves valid JSON behind; only the sums show it.
     for metric in _TOTALS:

@@ -71,7 +71,7 @@ class Profile(dict[str, Any]):
         >>> import torch
         >>> from analyzer import profile
         >>> print(profile(torch.nn.Linear(7, 5), torch.ones(3, 7)).table(sort="time").splitlines()[0])
-        Linear, forward pass on float32[3, 7]
+        Linear, forward pass on float32[3, 7]; train mode, cpu
 
         Args:
             sort: ``"time"`` (or True), ``"flops"`` or ``"bytes"``, most first; ``"tops"`` or ``"roof"``, least first.

@@ -8,7 +8,7 @@ from analyzer.analysis.changes import COMPARED, Change, parts
 from analyzer.analysis.counts import Counts
 from analyzer.analysis.quantities import measured
 from analyzer.render.changes import NAMES, amount_cell, fold, fold_changes, percent_cell
-from analyzer.render.summary import memory_sentences, title
+from analyzer.render.summary import memory_sentences, subject, title
 from analyzer.render.table import count_cell, share_cell
 from analyzer.render.text import printable
 from analyzer.render.units import format_bytes
@@ -68,7 +68,8 @@ def _heaviest(heading: str, amounts: dict[str, int], whole: int | None) -> list[
 
 def drift(baseline: Counts, counts: Counts, changes: Sequence[Change]) -> str:
     """The totals, and each module that moved with its exact counts."""
-    lines = [f"The baseline is {title(baseline)}; this is {title(counts)}."] if title(baseline) != title(counts) else []
+    differs = subject(baseline) != subject(counts) or baseline.mode not in ("", counts.mode)
+    lines = [f"The baseline is {title(baseline)}; this is {title(counts)}."] if differs else []
     before, after = ({metric: side.total(metric) for metric in COMPARED} for side in (baseline, counts))
     lines.append(f"Totals: {_moves(before, after) or 'the same'}")
     rows = fold_changes(changes, "macs")

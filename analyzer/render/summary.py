@@ -10,6 +10,7 @@ from analyzer.graph import PHASES
 from analyzer.render.units import format_bytes
 
 LABELS = {"macs": "MACs", "flops": "FLOPs", "fvcore": "fvcore count", "thop": "thop count"}
+_MODES = {"train": "train mode", "eval": "eval mode", "mixed": "partly in train mode", "exported": "as exported"}
 _INPUTS_NAMED = 4
 
 
@@ -22,6 +23,13 @@ def phases_of(counts: Counts) -> tuple[str, ...]:
 
 
 def title(counts: Counts) -> str:
+    """What was counted, and then the model's name, its mode and the device that was assumed."""
+    name = counts.model_name if counts.model_name != counts.modules[0].kind else ""
+    labels = (name, _MODES[counts.mode], counts.memory.device) if counts.mode else (name,)
+    return subject(counts) + (f"; {', '.join(filter(None, labels))}" if any(labels) else "")
+
+
+def subject(counts: Counts) -> str:
     """The model's class, what was counted, and on which inputs."""
     runs = [(name, len(list(run))) for name, run in groupby(f"{s.dtype}{list(s.shape)}" for s in counts.inputs)]
     named = ", ".join(name if n == 1 else f"{n} x {name}" for name, n in runs[:_INPUTS_NAMED])

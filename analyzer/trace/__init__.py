@@ -14,7 +14,7 @@ from analyzer.trace.isolation.process import no_collection
 from analyzer.trace.jit.tracer import add_memory, trace_jit
 from analyzer.trace.job import Job, as_arguments
 from analyzer.trace.operators import check_operator_names
-from analyzer.trace.scopes.tree import list_modules
+from analyzer.trace.scopes.tree import list_modules, mode_of
 
 __all__ = ["TRACERS", "Job", "as_arguments", "guarded_interrupts", "list_modules", "no_collection", "trace"]
 
@@ -37,10 +37,12 @@ def trace(job: Job, tracer: str = "auto", *, memory: bool = True) -> Graph:
     check_operator_names(job.handles.given)
     with guarded_interrupts():
         if tracer == "fx" or is_program or (tracer == "auto" and isinstance(model, GraphModule)):
-            return trace_fx(job)
-        if tracer != "jit":
-            return trace_dispatch(job)
-        graph = trace_jit(job)
-        if memory:
-            add_memory(graph, trace_dispatch(job))
-        return graph
+            graph = trace_fx(job)
+        elif tracer == "jit":
+            graph = trace_jit(job)
+            if memory:
+                add_memory(graph, trace_dispatch(job))
+        else:
+            graph = trace_dispatch(job)
+    graph.mode = "exported" if is_program else mode_of(job.tree)
+    return graph

@@ -9,7 +9,7 @@ from torch import nn
 
 from analyzer.graph import Module, Parameter
 from analyzer.trace.tensors import spec_of
-from analyzer.trace.torch_internals.objects import children_of, parameters_of
+from analyzer.trace.torch_internals.objects import children_of, is_exported, parameters_of
 from analyzer.trace.torch_internals.torchscript import is_scripted
 
 _new = tuple.__new__  # several times faster than calling a named tuple
@@ -60,6 +60,15 @@ def describe_modules(tree: Tree, holders: Sequence[nn.Module]) -> list[Module]:
 def _kind(module: nn.Module) -> str:
     cls = type(module)
     return str(module.original_name) if type(cls) is not type and is_scripted(module) else cls.__name__
+
+
+def mode_of(tree: Tree) -> str:
+    """Train or eval mode, by the modules without children: a wrapper's own flag is often stale."""
+    if is_exported(tree.objects[0]):
+        return "exported"
+    flags = {getattr(module, "training", None) for module in tree.objects if not children_of(module)}
+    flags.discard(None)  # frozen TorchScript has none
+    return "exported" if not flags else "mixed" if len(flags) > 1 else "train" if flags.pop() else "eval"
 
 
 def list_modules(model: nn.Module) -> tuple[list[Module], dict[int, int], dict[str, int]]:

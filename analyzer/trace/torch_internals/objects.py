@@ -119,6 +119,11 @@ def compiler() -> Any:
     return sys.modules.get("torch._dynamo.eval_frame")
 
 
+def is_exported(module: nn.Module) -> bool:
+    """Whether this is the module of an ExportedProgram, whose children only hold weights."""
+    return isinstance(module, torch.fx.GraphModule) and getattr(module, INPUT_SPEC, None) is not None
+
+
 def is_compiled(module: nn.Module) -> bool:
     if compiler() is None:
         return False
