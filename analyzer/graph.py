@@ -40,7 +40,10 @@ class Call(NamedTuple):
 
 
 class Placement(NamedTuple):
-    """A tensor and where it lies. Tensors that share memory have the same ``storage``, which gives the dataflow."""
+    """A tensor and where it lies. Tensors that share memory have the same ``storage``, which gives the dataflow.
+
+    Storages are numbered within one pass. A training step has two, so its dataflow is read from ``Lifetimes.nodes``.
+    """
 
     spec: TensorSpec
     strides: tuple[int, ...] | None  # in elements, like the offset; None for a sparse, nested or quantized tensor

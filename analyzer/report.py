@@ -128,5 +128,5 @@ def _values(counts: Counts) -> tuple[Any, ...]:
     return tuple(getattr(counts, field.name) for field in fields(counts) if field.compare)
 
 
-def _labels(counts: Counts) -> dict[str, str]:
+def _labels(counts: Counts) -> dict[str, Any]:
     return {"model_name": counts.model_name, "mode": counts.mode}

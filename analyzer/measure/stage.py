@@ -15,7 +15,7 @@ from torch.nn.parameter import is_lazy
 from analyzer.errors import AnalysisError, ModelError
 from analyzer.trace.fx import runnable
 from analyzer.trace.isolation.copying import Copier, refuse_sharded
-from analyzer.trace.isolation.real_tensors import Guard, RealTensors
+from analyzer.trace.isolation.real_tensors import Guard, OperatorGuard, RealTensors
 from analyzer.trace.isolation.sandbox import Sandbox, isolated
 from analyzer.trace.job import Job, as_arguments
 from analyzer.trace.outcomes import Failed, Outcome, Settings, WritesWeights
@@ -23,11 +23,15 @@ from analyzer.trace.retry import run_until_whole
 from analyzer.trace.scopes.calls import Listener, Scopes
 from analyzer.trace.scopes.tree import describe_modules
 from analyzer.trace.tensors import own_copy, spec_of, tensors_in
+from analyzer.trace.torch_internals.dispatcher import HigherOrderOperator
+from analyzer.trace.torch_internals.modes import dispatch_mode, no_dispatch_modes
 from analyzer.trace.torch_internals.objects import children_of, is_compiled, own_tensors, parameters_of
 from analyzer.trace.torch_internals.torchscript import is_scripted
 
 Listen = Callable[[Scopes], Listener]
-_PRODUCT = re.compile(r"linear|conv.*|_*r?matmul_*|(add|bad?d?)?b?mm|einsum|.*attention.*|(lstm|gru|rnn_.*)(_cell)?")
+_PRODUCT_FUNCTION = re.compile(
+    r"linear|conv.*|_*r?matmul_*|(add|bad?d?)?b?mm|einsum|.*attention.*|(lstm|gru|rnn_.*)(_cell)?"
+)
 
 
 class Stage:
@@ -52,8 +56,7 @@ class Stage:
         self._job, self.model, self.args, self.kwargs = job, job.model, job.args, job.kwargs
         self.dtype: torch.dtype | None = None  # of most of the floating-point products
         self.params: list[int] = []  # elements of each module's own parameters, once lazy ones have a size
-        # No guard sees what TorchScript writes.
-        self._settings = Settings(real=True, private_weights=any(map(is_scripted, self.originals)))
+        self._settings = Settings(real=True)
         self._guarded = True  # until a rehearsal shows that there is no need
 
     def rehearse(self, listen: Listen | None = None) -> None:
@@ -65,7 +68,10 @@ class Stage:
     def _rehearse_once(self, listen: Listen | None) -> Outcome:
         guard, failure = _Rehearsal(self._tensors()), None
         try:
-            with self._pass(guard.tensors, guard, listen, scoped=True) as forward:
+            with (
+                self._pass(guard.tensors, guard, listen, scoped=True) as forward,
+                dispatch_mode(OperatorGuard(guard.tensors)),
+            ):
                 forward()
         except (Failed, WritesWeights) as obstacle:
             failure = obstacle
@@ -171,8 +177,10 @@ class _Rehearsal(Guard):
         self.products: Counter[torch.dtype] = Counter()
 
     def __torch_function__(self, func: Any, types: Any, args: tuple = (), kwargs: Any = None) -> Any:
-        result = super().__torch_function__(func, types, args, kwargs)
-        if _PRODUCT.fullmatch(getattr(func, "__name__", "").partition(".")[0]):
+        # Operators such as torch.cond refuse to run under a dispatch mode.
+        with no_dispatch_modes() if isinstance(func, HigherOrderOperator) else nullcontext():
+            result = super().__torch_function__(func, types, args, kwargs)
+        if _PRODUCT_FUNCTION.fullmatch(getattr(func, "__name__", "").partition(".")[0]):
             for tensor in tensors_in(result)[:1]:
                 if tensor.is_floating_point():
                     self.products[tensor.dtype] += tensor.numel()

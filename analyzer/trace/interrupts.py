@@ -50,6 +50,8 @@ class guarded_interrupts:
     def _handle(self, number: int, frame: FrameType | None) -> None:
         try:
             self._handlers[number](number, frame)
+        except Exception:  # such as a timeout, which the model may mean to catch
+            raise
         except BaseException as error:
             held = threading.get_ident() in _holding and not pending  # a second Ctrl-C is not held
             pending[:] = [error]

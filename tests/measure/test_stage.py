@@ -7,6 +7,7 @@ from torch import nn
 
 from analyzer import AnalysisError, dump_activations, profile
 from analyzer.measure.stage import Stage
+from tests.trace.test_models import MODELS
 
 SEEN = []
 OUTSIDE = {}
@@ -109,3 +110,12 @@ def test_only_a_copy_moves_to_another_device_and_ties_hold():
     assert stage.model(*stage.args)[0].is_meta
     assert stage.originals[0] is model
     assert not any(parameter.is_meta for parameter in model.parameters())
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize(
+    "name", ["cond", "flex_attention_with_a_block_mask", "jagged_batch", "scripted_child", "vmapped"]
+)
+def test_the_rehearsal_takes_what_the_tracer_does(name):
+    build, macs, _ = MODELS[name]
+    assert profile(*build(), repeats=1, peak_flops=1, bandwidth=1).report.macs == macs[""]

@@ -7,7 +7,6 @@ import ctypes
 import functools
 import io
 import itertools
-import queue
 import tempfile
 import threading
 import warnings
@@ -19,7 +18,7 @@ import torch
 from torch import nn, rand
 
 from analyzer import AnalysisError, FlopAnalyzer, analyze, dump_activations, profile
-from tests.nets import Net, dense
+from tests.nets import Net, dense, torchscript
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 X = rand(4, 6)
@@ -89,8 +88,10 @@ def zero_at(address):
         ),
         lambda weight: zero_at(weight.data_ptr()),
         lambda weight: zero_at(weight.untyped_storage().data_ptr()),
+        lambda weight: torch.from_dlpack(torch.utils.dlpack.to_dlpack(weight.data)).zero_(),
+        lambda weight: torch.batch_norm(X, None, None, weight.data[0], weight.data[1], True, 0.1, 1e-5, False),
     ],
-    ids=["numpy", "view", "asarray", "dlpack", "address", "storage"],
+    ids=["numpy", "view", "asarray", "dlpack", "address", "storage", "capsule", "statistics"],
 )
 def test_a_write_outside_torch_does_not_reach_the_weights(run, write):
     model = Net(lambda m, x: (write(m.layer.weight), m.layer(x))[1], layer=dense(6, 5))
@@ -99,13 +100,45 @@ def test_a_write_outside_torch_does_not_reach_the_weights(run, write):
     assert model.layer.weight.tolist() == before
 
 
+def _clip(weight: torch.Tensor) -> torch.Tensor:
+    return weight.clamp_(0, 0)
+
+
+@pytest.mark.parametrize("how", RUNS)
+def test_a_write_by_a_torchscript_function_does_not_reach_the_weights(how):
+    clip = torchscript("script")(_clip)
+    model = Net(lambda m, x: (clip(m.layer.weight.data), m.layer(x))[1], layer=dense(6, 5))
+    before = model.layer.weight.tolist()
+    with contextlib.suppress(AnalysisError) if how in ("jit", "fx") else contextlib.nullcontext():
+        assert RUNS[how](model, X) == MACS
+    assert model.layer.weight.tolist() == before
+
+
+def test_what_a_class_remembers_is_kept(run):
+    class Remembers(nn.Sequential):
+        is_set_up = False
+
+        @functools.cache  # noqa: B019
+        def noise(self):
+            return rand(4, 6)
+
+        def forward(self, x):
+            if not Remembers.is_set_up:
+                set_ups.append(None)
+                Remembers.is_set_up = True
+            return super().forward(x + self.noise())
+
+    model, set_ups = Remembers(dense(6, 5)), []
+    noise = model.noise()
+    run(model)
+    assert (len(set_ups), model.noise() is noise) == (1, True)
+
+
 class Neuron(nn.Module):
     """Keeps a list of its instances, as the neurons of snntorch do."""
 
     everyone = []
     weakly = weakref.WeakSet()
-    calls = 0
-    ticks = torch.zeros(())
 
     def __init__(self, change):
         super().__init__()
@@ -124,7 +157,7 @@ class Neuron(nn.Module):
 def state_of(neuron):
     weight = neuron.layer.weight
     tensors = [(type(t), id(t), t.tolist()) for t in (*neuron.parameters(), *neuron.buffers(), neuron.plain)]
-    modules = [(list(vars(m)), m.training, list(m._modules), len(m._forward_hooks)) for m in neuron.modules()]
+    modules = [(type(m), list(vars(m)), m.training, list(m._modules), len(m._forward_hooks)) for m in neuron.modules()]
     flags = (weight.requires_grad, weight.grad, weight._backward_hooks, dict(vars(weight)))
     return tensors, modules, flags, neuron.steps, neuron.history[:], neuron.table.tolist()
 
@@ -146,6 +179,7 @@ CHANGES = {
     "array": lambda n: n.table.fill(0),
     "mode": lambda n: n.eval(),
     "hook": lambda n: n.layer.register_forward_hook(lambda *_: None),
+    "class": lambda n: setattr(n.layer, "__class__", nn.modules.linear.NonDynamicallyQuantizableLinear),
     "child": lambda n: n.add_module("late", nn.ReLU()),
 }
 
@@ -163,17 +197,15 @@ def test_originals_reached_through_a_class_level_list(run, change):
     assert state_of(model) == before
 
 
-def test_other_instances_and_the_class_itself(run, company):
+def test_other_instances_in_the_list(run, company):
     def change(neuron):
         neuron.state = neuron.state + 1
         neuron.plain.add_(1)
-        Neuron.calls += 1
-        Neuron.ticks.add_(1)
 
     bystander, model = Neuron(change), Neuron(change)
     before = state_of(bystander), state_of(model)
     run(model)
-    assert (state_of(bystander), state_of(model), Neuron.calls, Neuron.ticks) == (*before, 0, 0)
+    assert (state_of(bystander), state_of(model)) == before
 
 
 OUTSIDE = {}
@@ -260,7 +292,6 @@ STATEFUL = {
     "chain of iterators": (lambda: enumerate(map(abs, [3, 1, 2] * 9)), next, next),
     "array": (lambda: array.array("i"), lambda a: a.append(1), len),
     "text": (io.StringIO, lambda s: s.write("x"), lambda s: s.getvalue()),
-    "queue": (queue.Queue, lambda q: q.put(1), lambda q: q.qsize()),
     "deque of its own": (lambda: Recent([1], 2), lambda d: d.append(d.maxlen), list),
     "set of its own": (Seen, lambda s: s.add(1), len),
     "thread's own": (in_this_thread, lambda t: setattr(t, "steps", 1), lambda t: t.steps),

@@ -22,20 +22,20 @@ _ALLOCATION = re.compile(r"aten::(new_)?(empty|zeros)(_like|_strided)?")
 
 
 class CustomOperators:
-    """``run_whole`` runs and records an operator, and ``modes`` records a block of Python.
+    """``record`` runs and records an operator, and ``modes`` records a block of Python.
 
-    On stand-ins, one way of running an operator may fail where another works. Then the class ``recovers``.
+    On stand-ins, one way of running an operator may fail where another works. With ``recovers``, the other is tried.
     """
 
     def __init__(
         self,
         recording: Recording,
-        run_whole: Callable[[Operator, tuple, dict[str, Any]], Any],
+        record: Callable[[Operator, tuple, dict[str, Any]], Any],
         modes: Callable[[], AbstractContextManager],
         *,
         recovers: bool,
     ) -> None:
-        self._recording, self._run_whole, self._modes, self._recovers = recording, run_whole, modes, recovers
+        self._recording, self._record, self._modes, self._recovers = recording, record, modes, recovers
         self._opaque: set[str] = set()  # those whose bodies turned out not to be all torch operators
 
     def run(self, operator: Operator, args: tuple, kwargs: dict[str, Any]) -> Any:
@@ -45,7 +45,7 @@ class CustomOperators:
             return self._run_body(operator, args, kwargs)
         start = len(self._recording.nodes)
         try:
-            result = self._run_whole(operator, args, kwargs)
+            result = self._record(operator, args, kwargs)
         except (Exception, NeedsValues) as error:  # it has no meta kernel, but its body may run on stand-ins
             if not self._recovers:
                 raise
@@ -63,7 +63,7 @@ class CustomOperators:
         device_type = next((tensor.device.type for tensor in tensors_in(args) if not tensor.is_cpu), "cpu")
         body = None if operator.name in self._opaque else python_body(operator.func, device_type)
         if body is None:
-            return self._run_whole(operator, args, kwargs)
+            return self._record(operator, args, kwargs)
         recording = self._recording
         start, escapes = len(recording.nodes), len(recording.escapes)
         try:
@@ -75,7 +75,7 @@ class CustomOperators:
             recording.recover_from(error)
             recording.rewind(start, escapes)
             self._opaque.add(operator.name)
-            return self._run_whole(operator, args, kwargs)
+            return self._record(operator, args, kwargs)
         if len(recording.escapes) > escapes or only_allocates(recording.nodes[start:]):
             recording.rewind(len(recording.nodes), escapes)
             recording.replace_since(start, operator.describe(args, kwargs, result))

@@ -18,7 +18,7 @@ from torch.overrides import TorchFunctionMode
 from analyzer.notes import NoteKind
 from analyzer.trace.dispatch.higher_order import run_higher_order
 from analyzer.trace.dispatch.recorder import Recorder
-from analyzer.trace.isolation.real_tensors import ESCAPES, EXPOSES_MEMORY
+from analyzer.trace.isolation.real_tensors import ESCAPES, EXPOSES_MEMORY, UNTRACKED_ALIASES
 from analyzer.trace.operators import operator_of
 from analyzer.trace.outcomes import NeedsAutograd, summary
 from analyzer.trace.standins.tensor import StandIn
@@ -73,6 +73,8 @@ class Watch(TorchFunctionMode):
             return run_higher_order(self._recorder, func, args, kwargs)
         if kwargs or not _NEVER_ADOPTED.issuperset(map(type, args)):
             args, kwargs = swap((args, kwargs), Tensor, self._adopt)
+        if self._executor.is_real and func in UNTRACKED_ALIASES:
+            self._executor.tensors.before_exposing(func, args[0])
         if autograd and type(func) is not MethodWrapperType:
             return self._with_autograd(func, types, args, kwargs)
         if func is F.scaled_dot_product_attention and args and args[0].is_nested:

@@ -26,7 +26,7 @@ class RealExecutor:
     def adopt(self, tensor: Tensor) -> Tensor:
         twin = self.tensors.redirect(tensor)
         if twin is tensor and self._recording.autograd and self._is_users_leaf(tensor):
-            return self.tensors.take_in(tensor)
+            return self.tensors.twin_outsider(tensor)
         return twin
 
     def _is_users_leaf(self, tensor: Tensor) -> bool:

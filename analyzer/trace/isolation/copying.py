@@ -35,7 +35,7 @@ CONSTANTS = frozenset(
 _LINKS = (types.FunctionType, types.MethodType, functools.partial, weakref.ref, *weakref.ProxyTypes)
 # Most of the standard library's objects stand for something, such as a lock or a file. These packages hold plain
 # data, or are named as the home of classes that are made at run time.
-_PLAIN_PACKAGES = ("types", "argparse", "collections", "queue", "abc", "dataclasses", "builtins", "__main__")
+_PLAIN_PACKAGES = ("types", "argparse", "collections", "abc", "dataclasses", "builtins", "__main__")
 _BASES = (OrderedDict, dict, list, deque, set, types.SimpleNamespace, object)
 cached_by_class: Any = functools.lru_cache(maxsize=1024)
 _HEAP_TYPE = 1 << 9
@@ -234,7 +234,15 @@ class Copier:
         raise AnalysisError(f"an input is a {type(value).__name__}, which the analysis would use up; pass a list")
 
     def _deep(self, value: Any) -> Any:
-        return copy.deepcopy(value)
+        try:
+            return copy.deepcopy(value)
+        except ValueError:  # a stream that is closed, and so cannot change
+            return value
+
+    def _cached_function(self, value: Any) -> Any:
+        """A cache around one of the model's own methods would run the original, and keep the run's tensors."""
+        inner = self._linked(value.__wrapped__)
+        return value if inner is value.__wrapped__ else functools.lru_cache(**value.cache_parameters())(inner)
 
     def _share(self, value: Any) -> Any:
         return value
@@ -366,6 +374,7 @@ _BUILT_IN_RULES: dict[type, Callable[[Copier, Any], Any]] = {
     set: Copier._set,
     tuple: Copier._tuple,
     torch.Generator: Copier._generator,
+    type(functools.cache(len)): Copier._cached_function,
     **dict.fromkeys((random.Random, bytearray, array.array, io.StringIO, io.BytesIO), Copier._deep),
 }
 

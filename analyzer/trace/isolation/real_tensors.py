@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Container
+from types import FunctionType
 from typing import Any
 
 import torch
@@ -12,17 +13,19 @@ from torch.nn.parameter import is_lazy
 from torch.overrides import TorchFunctionMode
 
 from analyzer.errors import NeedsRealWeights
+from analyzer.trace.operators import operator_of
 from analyzer.trace.outcomes import WritesWeights
 from analyzer.trace.scopes.tree import Tree
 from analyzer.trace.tensors import is_dense, is_wrapper, own_copy, storages_of, swap, tensors_in, view_of
 from analyzer.trace.torch_internals.dispatcher import OpOverload, OpOverloadPacket, schema_of
 from analyzer.trace.torch_internals.modes import no_function_modes, unrecorded
-from analyzer.trace.torch_internals.objects import is_transformed, make_subclass, own_tensors, untransformed
+from analyzer.trace.torch_internals.objects import GET_DATA, is_transformed, make_subclass, own_tensors, untransformed
 
 _AS_ARRAY = frozenset({Tensor.numpy, Tensor.__array__, Tensor.__dlpack__})
 _AS_ADDRESS = frozenset({Tensor.data_ptr, Tensor.untyped_storage, Tensor.storage})
 ESCAPES = _AS_ARRAY | {Tensor.data_ptr}  # these hand a tensor's memory to code outside torch
 EXPOSES_MEMORY = _AS_ARRAY | _AS_ADDRESS
+UNTRACKED_ALIASES = frozenset({GET_DATA, Tensor.detach})  # what code takes before it writes behind torch's back
 _AUGMENTED = frozenset(
     f"__i{name}__" for name in "add sub mul truediv div floordiv mod pow and or xor lshift rshift".split()
 )
@@ -72,11 +75,11 @@ class RealTensors:
     def redirect(self, tensor: Tensor) -> Tensor:
         """For a tensor reached from outside the sandbox: its twin, if it has one or is somebody's parameter."""
         found = self._twins.get(id(tensor))
-        twin = found[1] if found else self.take_in(tensor) if type(tensor) is nn.Parameter else tensor
+        twin = found[1] if found else self.twin_outsider(tensor) if type(tensor) is nn.Parameter else tensor
         self.strayed = self.strayed or twin is not tensor
         return twin
 
-    def take_in(self, tensor: Tensor) -> Tensor:
+    def twin_outsider(self, tensor: Tensor) -> Tensor:
         with unrecorded():
             return self.twin(tensor)
 
@@ -105,8 +108,11 @@ class RealTensors:
             raise WritesWeights
 
     def before_exposing(self, func: Any, tensor: Tensor) -> None:
-        """Nothing shows a write through an array or an address. Kernels ask for addresses all the time and seldom
-        write to weights, so for those a backup on the host takes the place of a second set of weights."""
+        """Nothing shows a write through an array or an address.
+
+        Code asks for addresses and aliases all the time and seldom writes through them. For those, a backup on the
+        host takes the place of a second set of weights.
+        """
         if func in _AS_ARRAY:
             self.before_write(tensor)
         elif self.is_shared(tensor):
@@ -139,10 +145,23 @@ class Guard(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: tuple = (), kwargs: Any = None) -> Any:
         args, kwargs = swap((args, kwargs or {}), Tensor, self.tensors.redirect)
-        if func in EXPOSES_MEMORY:
+        if func in EXPOSES_MEMORY or func in UNTRACKED_ALIASES:
             self.tensors.before_exposing(func, args[0])
         elif written := _written_by(func, args, kwargs):
             self.tensors.before_write(written)
+        return func(*args, **kwargs)
+
+
+class OperatorGuard:
+    """A dispatch mode that does the same for what no function mode sees, such as a TorchScript function."""
+
+    def __init__(self, tensors: RealTensors) -> None:
+        self._tensors = tensors
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: tuple = (), kwargs: Any = None) -> Any:
+        operator, kwargs = operator_of(func), kwargs or {}
+        if "inplace_view" not in operator.tags and (written := operator.writes(args, kwargs)):
+            self._tensors.before_write([*map(operator.bind(args, kwargs).get, written)])
         return func(*args, **kwargs)
 
 
@@ -164,4 +183,6 @@ def _written_by(func: Any, args: tuple, kwargs: dict[str, Any]) -> list[Any]:
         return everything
     if func in (F.batch_norm, F.instance_norm) and (kwargs.get("training") or kwargs.get("use_input_stats")):
         return [*args[1:3], kwargs.get("running_mean"), kwargs.get("running_var")]
+    if type(func) is not FunctionType and name.endswith(("batch_norm", "instance_norm")) and any(args[5:6]):
+        return list(args[3:5])
     return [kwargs["out"]] if "out" in kwargs else []

@@ -46,7 +46,7 @@ def isolated(job: Job, tensors: Tensors, *, compiles: bool = False) -> Iterator[
             # The copy keeps most changes from the originals, but a registry or a global can lead back to them.
             originals = Snapshot(*copier.originals())
             del copier  # it holds the inputs, which the model must be able to free
-            for tensor in originals.class_tensors:
+            for tensor in originals.bystanders:
                 tensors.back_up(tensor)
         try:
             raise_pending()

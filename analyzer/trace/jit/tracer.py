@@ -84,9 +84,9 @@ class _TracedTensors(RealTensors):
             raise JitCannotTrace(f"the jit tracer cannot take {kind} tensors; {_INSTEAD}")
         return super().twin(tensor)
 
-    def take_in(self, tensor: Tensor) -> Tensor:
+    def twin_outsider(self, tensor: Tensor) -> Tensor:
         with tracing_into(None):  # it is no input of the trace, and a constant may not require a gradient
-            return super().take_in(tensor).requires_grad_(False)
+            return super().twin_outsider(tensor).requires_grad_(False)
 
     def back_up(self, tensor: Tensor, made_in_run: Any = ()) -> None:
         with tracing_into(None):
@@ -190,7 +190,7 @@ class _Trace(Guard):
             self._state.push_scope(name)
         try:
             result = super().__torch_function__(func, types, args, kwargs)
-        except Exception:
+        except BaseException:
             if tracing_state() is not None and type(func) is not MethodWrapperType:  # no operator got the arguments
                 torchscript.drop_stashed_arguments()
             raise

@@ -123,7 +123,7 @@ class Planner:
 
 
 def _circumstances(operator: Operator, args: tuple, kwargs: dict[str, Any], tensors: list[StandIn]) -> Any:
-    """What decides a composite operator's pieces besides its arguments. Products fold by ``requires_grad``."""
+    """What decides a composite operator's pieces besides its arguments. Even ``requires_grad`` does, in matmul."""
     if not tensors:
         return None
     device = device_named(tensors[0].standin_layout.device_type)

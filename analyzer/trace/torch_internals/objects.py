@@ -22,7 +22,7 @@ __all__ = ["suggest_memory_format", "tree_flatten_spec"]
 
 PARAMETER_FLAG = "_is_param"  # what isinstance(tensor, nn.Parameter) reads on a subclass
 NO_TORCH_FUNCTION: Any = _C._disabled_torch_function_impl
-SET_DATA = _C.TensorBase.data.__set__
+GET_DATA, SET_DATA = _C.TensorBase.data.__get__, _C.TensorBase.data.__set__
 GET_REQUIRES_GRAD, GET_SHAPE = _C.TensorBase.requires_grad.__get__, _C.TensorBase.shape.__get__
 make_wrapper, make_subclass = Tensor._make_wrapper_subclass, Tensor._make_subclass
 forbid_data_pointer = _C._set_throw_on_mutable_data_ptr
@@ -80,7 +80,7 @@ CALL_OVERRIDE = "_compiled_call_impl"  # if set, Module.__call__ runs it in plac
 EXPORT_GUARDS = "_guards_fn"  # a child that torch.export adds, which is no part of the model
 STANDARD_ATTRIBUTES = frozenset(vars(nn.Module()))
 HOOK_TABLES = tuple(name for name in vars(nn.Module()) if "hooks" in name)
-CALL_HOOK_TABLES = tuple(name for name in HOOK_TABLES if "ward" in name)  # the others are for state_dict
+CALL_HOOK_TABLES = tuple(name for name in HOOK_TABLES if "state_dict" not in name)
 _call_hooks = itemgetter("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
 _REPLICATE = "torch.distributed._composable.replicate"
 _global = nn.modules.module

@@ -56,7 +56,8 @@ def unfused() -> Iterator[None]:
 
 
 def run_traced(function: Callable[..., None], inputs: tuple) -> None:
-    _C._create_graph_by_tracing(function, inputs, lambda _: "", False, False)
+    # Torch asks for each tensor's name in the middle of an operator. Python code there could be interrupted.
+    _C._create_graph_by_tracing(function, inputs, "".format, False, False)
 
 
 def traced_value(tensor: torch.Tensor) -> Any:
