@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from analyzer.analysis.memory import OPTIMIZER_STATES, memory_of
 from analyzer.analysis.pricing import warn_unknown
+from analyzer.analysis.remarks import notes_on_operators
 from analyzer.analysis.tally import module_rows, tally
 from analyzer.errors import AnalysisError, unknown_name
 from analyzer.report import Report
@@ -61,6 +62,8 @@ def analyze(
     with guarded_interrupts():
         graph = trace(job, tracer)
         with no_collection:
+            for note in notes_on_operators(graph):
+                graph.add_note(note)
             entries, unknown = tally(graph, handle_set)
             modules, memory = module_rows(graph), memory_of(graph, optimizer)
     if unknown:

@@ -25,6 +25,7 @@ class Module(NamedTuple):
     parent: int  # the owner; -1 for the root
     kind: str  # the class name
     parameters: tuple[Parameter, ...]  # its own, less those that an earlier module holds too
+    other_parents: tuple[int, ...] = ()  # the modules that hold it under a later name
 
     @property
     def place(self) -> str:
@@ -103,7 +104,7 @@ class Lifetimes:
     gradients: int = 0
     outputs: int = 0  # what the model returned, a cache included
     trained: list[TensorSpec] = field(default_factory=list)  # the parameters that got a gradient
-    saved: dict[int, int] = field(default_factory=dict)  # module -> bytes made there and kept for backward
+    saved: dict[int, int] = field(default_factory=dict)  # node -> bytes made there and kept for backward
     nodes: list[Node] = field(default_factory=list)  # in the order of the run; a training step has its own forward
     repeats: dict[int, int] = field(default_factory=dict)  # a call that a checkpoint made again -> the first
     events: list[Event] = field(default_factory=list)

@@ -14,6 +14,10 @@ class NoteKind(Enum):
         "The count depends on the data: {place} needs values for {detail}, and integer inputs on the meta device were "
         "taken to be all ones (a mask with no padding)."
     )
+    RANDOM_BRANCH = (
+        "The count is for one random draw: {place} acts on {detail}, as when layers are dropped at random in training. "
+        "Another run may skip other layers."
+    )
     USES_AUTOGRAD = "The forward pass uses autograd itself; what that runs is counted as forward work."
     RAN_FOR_REAL = (
         "The model was run for real, since stand-ins failed in {detail}. Work that it does outside torch's operators "
@@ -29,8 +33,30 @@ class NoteKind(Enum):
         "Attention in {place} has no fused kernel on {detail} for these arguments, so its memory includes the whole "
         "score matrix."
     )
+    WRITTEN_OUT_ATTENTION = (
+        "Attention in {place} is written as plain products, so its memory includes the whole score matrix, which a "
+        "fused kernel would not hold."
+    )
+    LONGEST_LENGTHS = "The sequence lengths in {place} are not known, so each sequence counts as the longest."
+    TEXTBOOK_COUNT = (
+        "{detail} in {place} iterates until it converges. Its flops are the textbook count for a typical matrix."
+    )
     WRAPPED_WEIGHTS = "Weights of class {detail} were differentiated as plain floating-point ones."
-    PACKED_WEIGHTS = "Packed quantized weights are in memory.params, but torch counts them as no parameters."
+    PACKED_WEIGHTS = (
+        "In {place}, {detail!r} looks like a weight that is packed or kept as a buffer. params leaves out such a "
+        "buffer, and counts a packed parameter by its stored elements."
+    )
+    UNREGISTERED_WEIGHTS = (
+        "params leaves out {detail} parameters that the model holds in a plain list, dict or object. Use "
+        "nn.ModuleList or nn.ModuleDict to have them counted."
+    )
+    SHARED_STORAGE = "params counts {detail} elements twice, since separate Parameters share their memory."
+    COMPLEX_WEIGHTS = "params counts a complex number as one, though it is two real ones."
+    FROZEN_WEIGHTS = (
+        "The parameters of a frozen TorchScript model are its floating-point constants. Freezing folds batch norms "
+        "away, merges equal tensors and makes buffers constants too, so the original's count may differ."
+    )
+    OFFLOADED_WEIGHTS = "Some weights are offloaded. The memory is that of the model with all of them loaded."
     SCRIPTED_CHILDREN = (
         "Inside a TorchScript module, an operator counts toward the child whose weight it uses, and otherwise toward "
         "that module itself."

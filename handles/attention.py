@@ -91,6 +91,27 @@ def attention_kernel(
     return _dense(q, k, v, dropout_p, backward)
 
 
+@HANDLES.add("torch_attn::_varlen_attn torch_attn::_varlen_attn_out")
+@HANDLES.add("torch_attn::_varlen_attn_backward", backward=True)
+def packed_attention(
+    query: TensorSpec,
+    key: TensorSpec,
+    value: TensorSpec,
+    cu_seq_q: TensorSpec,
+    max_q: int,
+    max_k: int,
+    lengths: Sequence[tuple[int, int]] | None = None,
+    backward: bool = False,
+) -> Cost:
+    """As `scaled_dot_product_attention` for each sequence. Where the lengths are not known, each has the longest."""
+    # (tokens, heads, width), with the sequences end to end. The tracer adds `lengths`: each one's queries and keys.
+    heads, costs = query.shape[-2], []
+    for queries, keys in [(max_q, max_k)] * (cu_seq_q.numel - 1) if lengths is None else lengths:
+        shapes = ((heads, n, spec.shape[-1]) for n, spec in ((queries, query), (keys, key), (keys, value)))
+        costs.append(_dense(next(shapes), next(shapes), next(shapes), 0.0, backward))
+    return total(*costs, category="attention")
+
+
 def _projection(x: TensorSpec, features: int, passes: int = 1) -> Cost:
     # (..., width) -> (..., features), with a bias
     return product(x.numel * features, TensorSpec((x.numel // x.shape[-1], features)), passes=passes)

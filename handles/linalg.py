@@ -1,7 +1,4 @@
-"""Direct factorisations and solvers, by the leading terms of their textbook flops.
-
-Iterative methods (eigenvalues, singular values) have no count that shapes decide.
-"""
+"""Direct factorisations and solvers, by the leading terms of their textbook flops."""
 
 from __future__ import annotations
 

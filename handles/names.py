@@ -46,13 +46,13 @@ def out_of_place(name: str) -> str:
     return name[:-1] if name.endswith("_") and not name.endswith("__") else name
 
 
-_OURS = "aten quantized _quantized onednn mkldnn mkl sparse torch_nn torchvision higher_order".split()
+_OURS = "aten quantized _quantized onednn mkldnn mkl sparse torch_nn torch_attn torchvision higher_order".split()
 
 # Kernels of one operation, by a pattern for the bare name. The first that fits decides.
 _KERNELS = (
     (r"deform_conv2d", "deform_conv2d"),
     (r"(^|_)q?conv(olution|\dd|_|$)(?!.*pack)", "conv"),
-    (r"scaled_dot|(flash|efficient|cudnn)_attention", "scaled_dot_product_attention"),
+    (r"scaled_dot|(flash|efficient|cudnn)_attention|varlen_attn", "scaled_dot_product_attention"),
     (r"batch_norm", "batch_norm"),
     (r"(^|_)q?linear(_|$)(?!.*(prepack$|prepack_|unpack|combination))", "linear"),
     (r"grid_sampler", "grid_sampler"),

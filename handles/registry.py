@@ -15,6 +15,7 @@ from handles import (
     fft,
     free,
     indexing,
+    libraries,
     linalg,
     loss,
     matmul,
@@ -24,6 +25,7 @@ from handles import (
     reduction,
     regions,
     resample,
+    spectral,
 )
 from handles.names import normalise, out_of_place
 from handles.records import Cost, Op
@@ -49,6 +51,8 @@ FAMILIES = (
     loss,
     fft,
     linalg,
+    spectral,
+    libraries,
     free,
 )
 

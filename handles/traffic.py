@@ -71,6 +71,16 @@ def _bags(op: Op) -> int:
     return _overwrite(op) + TensorSpec((indices.numel, weight.shape[-1]), weight.dtype).nbytes
 
 
+def _routed(op: Op) -> int:
+    # (rows, k) @ (experts, k, n). Each row goes to one expert, so no more experts are read than there are rows.
+    rows, experts = op.inputs[:2]
+    if (len(rows.shape), len(experts.shape)) != (2, 3):
+        return _everything(op)
+    idle = max(experts.shape[0] - rows.shape[0], 0)
+    per_expert = [spec for spec in op.inputs[1:] if len(spec.shape) > 1 and spec.shape[0] == experts.shape[0]]
+    return _everything(op) - _size(per_expert) * idle // max(experts.shape[0], 1)
+
+
 def _scatter(op: Op) -> int:
     # In place, only the entries that the source lands on are touched.
     sources = [op.args.get(name) for name in ("values", "source", "src")]
@@ -88,6 +98,7 @@ _RULES: dict[str, Callable[[Op], int]] = {
         (FILLS, _written),
         (GATHERS, _gather),
         (DROPOUTS, _dropout),
+        ("_grouped_mm _scaled_grouped_mm _scaled_grouped_mm_v2", _routed),
         ("copy", _overwrite),
         ("normal bernoulli", _draw),
         ("embedding_bag _embedding_bag _embedding_bag_forward_only", _bags),

@@ -5,6 +5,7 @@ from __future__ import annotations
 import operator
 
 from analyzer.analysis.counts import Memory, Moment
+from analyzer.analysis.rollup import charged_modules
 from analyzer.graph import Graph
 
 # Tensors of a parameter's size and dtype that each optimizer keeps for it.
@@ -14,7 +15,7 @@ _level = operator.itemgetter(0)
 
 
 def memory_of(graph: Graph, optimizer: str | None) -> Memory:
-    lifetimes, calls = graph.lifetimes, graph.calls
+    lifetimes, charged = graph.lifetimes, charged_modules(graph.modules, graph.calls)
     state = OPTIMIZER_STATES[optimizer] * sum(spec.nbytes for spec in lifetimes.trained) if optimizer else 0
     alive = lifetimes.params + lifetimes.buffers + lifetimes.inputs + state
     levels = [(alive, 0, "forward")]
@@ -26,7 +27,7 @@ def memory_of(graph: Graph, optimizer: str | None) -> Memory:
     stretch = -(-len(levels) // _TIMELINE_POINTS)
     if stretch > 1:
         levels = [max(levels[start : start + stretch], key=_level) for start in range(0, len(levels), stretch)]
-    timeline = tuple([tuple.__new__(Moment, (level, calls[call][0], phase)) for level, call, phase in levels])
+    timeline = tuple([tuple.__new__(Moment, (level, charged[call], phase)) for level, call, phase in levels])
     peak = max(timeline, key=_level)
     return Memory(
         params=lifetimes.params,

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import TypeVar
 
-from analyzer.graph import Graph
+from analyzer.graph import Call, Graph, Module
 
 Number = TypeVar("Number", int, float)
 
@@ -36,3 +36,32 @@ def by_caller(graph: Graph, own: Iterable[tuple[int, Number]]) -> list[Number]:
         if caller < 0:  # a recursive call is already within the outer one
             totals[module] += inclusive[index]
     return totals
+
+
+def charged_modules(modules: Sequence[Module], calls: Sequence[Call]) -> list[int]:
+    """For each call, the module that its work counts toward.
+
+    That is the module that was called, unless several blocks share it and it has no parameters, as when one SiLU serves
+    a whole network. It is listed under the first of them, and its work for any other counts toward that other.
+    """
+    charged = [call.module for call in calls]
+    shared = [index for index, module in enumerate(modules) if module.other_parents]
+    if not shared:
+        return charged
+    parents = [module.parent for module in modules]
+    weights = roll_up(parents, enumerate(len(module.parameters) for module in modules))
+    movable = {index for index in shared if not weights[index]}
+    for index, (module, caller) in enumerate(calls):
+        if caller >= 0 and not weights[module]:
+            block, was_moved = charged[caller], charged[caller] != calls[caller].module
+            is_elsewhere = block != parents[module] and (
+                block in modules[module].other_parents or block not in _ancestors(parents, module)
+            )
+            if was_moved or (module in movable and is_elsewhere):
+                charged[index] = block
+    return charged
+
+
+def _ancestors(parents: Sequence[int], index: int) -> Iterator[int]:
+    while (index := parents[index]) >= 0:
+        yield index

@@ -6,6 +6,7 @@ from collections import Counter
 
 from analyzer.analysis.counts import Entry, ModuleRow, Unknown
 from analyzer.analysis.pricing import price
+from analyzer.analysis.rollup import charged_modules
 from analyzer.graph import Graph
 from handles import Op
 from handles.names import operator_key
@@ -38,7 +39,7 @@ def _priced(graph: Graph, handles: HandleSet) -> dict[Op, _Priced]:
 def tally(graph: Graph, handles: HandleSet) -> tuple[tuple[Entry, ...], tuple[Unknown, ...]]:
     """The entries, without operators that are free in every metric, and the unknown operators."""
     priced = _priced(graph, handles)
-    modules = [call.module for call in graph.calls]
+    modules = charged_modules(graph.modules, graph.calls)
     sums: dict[tuple, tuple[int, ...]] = {}
     unknown: Counter[tuple[int, str]] = Counter()
     for op, call, phase, within, copied, _ in graph.nodes:
@@ -58,9 +59,13 @@ def tally(graph: Graph, handles: HandleSet) -> tuple[tuple[Entry, ...], tuple[Un
 def module_rows(graph: Graph) -> tuple[ModuleRow, ...]:
     calls = Counter([call[0] for call in graph.calls[1:]])
     calls[0] = calls[0] or 1  # a method other than forward does not enter the root
+    saved: Counter[int] = Counter()
+    charged = charged_modules(graph.modules, graph.calls) if graph.lifetimes.saved else []
+    for node, nbytes in graph.lifetimes.saved.items():
+        saved[charged[graph.lifetimes.nodes[node].call]] += nbytes
     rows = []
     shapes: tuple[tuple[int, ...], ...]
-    for index, (name, parent, kind, parameters) in enumerate(graph.modules):
+    for index, (name, parent, kind, parameters, _) in enumerate(graph.modules):
         params = trainable = 0
         for _, spec, requires_grad in parameters:
             numel = spec.numel
@@ -71,7 +76,6 @@ def module_rows(graph: Graph) -> tuple[ModuleRow, ...]:
             shapes, nbytes = (outputs[0].shape,), outputs[0].nbytes
         else:
             shapes, nbytes = tuple(spec.shape for spec in outputs), sum(spec.nbytes for spec in outputs)
-        saved = graph.lifetimes.saved.get(index, 0)
-        row = (name, parent, kind, calls.get(index, 0), params, trainable, saved, shapes, nbytes)
+        row = (name, parent, kind, calls.get(index, 0), params, trainable, saved.get(index, 0), shapes, nbytes)
         rows.append(tuple.__new__(ModuleRow, row))
     return tuple(rows)

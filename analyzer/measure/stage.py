@@ -22,11 +22,13 @@ from analyzer.trace.outcomes import Failed, Outcome, Settings, WritesWeights
 from analyzer.trace.retry import run_until_whole
 from analyzer.trace.scopes.calls import Listener, Scopes
 from analyzer.trace.scopes.tree import describe_modules
-from analyzer.trace.tensors import own_copy, spec_of, tensors_in
+from analyzer.trace.tensors import own_copy, tensors_in
 from analyzer.trace.torch_internals.dispatcher import HigherOrderOperator
 from analyzer.trace.torch_internals.modes import dispatch_mode, no_dispatch_modes
 from analyzer.trace.torch_internals.objects import children_of, is_compiled, own_tensors, parameters_of
 from analyzer.trace.torch_internals.torchscript import is_scripted
+from analyzer.trace.weights.bitsandbytes import unpacked_spec
+from analyzer.trace.weights.packed import hidden_weights
 
 Listen = Callable[[Scopes], Listener]
 _PRODUCT_FUNCTION = re.compile(
@@ -141,7 +143,7 @@ def _devices_of(job: Job) -> set[torch.device]:
         for key, t in own_tensors(m)
     ]
     for name, tensor in held:
-        if tensor.is_meta:
+        if tensor.is_meta and id(tensor) not in job.tree.offloaded:
             raise AnalysisError(
                 f"the model has to run for real, but {name!r} is on the meta device and has no values. Build the "
                 "model with real weights (random ones will do), or use analyze() for counts alone"
@@ -149,11 +151,13 @@ def _devices_of(job: Job) -> set[torch.device]:
     given = tensors_in((job.args, job.kwargs), objects=True)
     if any(tensor.is_meta for tensor in given):
         raise AnalysisError("the model has to run for real, but an input is on the meta device and has no values")
-    return {tensor.device for tensor in (*given, *(tensor for _, tensor in held))}
+    return {tensor.device for tensor in (*given, *(tensor for _, tensor in held)) if not tensor.is_meta}
 
 
 def _moved(job: Job, device: torch.device) -> Job:
     """The job with copies of its model and inputs on ``device``."""
+    if job.tree.offloaded:
+        raise AnalysisError(f"an offloaded model cannot be moved to {device}; leave out device=, or load it whole")
 
     def move(tensor: Tensor, is_input: bool) -> Tensor:
         if is_lazy(tensor):
@@ -216,4 +220,7 @@ def _is_lazy(module: nn.Module) -> bool:
 
 
 def _parameter_sizes(modules: list[nn.Module]) -> list[int]:
-    return [sum(spec_of(p).numel for _, p in parameters_of(module).items() if p is not None) for module in modules]
+    sizes = [sum(unpacked_spec(p).numel for _, p in parameters_of(m).items() if p is not None) for m in modules]
+    for index, _, weight in hidden_weights(modules):
+        sizes[index] += weight.numel()
+    return sizes

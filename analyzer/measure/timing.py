@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from analyzer.analysis.rollup import roll_up
+from analyzer.analysis.rollup import charged_modules, roll_up
 from analyzer.analysis.timings import FASTEST, SLOWEST, ModuleTime, Timings
 from analyzer.api import analyze
 from analyzer.errors import AnalysisError
@@ -130,8 +130,9 @@ class _Stopwatch:
             intervals = self._clock.intervals()
         size, made = len(self._stage.modules), self._scopes.calls
         own, calls = [0.0] * size, [0] * size
+        charged = charged_modules(self._stage.modules, made)
         for call, ms in zip(self._running, intervals):
-            own[made[call].module] += ms
+            own[charged[call]] += ms
         for module, _ in made[1:]:
             calls[module] += 1
         self.varied = self.varied or self.calls not in ([], calls)

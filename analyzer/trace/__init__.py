@@ -5,10 +5,11 @@ from __future__ import annotations
 from torch import nn
 from torch.fx import GraphModule
 
-from analyzer.errors import AnalysisError, JitCannotTrace, unknown_name
+from analyzer.errors import AnalysisError, JitCannotTrace, ModelError, unknown_name
 from analyzer.graph import Graph
 from analyzer.trace.dispatch.tracer import trace_dispatch
 from analyzer.trace.fx import trace_fx
+from analyzer.trace.hints import hint_about_inputs
 from analyzer.trace.interrupts import guarded_interrupts
 from analyzer.trace.isolation.process import no_collection
 from analyzer.trace.jit.tracer import add_memory, trace_jit
@@ -35,14 +36,27 @@ def trace(job: Job, tracer: str = "auto", *, memory: bool = True) -> Graph:
         error = JitCannotTrace if tracer == "jit" else AnalysisError
         raise error(f"an ExportedProgram is read by the fx tracer, not by {tracer}")
     check_operator_names(job.handles.given)
-    with guarded_interrupts():
-        if tracer == "fx" or is_program or (tracer == "auto" and isinstance(model, GraphModule)):
-            graph = trace_fx(job)
-        elif tracer == "jit":
-            graph = trace_jit(job)
-            if memory:
-                add_memory(graph, trace_dispatch(job))
-        else:
-            graph = trace_dispatch(job)
+    try:
+        with guarded_interrupts():
+            graph = _run_tracer(job, tracer, memory)
+    except ModelError as error:
+        if error.in_forward and (hint := hint_about_inputs(job)):
+            error.args = (error.args[0], f"{error.args[1].rstrip('.')}. {hint}")
+        raise
     graph.mode = "exported" if is_program else mode_of(job.tree)
+    return graph
+
+
+def _run_tracer(job: Job, tracer: str, memory: bool) -> Graph:
+    if (
+        tracer == "fx"
+        or not isinstance(job.model, nn.Module)
+        or (tracer == "auto" and isinstance(job.model, GraphModule))
+    ):
+        return trace_fx(job)
+    if tracer != "jit":
+        return trace_dispatch(job)
+    graph = trace_jit(job)
+    if memory:
+        add_memory(graph, trace_dispatch(job))
     return graph

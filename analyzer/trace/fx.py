@@ -18,7 +18,7 @@ from torch import Tensor, nn
 from torch.fx import GraphModule, Interpreter
 
 from analyzer.errors import AnalysisError
-from analyzer.graph import Graph, Module, Parameter
+from analyzer.graph import Graph, Module
 from analyzer.trace.dispatch.tracer import trace_dispatch
 from analyzer.trace.interrupts import held_interrupts, raise_pending
 from analyzer.trace.isolation.process import collected_warnings
@@ -29,7 +29,7 @@ from analyzer.trace.outcomes import Outcome, Settings, WritesWeights, summary
 from analyzer.trace.retry import run_until_whole
 from analyzer.trace.scopes.calls import Scopes
 from analyzer.trace.scopes.tree import describe_modules, list_modules
-from analyzer.trace.tensors import spec_of, specs_of, tensors_in
+from analyzer.trace.tensors import is_dense, is_wrapper, specs_of, tensors_in, view_of
 from analyzer.trace.torch_internals.objects import EXPORT_GUARDS, INPUT_SPEC, parameters_of, tree_flatten_spec
 from analyzer.trace.torch_internals.torchscript import is_scripted
 
@@ -71,7 +71,12 @@ class _MetaTensors(RealTensors):
     """For a model or inputs that are partly on meta, since torch.export takes no mix of devices."""
 
     def _make_twin(self, tensor: Tensor) -> Tensor:
-        twin = torch.empty_like(tensor, device="meta")
+        if is_dense(tensor) and not is_wrapper(tensor):  # tensors that share a storage still do
+            real = tensor.untyped_storage()
+            storage = self._clones.setdefault(real, torch.UntypedStorage(real.nbytes(), device="meta"))
+            twin = view_of(storage, tensor.shape, tensor.stride(), tensor.storage_offset(), tensor.dtype)
+        else:
+            twin = torch.empty_like(tensor, device="meta")
         return nn.Parameter(twin, tensor.requires_grad) if isinstance(tensor, nn.Parameter) else twin
 
 
@@ -130,10 +135,8 @@ class _GraphJob(Job):
         graphs = [module for module in self.tree.objects if isinstance(module, GraphModule)]
         nodes = [node for graph in graphs for node in graph.graph.nodes]
         kinds = {name: kind for node in nodes for _, name, kind in _scopes_of(node)}
-        own: dict[str, list[Parameter]] = {}
-        for path, tensor in self.model.named_parameters():
-            owner, _, name = path.rpartition(".")
-            own.setdefault(owner, []).append(Parameter(name, spec_of(tensor), tensor.requires_grad))
+        described = describe_modules(self.tree, self.tree.objects)
+        own = {module.name: module.parameters for module in described if module.parameters}
         real = {
             name: type(module).__name__
             for name, module in zip(self.tree.names, self.tree.objects)
@@ -151,7 +154,7 @@ class _GraphJob(Job):
             name, parent = pending.pop()
             self.numbers[name] = len(self.listed)
             kind = kinds.get(name) or real.get(name) or ("Module" if name else type(self.model).__name__)
-            self.listed.append(Module(name, parent, kind, tuple(own.get(name, ()))))
+            self.listed.append(Module(name, parent, kind, own.get(name, ())))
             pending += [(child, self.numbers[name]) for child in reversed(children.get(name, ()))]
         leaves = [name for name in declared if name not in children and name not in own and name not in kinds]
         self.called = {self.numbers[name] for name in leaves if name}  # nothing tells whether an Identity ran

@@ -40,7 +40,7 @@ class Work(NamedTuple):
 
 def run_whole(operator: Operator, args: tuple, kwargs: dict[str, Any]) -> Any:
     """Run an operator for real. A jagged tensor may know only its pieces, having never seen it below autograd."""
-    if not operator.has_kernel(COMPOSITE):
+    if not (operator.has_kernel(COMPOSITE) or operator.ends_in_matmul):
         return operator.func(*args, **kwargs)
     with operator.autocast_inside():
         try:

@@ -41,6 +41,8 @@ class Operator:
         self.is_composite = self.is_builtin and self.has_kernel(dispatcher.COMPOSITE) and not self.has_kernel("CPU")
         # A view makes at most its result, and a convolution's temporaries are the device's to tell.
         self.has_temporaries = self.is_composite and not self.is_view and not self.name.startswith("aten::conv")
+        # This kernel's last step is a call of matmul, which autocast reaches although it has no rule for the operator.
+        self.ends_in_matmul = self.name == "aten::linalg_pinv" and not self.is_composite and not self.written
 
     def has_kernel(self, key: Any) -> bool:
         return dispatcher.has_kernel(self.func, key)

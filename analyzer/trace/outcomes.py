@@ -45,9 +45,13 @@ class NeedsValues(Obstacle):
         self.line, self.module = source_line(), 0
 
     @property
+    def short_line(self) -> str:
+        """Notes are saved and shared, so they name the file without its folder."""
+        return os.path.basename(self.line)
+
+    @property
     def summary(self) -> str:
-        """For a note. Notes are saved and shared, so it names the file without its folder."""
-        return f"{self.what} at {os.path.basename(self.line)}"
+        return f"{self.what} at {self.short_line}"
 
 
 class NeedsAutograd(Obstacle):

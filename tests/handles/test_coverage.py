@@ -24,8 +24,7 @@ FAMILIES = {
 
 # Their work depends on the values, or nothing in a model's forward or backward pass calls them.
 UNKNOWN = """
-    from_file glu_backward_jvp glu_jvp linalg_eig linalg_eigvals linalg_lstsq linalg_matrix_sqrth linalg_pinv
-    linalg_polar miopen_ctc_loss shallow_copy_data
+    from_file glu_backward_jvp glu_jvp linalg_matrix_sqrth linalg_polar miopen_ctc_loss shallow_copy_data
 """
 
 

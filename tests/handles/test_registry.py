@@ -108,7 +108,7 @@ def test_tags_speak_for_torchs_operators_only(tag, flops):
 
 
 @pytest.mark.parametrize(
-    "name", ["aten::lstm_cell", "aten::gru_cell", "aten::_linalg_svd", "prim::PythonOp.Scale", "prim::Loop"]
+    "name", ["aten::lstm_cell", "aten::gru_cell", "aten::linalg_polar", "prim::PythonOp.Scale", "prim::Loop"]
 )
 def test_what_hides_its_work_is_not_free(name):
     assert not HandleSet().names(name)

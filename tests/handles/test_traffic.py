@@ -5,7 +5,7 @@ import torch
 from torch import nn
 
 from analyzer import analyze
-from tests.handles.tables import TRACERS, Cases, case
+from tests.handles.tables import TRACERS, Apply, Cases, case
 
 SHAPE, N = (3, 5), 3 * 5
 ROWS = torch.tensor([0, 2])
@@ -42,3 +42,13 @@ def moved(tracer):
 @pytest.mark.parametrize("tracer", TRACERS)
 def test_bytes_read_and_written(tracer, name):
     assert moved(tracer)[f"cases.case_{name}"] == CASES[name].expected["bytes"]
+
+
+@pytest.mark.parametrize(("rows", "experts_read"), [(2, 2), (8, 8), (32, 8)])
+def test_routed_experts_are_read_only_if_a_row_can_reach_them(rows, experts_read):
+    grouped_mm = getattr(torch, "_grouped_mm", None) or pytest.skip("this torch has no grouped product")
+    with torch.device("meta"):
+        x, weights = torch.empty(rows, 16).bfloat16(), torch.empty(8, 16, 32).bfloat16()
+        inputs = x, weights, torch.empty(8, dtype=torch.int32)
+    moved = analyze(Apply(grouped_mm), inputs).total("bytes")
+    assert moved == 2 * (rows * 16 + experts_read * 16 * 32 + rows * 32) + 4 * 8

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn, ones
 
 import analyzer
+import tests.nets
 from analyzer.trace.torch_internals import clues, dispatcher, modes, objects, torchscript
 
 C, aten = torch._C, torch.ops.aten
@@ -341,6 +342,21 @@ def test_operators_can_be_listed_and_defined_for_a_while():
     assert "private_api_tests::brief" not in C._dispatch_get_all_op_names()
 
 
+def test_a_script_graph_can_be_rewritten_and_run():
+    module = tests.nets.torchscript("script")(nn.Tanh())
+    graph = module.forward.inlined_graph
+    C._jit_pass_erase_shape_information(graph)
+    assert torch.equal(C._create_function_from_graph("forward", graph)(module._c, ones(2)), ones(2).tanh())
+
+
+def test_an_excluded_dispatch_key_can_be_let_in_again():
+    key = C.DispatchKey.Conjugate
+    with C._SetExcludeDispatchKeyGuard(key, True):
+        with C._SetExcludeDispatchKeyGuard(key, False):
+            assert not C._dispatch_tls_is_dispatch_key_excluded(key)
+        assert C._dispatch_tls_is_dispatch_key_excluded(key)
+
+
 def test_replicate_lives_in_this_module():
     from torch.distributed._composable.replicate import DDP
 
@@ -385,6 +401,8 @@ NOT_TORCHS = {
     "_aim",
     "_place",
     "_note_kinds",
+    "_keep_in_fp32_modules",  # these two are transformers'
+    "_keep_in_fp32_modules_strict",
 }
 LOOK_UP = re.compile(r"(attr|getter|caller|\.get|\.pop)$")
 OUR_OBJECTS = {"self", "cls", "Copier", "guarded_interrupts", "in_dict"}

@@ -29,6 +29,10 @@ class Device:
         """The dtype of a fused recurrent kernel that cannot run on stand-ins to tell it. None if there is none."""
         return None
 
+    def correct_meta_result(self, name: str, arguments: dict[str, Any], result: Any) -> Any:
+        """Torch's meta kernels describe CUDA's results. This gives the device's own, where they differ."""
+        return result
+
     def workspace(self, op: Op, contiguous: bool) -> int:
         """Bytes that the kernel takes for itself while it runs. ``contiguous`` describes its result."""
         return 0

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable
+from typing import Any
 
 import torch
 
@@ -12,6 +13,10 @@ from analyzer.trace.torch_internals.dispatcher import onednn_is_enabled
 from handles import Op
 
 _CONVOLUTIONS = ("aten::conv1d", "aten::conv2d", "aten::conv3d")
+_NORMS = frozenset(
+    f"aten::{name}"
+    for name in "native_layer_norm native_batch_norm _native_batch_norm_legit _batch_norm_with_update".split()
+)
 _WORTH_COUNTING = 1 << 20
 _HAS_ONEDNN = torch.backends.mkldnn.is_available()
 
@@ -19,6 +24,16 @@ _HAS_ONEDNN = torch.backends.mkldnn.is_available()
 class Cpu(Device):
     def kernel_settings(self) -> tuple[bool, bool]:
         return torch.get_num_threads() > 1, _HAS_ONEDNN and onednn_is_enabled()
+
+    def correct_meta_result(self, name: str, arguments: dict[str, Any], result: Any) -> Any:
+        """A norm's statistics have the dtype of its parameters, and a batch norm in eval mode returns none."""
+        if name not in _NORMS:
+            return result
+        output, mean, deviation, *rest = result
+        holders = (arguments.get(key) for key in ("weight", "bias", "running_mean", "input"))
+        dtype = next(tensor.dtype for tensor in holders if tensor is not None)
+        shape = mean.shape if arguments.get("training", True) else (0,)
+        return output, mean.new_empty(shape, dtype=dtype), deviation.new_empty(shape, dtype=dtype), *rest
 
     def workspace(self, op: Op, contiguous: bool) -> int:
         """oneDNN convolves in a layout of its own: it copies the input and weight in, and then the result out."""

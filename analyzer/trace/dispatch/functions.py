@@ -101,6 +101,13 @@ class Watch(TorchFunctionMode):
         if (func is F.multi_head_attention_forward or func in GRADIENTS) and _redispatch is not None:
             with self:  # to see the calls inside too
                 return _redispatch(func, types, args, kwargs)
+        if func is torch.istft and not self._executor.is_real and isinstance(kwargs.get("window"), StandIn):
+            # Its pieces check that the windows leave no gap. A window on meta has no values to check, and ones pass.
+            window = kwargs["window"]
+            kwargs = {
+                **kwargs,
+                "window": window if window.standin_storage.value or window.requires_grad else torch.ones_like(window),
+            }
         category = category_within(getattr(func, "__name__", "").partition(".")[0])
         if category is None:
             return func(*args, **kwargs)

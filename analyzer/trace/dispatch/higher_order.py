@@ -20,6 +20,8 @@ from handles import Op
 def run_higher_order(recorder: Recorder, func: Any, args: tuple, kwargs: dict[str, Any]) -> Any:
     if func.name() == "flex_attention":
         return _FlexAttention.apply(recorder, lambda: func(*args, **kwargs), *args[:3])
+    if func.name() == "custom_function_call":  # an autograd.Function under vmap or grad, which torch takes apart itself
+        return func(*args, **kwargs)
     dense = eager_form(func)
     if dense is None:
         raise AnalysisError(f"the higher-order operator {func.name()} has no plain form whose work could be counted")

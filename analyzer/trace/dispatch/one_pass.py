@@ -17,7 +17,7 @@ from analyzer.trace.dispatch.loss import scalar_loss
 from analyzer.trace.dispatch.module_handles import ModuleHandles
 from analyzer.trace.dispatch.real import RealExecutor
 from analyzer.trace.dispatch.recorder import Recorder
-from analyzer.trace.isolation.process import no_collection
+from analyzer.trace.isolation.process import host_random_state, no_collection
 from analyzer.trace.isolation.real_tensors import RealTensors
 from analyzer.trace.isolation.sandbox import Sandbox, isolated
 from analyzer.trace.job import Job
@@ -25,14 +25,19 @@ from analyzer.trace.outcomes import Obstacle, Outcome, Settings, WritesWeights
 from analyzer.trace.recording import Recording
 from analyzer.trace.scopes.backward import NodeOwners
 from analyzer.trace.scopes.scripted import ScriptedOwners
+from analyzer.trace.scopes.tree import distinct_parameters
 from analyzer.trace.standins.exact_types import exact_type_test
 from analyzer.trace.standins.executor import StandInExecutor
 from analyzer.trace.standins.twins import StandInTensors
 from analyzer.trace.tensors import footprint, is_dense, spec_of, storages_of, tensors_in
 from analyzer.trace.torch_internals.dispatcher import run_backward
 from analyzer.trace.torch_internals.modes import no_autocast, no_function_modes
-from analyzer.trace.torch_internals.objects import compiler, parameters_of, unpack
-from analyzer.trace.torch_internals.torchscript import is_script_class, unfused
+from analyzer.trace.torch_internals.objects import compiler
+from analyzer.trace.torch_internals.script_graphs import expose_hidden_work
+from analyzer.trace.torch_internals.torchscript import is_script_class, is_scripted, unfused
+from analyzer.trace.weights.offloaded import skip_loading
+from analyzer.trace.weights.packed import hidden_weights
+from analyzer.trace.weights.survey import notes_on_parameters
 from handles import Op
 
 _PRODUCT = re.compile(r"mm$|convolution|attention")
@@ -61,16 +66,20 @@ def run_pass(job: Job, settings: Settings, *, backward: bool) -> Outcome:
 
 class _Pass:
     def __init__(self, job: Job, settings: Settings, backward: bool) -> None:
-        self._job, self._settings, self._backward = job, settings, backward
+        self._job, self._backward = job, backward
         self.recording = recording = Recording(autograd=settings.autograd or backward, detail=job.detail)
         self.executor: Any
         if settings.real:
             self.executor = RealExecutor(recording, RealTensors(job.tree, private=settings.private_weights))
         else:
-            self.executor = StandInExecutor(recording, StandInTensors(recording, assume_ones=settings.assume_ones))
+            self.executor = StandInExecutor(
+                recording, StandInTensors(recording, job.tree.offloaded, assume_ones=settings.assume_ones)
+            )
         self._lifetimes = Lifetimes(nodes=recording.nodes)
         self._module_handles = ModuleHandles(job, recording)
         self._stage = "forward"
+        # Work outside the dispatcher that is known by name: (module, operator).
+        self._hidden = [settings.compiled_function] if settings.compiled_function else []
 
     def run(self) -> Graph:
         job, recording, scopes = self._job, self.recording, self.recording.scopes
@@ -91,6 +100,12 @@ class _Pass:
 
     def _record(self, sandbox: Sandbox) -> None:
         job, recording, scopes = self._job, self.recording, self.recording.scopes
+        if job.tree.offloaded and not self.executor.is_real:
+            skip_loading(sandbox.modules)
+        has_script = any(map(is_script_class, set(map(type, sandbox.modules))))
+        for index, (module, parent) in enumerate(zip(sandbox.modules, job.tree.parents) if has_script else ()):
+            if is_scripted(module) and not (index and is_scripted(sandbox.modules[parent])):
+                self._hidden += [(index, name) for name in expose_hidden_work(module)]
         job.attach(sandbox.modules, scopes)
         if not self.executor.is_real and (name := exact_type_test(sandbox.modules, sandbox.functions)):
             recording.note(NoteKind.MAY_DIFFER, f"{name}() tests for the exact type of a tensor")
@@ -101,13 +116,16 @@ class _Pass:
             scopes.listen(self._module_handles)
         elif job.module_handles and any(map(job.module_handle, range(len(sandbox.modules)))):
             recording.note(NoteKind.HANDLE_IS_FORWARD_ONLY)
-        if any(map(is_script_class, set(map(type, sandbox.modules)))):
+        if has_script:
             scripted = ScriptedOwners(scopes, sandbox.modules, job.tree.parents)
             if scripted.has_children:
                 recording.note(NoteKind.SCRIPTED_CHILDREN)
         recorder = Recorder(recording, self.executor, job.handles, Watch, owners, scripted)
         with unfused() if scripted else nullcontext(), recorder.active():
+            draws = host_random_state()
             output = sandbox.run()
+            if host_random_state() != draws and len({call.module for call in scopes.calls}) < len(sandbox.modules):
+                recording.note(NoteKind.RANDOM_BRANCH, "a number from Python or NumPy")
             with no_function_modes():
                 self._lifetimes.outputs = footprint(tensors_in(output, objects=True), whole=recording.storages)
             if owners is not None and self._backward:
@@ -137,8 +155,7 @@ class _Pass:
         lifetimes.events, lifetimes.repeats = recording.events(), owners.repeated_calls()
         for nbytes, _, node in lifetimes.events[start:]:
             if nbytes < 0 and node >= 0 and recording.nodes[node].phase == "forward":
-                module = recording.scopes.calls[recording.nodes[node].call].module
-                lifetimes.saved[module] = lifetimes.saved.get(module, 0) - nbytes
+                lifetimes.saved[node] = lifetimes.saved.get(node, 0) - nbytes
 
     def _measure_inputs(self, sandbox: Sandbox) -> None:
         self._lifetimes.inputs = footprint(sandbox.given)
@@ -152,14 +169,17 @@ class _Pass:
                     self.recording.storages.number(storage, frees=footprint([tensor]))
 
     def _measure_weights(self, sandbox: Sandbox) -> None:
-        lifetimes, modules = self._lifetimes, sandbox.modules
-        held = {id(p): p for module in modules for _, p in parameters_of(module).items() if p is not None}
+        lifetimes, modules, tree = self._lifetimes, sandbox.modules, self._job.tree
+        held = {id(p): p for _, _, p in distinct_parameters(tree, modules)}
         twins = [self.executor.adopt(p) if type(p) is nn.Parameter else p for p in held.values()]  # a lazy layer's
-        packed = _packed_bytes(modules)
-        lifetimes.params = footprint(twins) + packed
-        lifetimes.buffers = footprint([tensor for tensor in sandbox.held if id(tensor) not in held])
-        if packed:
-            self.recording.note(NoteKind.PACKED_WEIGHTS)
+        others = [tensor for tensor in sandbox.held if id(tensor) not in held]
+        if tree.offloaded:
+            self.recording.note(NoteKind.OFFLOADED_WEIGHTS)
+            others = [tensor for tensor in others if not isinstance(tensor, nn.Parameter)]  # a real run replaces them
+        hidden = [tensor for _, _, tensor in hidden_weights(tree.objects)]
+        lifetimes.params, lifetimes.buffers = footprint([*twins, *hidden]), footprint(others)
+        for note in notes_on_parameters(modules, twins, others):
+            self.recording.notes.setdefault(note.kind, note)
         if self._backward:
             trained = [p for p in twins if p.is_leaf and p.grad is not None]
             lifetimes.trained = [spec_of(p) for p in trained]
@@ -168,8 +188,7 @@ class _Pass:
     def _report_escapes(self, graph: Graph) -> None:
         """Code outside torch was handed a tensor's memory, and may have done any amount of work with it."""
         escapes = list(self.recording.escapes)
-        if self._settings.compiled_function:
-            module, name = self._settings.compiled_function
+        for module, name in self._hidden:
             escapes += [(call, name) for call, made in enumerate(graph.calls) if call and made.module == module]
         for call, function in dict.fromkeys(escapes):
             if call in self._module_handles.covered:
@@ -178,12 +197,3 @@ class _Pass:
                 graph.nodes.append(Node(Op(function), call))
             else:
                 graph.add_note(Note(NoteKind.MEMORY_ESCAPES, graph.calls[call].module))
-
-
-def _packed_bytes(modules: list[nn.Module]) -> int:
-    """Bytes of the weights that quantized layers keep packed, outside their parameters."""
-    classes = {cls for cls in set(map(type, modules)) if "quantized" in cls.__module__}
-    values = (
-        value for module in (modules if classes else ()) if type(module) in classes for value in vars(module).values()
-    )
-    return footprint(tensors_in([unpack(value) for value in values if isinstance(value, torch.ScriptObject)]))

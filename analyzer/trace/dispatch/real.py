@@ -37,6 +37,10 @@ class RealExecutor:
                 map(self._recording.storages.__contains__, storages_of(tensor))
             )
 
+    def integers(self, tensor: Tensor) -> list[int] | None:
+        with unrecorded():
+            return tensor.tolist()
+
     def take_in(self, result: Tensor) -> Tensor:
         return result
 

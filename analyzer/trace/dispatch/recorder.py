@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
+from dataclasses import replace
+from itertools import pairwise
 from typing import Any, Protocol
 
 import torch
@@ -43,6 +45,9 @@ class Executor(Protocol):
 
     def adopt(self, tensor: Tensor) -> Tensor:
         """The tensor to use in place of one that the model reached from outside the sandbox."""
+
+    def integers(self, tensor: Tensor) -> list[int] | None:
+        """The values of a tensor of one dimension, if they can be had without starting again."""
 
     def take_in(self, result: Tensor) -> Tensor:
         """The tensor to use for one that was computed out of the recorder's sight."""
@@ -145,6 +150,8 @@ class Recorder:
     def _choose_route(self, operator: Operator) -> Route:
         if operator.name == ATTENTION or (operator.name == "aten::_safe_softmax" and self.recording.autograd):
             return self._run_attention
+        if operator.name.startswith("torch_attn::_varlen_attn"):
+            return self._run_packed_attention
         if operator.name == "aten::_make_dual" and not self.recording.autograd:
             return self._ask_for_autograd
         if self._handles.knows(operator.without_arguments):
@@ -176,6 +183,21 @@ class Recorder:
         if operator.name != ATTENTION or not device_named(device_type).fuses_attention(args, kwargs):
             self.recording.note(NoteKind.UNFUSED_ATTENTION, device_type)
         return self._run(operator, args, kwargs)
+
+    def _run_packed_attention(self, operator: Operator, args: tuple, kwargs: dict[str, Any]) -> Any:
+        """Its cost depends on the lengths of its sequences, which are values. They are added to the Op."""
+        recording, named, result = self.recording, operator.bind(args, kwargs), self._run(operator, args, kwargs)
+        op = recording.nodes[-1].op
+        given = (named.get(name) for name in ("cu_seq_q", "cu_seq_k", "seqused_k"))
+        query_ends, key_ends, used = (tensor if tensor is None else self.executor.integers(tensor) for tensor in given)
+        key_ends = query_ends if named.get("cu_seq_k") is None else key_ends
+        if query_ends and (used or (key_ends and named.get("seqused_k") is None)):
+            queries, keys = ([end - start for start, end in pairwise(ends or ())] for ends in (query_ends, key_ends))
+            lengths = tuple(zip(queries, used or keys))
+            recording.replace_since(len(recording.nodes) - 1, replace(op, args={**op.args, "lengths": lengths}))
+        else:
+            recording.note(NoteKind.LONGEST_LENGTHS)
+        return result
 
     def _ask_for_autograd(self, operator: Operator, args: tuple, kwargs: dict[str, Any]) -> Any:
         raise self.recording.stop(NeedsAutograd())

@@ -27,6 +27,7 @@ from analyzer.errors import AnalysisError
 from analyzer.trace.isolation.process import collected_warnings
 from analyzer.trace.tensors import is_wrapper, swap
 from analyzer.trace.torch_internals import objects, torchscript
+from analyzer.trace.weights import bitsandbytes
 
 CONSTANTS = frozenset(
     {int, float, bool, complex, str, bytes, type(None), type, range, slice, frozenset, types.BuiltinFunctionType}
@@ -155,9 +156,12 @@ class Copier:
         return twin
 
     def _tensor(self, tensor: Tensor) -> Tensor:
+        self._original_tensors.append(tensor)
+        if tensor.__dict__ and bitsandbytes.is_bitsandbytes(type(tensor)):
+            tensor = bitsandbytes.as_loaded(tensor)
+            self._original_tensors.append(tensor)
         twin = self._twin(tensor, self._in_inputs)
         self.tensors.append(twin)
-        self._original_tensors.append(tensor)
         if tensor.__dict__ and not is_wrapper(tensor):
             twin.__dict__.update(tensor.__dict__)
             self._unfilled.append((twin.__dict__, list(tensor.__dict__.items())))
@@ -392,7 +396,9 @@ def _choose_rule(cls: type) -> Callable[[Copier, Any], Any]:
         return Copier._scripted if torchscript.is_script_class(cls) else Copier._module
     if issubclass(cls, _LINKS):
         return Copier._link
-    if issubclass(cls, (type, enum.Enum, types.ModuleType)) or module.startswith((*objects.UNCOPIED_PACKAGES, "sympy")):
+    if issubclass(cls, (type, enum.Enum, types.ModuleType)) or module.startswith(
+        (*objects.UNCOPIED_PACKAGES, "sympy", "accelerate.utils.offload")
+    ):
         return Copier._share
     if issubclass(cls, tuple):
         return Copier._tuple

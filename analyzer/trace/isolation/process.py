@@ -133,6 +133,13 @@ def _settings_restored() -> Iterator[None]:
         filters[:] = saved  # type: ignore[index]
 
 
+def host_random_state() -> Any:
+    """Something that changes when a number is drawn from the global generator of Python or NumPy."""
+    numpy: Any = sys.modules.get("numpy.random")
+    state = numpy and numpy.get_state(legacy=False)["state"]
+    return hash(random.getstate()), state and [getattr(item, "tobytes", item.__repr__)() for item in state.values()]
+
+
 @contextmanager
 def _random_state(used_rng: Callable[[], bool]) -> Iterator[None]:
     """If the run drew nothing from torch's generators, a change in them is another thread's, and is left alone."""

@@ -39,13 +39,14 @@ class RealTensors:
     def __init__(self, tree: Tree, *, private: bool) -> None:
         self.strayed = False  # the run used a tensor of the user's that it did not reach through the copy
         self.wrote_weights = False
-        self._private = private
+        self._private, self._offloaded = private, tree.offloaded
         self._twins: dict[int, tuple[Tensor, Tensor]] = {}  # by the id of an original, and of its twin
         self._clones: dict[Any, Any] = {}  # the user's storage -> its clone
         self._backups: dict[Any, Tensor] = {}  # the user's storage -> its bytes
         held = (tensor for module in (() if private else tree.objects) for _, tensor in own_tensors(module))
         with no_function_modes():
             self._shared = {part for tensor in held if isinstance(tensor, nn.Parameter) for part in storages_of(tensor)}
+        self._shared.update(place.store for place in (() if private else tree.offloaded.values()))
 
     def twin(self, tensor: Tensor, is_input: bool = False) -> Tensor:
         twin = own_copy(tensor) if is_lazy(tensor) else self._make_twin(tensor)
@@ -54,7 +55,7 @@ class RealTensors:
         return twin
 
     def _make_twin(self, tensor: Tensor) -> Tensor:
-        if tensor.is_meta:
+        if tensor.is_meta and id(tensor) not in self._offloaded:
             raise NeedsRealWeights(
                 "a real run needs real tensors, but the model or its inputs hold some on the meta device"
             )
@@ -75,6 +76,8 @@ class RealTensors:
     def redirect(self, tensor: Tensor) -> Tensor:
         """For a tensor reached from outside the sandbox: its twin, if it has one or is somebody's parameter."""
         found = self._twins.get(id(tensor))
+        if self._offloaded and not found and (tensor.is_meta or not self._private):
+            return tensor  # accelerate's hooks make new parameters for each call, and twins would hold all of them
         twin = found[1] if found else self.twin_outsider(tensor) if type(tensor) is nn.Parameter else tensor
         self.strayed = self.strayed or twin is not tensor
         return twin

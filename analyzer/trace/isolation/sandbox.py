@@ -20,6 +20,8 @@ from analyzer.trace.tensors import spec_of, swap
 from analyzer.trace.torch_internals import objects
 from analyzer.trace.torch_internals.modes import no_function_modes
 
+_FABRIC, _FABRIC_HOOK = "_FabricModule", "_register_backward_hook"  # of Lightning
+
 
 class Tensors(Protocol):
     """What a sandbox's tensors are: stand-ins, or real ones."""
@@ -98,11 +100,17 @@ def _unwrap(modules: list[nn.Module]) -> None:
     optimized = getattr(objects.compiler(), "OptimizedModule", ())
     spreading = (nn.DataParallel, DistributedDataParallel)
     special = (spreading, optimized, nn.RNNBase)
-    classes = {cls for cls in set(map(type, modules)) if issubclass(cls, special) or objects.is_replicated_class(cls)}
+    classes = {
+        cls
+        for cls in set(map(type, modules))
+        if issubclass(cls, special) or objects.is_replicated_class(cls) or cls.__name__ == _FABRIC
+    }
     for module in modules if classes else ():
         if type(module) in classes:
             objects.drop_replicating_hooks(module)
-        if isinstance(module, spreading):
+        if type(module).__name__ == _FABRIC:  # its hook insists that the backward pass is started by Fabric
+            module.__dict__[_FABRIC_HOOK] = lambda tensor: tensor
+        elif isinstance(module, spreading):
             module.__dict__["forward"] = _call_child(module.module, getattr(module, "device_ids", None))
         elif isinstance(module, optimized):
             module.__dict__["forward"] = _call_child(objects.compiled_child(module), None)

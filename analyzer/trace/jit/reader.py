@@ -226,7 +226,7 @@ class GraphReader:
     def _open(self, operator: Operator, args: list[Any]) -> list[Node] | None:
         """The pieces of an operator that has no handle, from running it on stand-ins now that tracing is over."""
         recording = Recording()
-        tensors = StandInTensors(recording)
+        tensors = StandInTensors(recording, {})
 
         def stand_in(spec: TensorSpec) -> Tensor:
             return tensors.twin(torch.empty(spec.shape, dtype=getattr(torch, spec.dtype), device=META))

@@ -2,15 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from collections import defaultdict
+from collections.abc import Hashable, Sequence
+from typing import NamedTuple
 
-from torch import nn
+from torch import Tensor, nn
 
 from analyzer.graph import Module, Parameter
 from analyzer.trace.tensors import spec_of
 from analyzer.trace.torch_internals.objects import children_of, is_exported, parameters_of
 from analyzer.trace.torch_internals.torchscript import is_scripted
+from analyzer.trace.weights.bitsandbytes import unpacked_spec
+from analyzer.trace.weights.offloaded import Place, offloaded_tensors
+from analyzer.trace.weights.packed import hidden_weights
 
 _new = tuple.__new__  # several times faster than calling a named tuple
 
@@ -21,18 +25,20 @@ class Tree(NamedTuple):
     objects: list[nn.Module]
     names: list[str]
     parents: list[int]
+    other_parents: dict[int, list[int]]  # of the modules that several hold
+    offloaded: dict[int, Place]  # by the id of the meta tensor that stands for an offloaded weight
 
 
 def walk(model: nn.Module) -> Tree:
-    tree = Tree([], [], [])
-    seen = set()
+    tree = Tree([], [], [], {}, {})
+    seen: dict[int, int] = {}
     pending = [("", model, -1)]
     while pending:
         name, module, parent = pending.pop()
         if id(module) in seen:
+            tree.other_parents.setdefault(seen[id(module)], []).append(parent)
             continue
-        seen.add(id(module))
-        index = len(tree.objects)
+        index = seen[id(module)] = len(tree.objects)
         tree.objects.append(module)
         tree.names.append(name)
         tree.parents.append(parent)
@@ -40,21 +46,33 @@ def walk(model: nn.Module) -> Tree:
             prefix = name + "." if name else ""
             children = [(prefix + key, child, index) for key, child in children_of(module).items() if child is not None]
             pending.extend(reversed(children))
+    tree.offloaded.update(offloaded_tensors(tree.objects))
     return tree
 
 
+def distinct_parameters(tree: Tree, holders: Sequence[nn.Module]) -> list[tuple[int, str, Tensor]]:
+    """Each parameter that ``holders`` (the modules, or their copies) have now, with its first module and name."""
+    found: dict[Hashable, tuple[int, str, Tensor]] = {}
+    for index, holder in enumerate(holders):
+        for name, tensor in parameters_of(holder).items():
+            if tensor is not None:
+                place = tree.offloaded and tree.offloaded.get(id(parameters_of(tree.objects[index]).get(name)))
+                found.setdefault(place or id(tensor), (index, name, tensor))
+    return list(found.values())
+
+
 def describe_modules(tree: Tree, holders: Sequence[nn.Module]) -> list[Module]:
-    """The records for ``tree``, with the parameters that ``holders`` (the modules, or their copies) have now."""
-    seen: dict[int, Any] = {}  # holds the tensors, since a scripted module makes them anew at each look
-    modules = []
-    for module, holder, name, parent in zip(tree.objects, holders, tree.names, tree.parents):
-        own = []
-        for key, tensor in parameters_of(holder).items():
-            if tensor is not None and id(tensor) not in seen:
-                seen[id(tensor)] = tensor
-                own.append(_new(Parameter, (key, spec_of(tensor), tensor.requires_grad)))
-        modules.append(_new(Module, (name, parent, _kind(module), tuple(own))))
-    return modules
+    """The records for ``tree``, with the parameters that ``holders`` have now."""
+    own: dict[int, list[Parameter]] = defaultdict(list)
+    for index, name, tensor in distinct_parameters(tree, holders):
+        spec = unpacked_spec(tensor) if tensor.__dict__ else spec_of(tensor)
+        own[index].append(_new(Parameter, (name, spec, tensor.requires_grad)))
+    for index, name, tensor in hidden_weights(tree.objects):
+        own[index].append(Parameter(name, spec_of(tensor), False))
+    return [
+        _new(Module, (name, parent, _kind(module), tuple(own.get(index, ())), tuple(tree.other_parents.get(index, ()))))
+        for index, (module, name, parent) in enumerate(zip(tree.objects, tree.names, tree.parents))
+    ]
 
 
 def _kind(module: nn.Module) -> str:

@@ -16,13 +16,14 @@ from analyzer.trace.kernels import Work, run_whole
 from analyzer.trace.operators import Operator
 from analyzer.trace.outcomes import NeedsValues, summary
 from analyzer.trace.recording import Recording
+from analyzer.trace.standins.checks import check_output_is_separate
 from analyzer.trace.standins.layout import Storage, layout_of
 from analyzer.trace.standins.meta import needs_values
 from analyzer.trace.standins.planner import NotAllStandIns, Planner
 from analyzer.trace.standins.plans import Plan
 from analyzer.trace.standins.tensor import StandIn, stand_in
 from analyzer.trace.standins.twins import StandInTensors
-from analyzer.trace.standins.values import TooLarge, compute, defer, known
+from analyzer.trace.standins.values import BYTE_LIMIT, DATA, DRAW, TooLarge, compute, defer, known, origins_of
 from analyzer.trace.tensors import is_dense, swap, tensors_in
 from analyzer.trace.torch_internals.clues import harmless_answer
 from analyzer.trace.torch_internals.modes import unrecorded
@@ -30,7 +31,7 @@ from analyzer.trace.torch_internals.modes import unrecorded
 _VALUE_TAGS = frozenset({"data_dependent_output", "dynamic_output_shape"})
 # No meta kernel does these right, and the shapes of their results owe nothing to floating-point values.
 _FINE_ON_ZEROS = re.compile(
-    r"aten::_*((fake_)?quantize_per|fused_moving_avg|ctc_loss|sparse_(coo|compressed|csr|csc)_t)"
+    r"aten::_*((fake_)?quantize_per|fused_moving_avg|ctc_loss|embedding_bag_backward|sparse_(coo|compressed|csr|csc)_t)"
 )
 _value_of = attrgetter("standin_storage.value")
 _TESTS = ("aten::is_nonzero", "aten::equal", "aten::allclose")
@@ -56,6 +57,10 @@ class StandInExecutor:
             return self._run_mixed(operator, args, kwargs)
         except Exception as error:
             return self._run_on_values(operator, args, kwargs, inputs, error)
+        if operator.written and kwargs:
+            check_output_is_separate(operator, args, kwargs)
+        elif operator.name == "aten::multinomial" and inputs[0].nbytes <= BYTE_LIMIT and _value_of(inputs[0]):
+            return self._run_for_real(operator, args, kwargs, False, decides=False)  # to refuse a wrong distribution
         result = plan.apply(inputs, self._allocate)
         if plan.fresh or plan.written:
             self._after(plan, args, kwargs, inputs, result)
@@ -79,6 +84,10 @@ class StandInExecutor:
         self._begin(storage, nbytes)
         return storage
 
+    def integers(self, tensor: Any) -> list[int] | None:
+        tensor = self.adopt(tensor)
+        return self.read(tensor, "tolist") if tensor.standin_storage.value else None
+
     def read(self, tensor: StandIn, method: str, **request: bool) -> Any:
         """What a method such as ``tolist`` gives for the real tensor."""
         if tensor.standin_storage.value is None and (answer := harmless_answer(method)) is not None:
@@ -92,7 +101,7 @@ class StandInExecutor:
     def _value(self, tensor: StandIn, what: str, *, decides: bool = True, **request: bool) -> Tensor:
         """The real tensor, which must not be written. It ``decides`` nothing if it is only fed to a kernel."""
         value, assumed = tensor.standin_storage.value, self.tensors.assume_ones
-        if value is None or (assumed and value[0].is_data and not request.get("yes_or_no")):
+        if value is None or (assumed and value[0].origins & DATA and not request.get("yes_or_no")):
             raise self.stop(NeedsValues(what, **request))
         try:
             with unrecorded():
@@ -101,7 +110,9 @@ class StandInExecutor:
             raise self.stop(NeedsValues(what, raw_memory=request.get("raw_memory", False))) from None
         if used_rng:
             self.tensors.note_draw()
-        if value[0].is_data and decides:
+        if value[0].origins == DRAW and decides:
+            self._recording.note(NoteKind.RANDOM_BRANCH, f"one at {NeedsValues(what).short_line}")
+        elif value[0].origins and decides:
             kind = NoteKind.ASSUMED_ONES if assumed else NoteKind.DEPENDS_ON_DATA
             self._recording.note(kind, NeedsValues(what).summary)
         return real
@@ -148,7 +159,7 @@ class StandInExecutor:
         return self.run(operator, args, kwargs, adopted=True)
 
     def _run_for_real(
-        self, operator: Operator, args: tuple, kwargs: dict[str, Any], yes_or_no: bool
+        self, operator: Operator, args: tuple, kwargs: dict[str, Any], yes_or_no: bool, decides: bool = True
     ) -> tuple[Any, Work]:
         """Zeros serve for a stand-in that has no value, and then the result has none either."""
         tensors = tensors_in((args, kwargs))
@@ -159,11 +170,12 @@ class StandInExecutor:
         on_zeros = _FINE_ON_ZEROS.match(operator.name)
         if not has_value and not on_zeros and _shapes_follow_values(operator):
             raise self.stop(NeedsValues(operator.name, yes_or_no=yes_or_no))
-        decides = not (packed or on_zeros or len(stand_ins) < len(tensors))
+        decides = decides and not (packed or on_zeros or len(stand_ins) < len(tensors))
         reals: dict[int, Tensor] = {}
         for tensor, value in zip(stand_ins, values):
             layout = tensor.standin_layout
-            if value is None and not tensor.is_floating_point():  # indices or lengths, for which zeros will not do
+            # Zeros will not do for indices or lengths, but for those that only say where a bag's gradient goes.
+            if value is None and not tensor.is_floating_point() and "embedding_bag_backward" not in operator.name:
                 raise self.stop(NeedsValues(operator.name))
             real = self._value(tensor, operator.name, decides=decides, yes_or_no=yes_or_no) if value else None
             with unrecorded():
@@ -172,24 +184,24 @@ class StandInExecutor:
                 reals[id(tensor)] = layout.view(real.untyped_storage().clone())
         if operator.is_random:
             self.tensors.note_draw()
-        is_data = any(value[0].is_data for value in values if value)
+        origins = origins_of(operator, values)
         sources = {id(reals[id(tensor)]): tensor for tensor in stand_ins}
         with unrecorded():
             result = run_whole(operator, *swap((args, kwargs), StandIn, lambda tensor: reals[id(tensor)]))
             work = Work(operator.describe(args, kwargs, result))
-            return swap(result, Tensor, lambda t: self._wrap(t, sources.get(id(t)), has_value, is_data)), work
+            return swap(result, Tensor, lambda t: self._wrap(t, sources.get(id(t)), has_value, origins)), work
 
     def take_in(self, result: Tensor) -> Tensor:
-        return self._wrap(result, None, has_value=False, is_data=False)
+        return self._wrap(result, None, has_value=False, origins=0)
 
-    def _wrap(self, real: Tensor, source: StandIn | None, has_value: bool, is_data: bool) -> Tensor:
+    def _wrap(self, real: Tensor, source: StandIn | None, has_value: bool, origins: int) -> Tensor:
         if not is_dense(real):
             if not has_value:
                 self._from_zeros[id(real)] = real
             return real
         layout = layout_of(real)
         tensor = stand_in(layout, self._allocate(layout.nbytes)) if source is None else source
-        tensor.standin_storage.value = known(real.untyped_storage(), is_data) if has_value else None
+        tensor.standin_storage.value = known(real.untyped_storage(), origins) if has_value else None
         return tensor
 
     def note_other_thread(self, storage: Storage) -> bool:

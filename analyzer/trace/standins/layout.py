@@ -47,6 +47,15 @@ class Layout:
         last = offset + sum(map(operator.mul, shape, strides)) - sum(strides)
         self.nbytes = (last + 1) * dtype.itemsize if self.own_bytes else 0  # of storage, up to the last element
 
+    @property
+    def memory_order(self) -> list[int]:
+        """The dimensions from the outermost in memory to the innermost."""
+        dims = list(range(len(self.shape)))
+        dense = dense_layout(self.shape, self.dtype, self.device).strides
+        if all(size == 1 or stride == usual for size, stride, usual in zip(self.shape, self.strides, dense)):
+            return dims
+        return sorted(dims, key=lambda dim: (-self.strides[dim], -self.shape[dim]))
+
     def view(self, storage: torch.UntypedStorage) -> Tensor:
         return view_of(storage, self.shape, self.strides, self.offset, self.dtype)
 
@@ -94,3 +103,11 @@ def dense_layout(shape: Sequence[int], dtype: torch.dtype, device: torch.device,
         stride *= shape[dim] or 1
     key = (tuple(shape), tuple(strides), 0, dtype, device)
     return layouts.get(key) or _intern(key)
+
+
+def miniature(layout: Layout, device: torch.device) -> Tensor:
+    """Real ones, at most two a side, laid out alike."""
+    shape = [min(size, 2) for size in layout.shape]
+    dense = dense_layout(shape, layout.dtype, device, layout.memory_order).strides
+    strides = [new if old else 0 for old, new in zip(layout.strides, dense)]
+    return torch.ones(max(math.prod(shape), 1), dtype=layout.dtype, device=device).as_strided(shape, strides)

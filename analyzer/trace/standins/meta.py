@@ -7,11 +7,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from analyzer.trace.devices import device_named
 from analyzer.trace.operators import Operator, operator_of
 from analyzer.trace.standins.tensor import StandIn
-from analyzer.trace.tensors import META, swap
+from analyzer.trace.tensors import META, swap, tensors_in
 from analyzer.trace.torch_internals.clues import READS_MEMORY, WANTS_VALUES
-from analyzer.trace.torch_internals.dispatcher import STRUCTURED, call_kernel
+from analyzer.trace.torch_internals.dispatcher import COMPOSITE, STRUCTURED, call_kernel, python_body
 from analyzer.trace.torch_internals.modes import dispatch_mode
 
 # Arguments whose memory a kernel reads on the host without asking whether there is any.
@@ -42,9 +43,10 @@ def run_on_meta(
     check_host_arguments(operator, args, kwargs, known)
     if operator.name.startswith("aten::quantize_per"):
         raise NoPlan  # the meta kernel gives a float tensor
-    if not operator.is_builtin and not operator.has_kernel("Meta"):
+    if not (operator.is_builtin or operator.has_kernel("Meta") or _is_python_composite(operator)):
         raise NoPlan  # a catch-all kernel of an extension may read memory
     operands: list[Tensor] = []
+    device = next((device_named(t.standin_layout.device_type) for t in tensors_in(args)), None)
 
     def convert(value: Any) -> Any:
         if type(value) is StandIn:
@@ -61,7 +63,14 @@ def run_on_meta(
     if operator.is_structured and not known:
         with dispatch_mode(_OutputsOnly(operator)):
             return operands, call_kernel(operator.func, STRUCTURED, args, kwargs)
-    return operands, operator.func(*args, **kwargs)
+    result = operator.func(*args, **kwargs)
+    if device:
+        result = device.correct_meta_result(operator.name, operator.bind(args, kwargs), result)
+    return operands, result
+
+
+def _is_python_composite(operator: Operator) -> bool:
+    return operator.has_kernel(COMPOSITE) and python_body(operator.func, "cpu") is not None
 
 
 class _OutputsOnly:

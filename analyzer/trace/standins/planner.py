@@ -14,6 +14,7 @@ from torch import Tensor
 from analyzer.trace.devices import device_named
 from analyzer.trace.kernels import run_in_pieces
 from analyzer.trace.operators import Operator
+from analyzer.trace.standins.checks import check_call
 from analyzer.trace.standins.layout import Storage
 from analyzer.trace.standins.meta import check_host_arguments, needs_values, run_on_meta
 from analyzer.trace.standins.plans import Plan, Trial
@@ -71,6 +72,8 @@ class Planner:
             key += (tuple(kwargs), _key_of(kwargs.values(), tensors))
         if operator.is_composite and (self._detail or not (operator.is_view or operator.name in _BY_ARGUMENTS_ALONE)):
             key += (self._detail, _circumstances(operator, args, kwargs, tensors))
+        elif operator.ends_in_matmul:
+            key += (_autocast(operator, tensors),)
         table = plans if operator.is_builtin else self._custom_plans
         plan = table.get(key)
         if plan is None:
@@ -91,6 +94,10 @@ class Planner:
             if trial is None and operator.has_temporaries:
                 trial = self._in_pieces(operator, args, kwargs, known)
             trial = trial or Trial(*run_on_meta(operator, args, kwargs, known))
+            if operator.ends_in_matmul and autocast and trial.result.dtype is torch.float32:
+                trial = trial._replace(result=trial.result.to(autocast[1]))
+            if not ruled or operator.written:
+                check_call(operator, args, kwargs, given)
             if self._detail and operator.is_composite and trial.pieces is None:
                 opened = self._in_pieces(operator, args, kwargs, known)
                 trial = trial._replace(pieces=opened and opened.pieces)
@@ -138,7 +145,7 @@ def _circumstances(operator: Operator, args: tuple, kwargs: dict[str, Any], tens
 
 def _autocast(operator: Operator, tensors: list[StandIn]) -> tuple[str, torch.dtype] | None:
     """The device type and dtype of the autocast that reaches the operator's pieces."""
-    if not operator.has_temporaries or not tensors:
+    if not (operator.has_temporaries or operator.ends_in_matmul) or not tensors:
         return None
     device_type = tensors[0].standin_layout.device_type
     if operator.has_autocast_rule(device_type):

@@ -108,7 +108,7 @@ def _read_result(
 
 
 def _is_lazy_view(tensor: Tensor) -> bool:
-    """A stand-in cannot be marked as conjugated or negated, so such a view is taken for a new tensor without values."""
+    """A stand-in cannot be marked as conjugated or negated, so such a view is taken for a new tensor."""
     return tensor.is_conj() or tensor.is_neg()
 
 
@@ -134,8 +134,6 @@ def _inputs_read(operator: Operator, given: list[StandIn], trial: Trial, written
     """How many of the leading inputs the result's values depend on; None if those cannot be computed."""
     name = operator.name
     if name == "aten::set_" or (written and any(trial.operands[i].shape != given[i].shape for i in written)):
-        return None
-    if type(trial.result) is not Layout and any(map(_is_lazy_view, tensors_in(trial.result))):
         return None
     if name.endswith("_like") or name.startswith("aten::new_"):
         return 0

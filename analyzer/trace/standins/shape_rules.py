@@ -14,7 +14,7 @@ from torch import Tensor
 
 from analyzer.trace.devices import device_named
 from analyzer.trace.operators import Operator
-from analyzer.trace.standins.layout import Layout, dense_layout
+from analyzer.trace.standins.layout import Layout, dense_layout, layout_of, miniature
 from analyzer.trace.tensors import CPU, swap, tensors_in
 from analyzer.trace.torch_internals.objects import suggest_memory_format
 
@@ -46,13 +46,6 @@ def by_rule(operator: Operator, args: tuple, kwargs: Arguments, *, autocast: boo
 
 def _new(shape: Sequence[int], like: Any, order: Sequence[int] = ()) -> Layout:
     return dense_layout(shape, like.standin_layout.dtype, like.standin_layout.device, order)
-
-
-def _memory_order(tensor: Tensor) -> Sequence[int]:
-    if tensor.is_contiguous():
-        return ()
-    strides = tensor.stride()
-    return sorted(range(len(strides)), key=lambda dim: (-strides[dim], -tensor.shape[dim]))
 
 
 def _alike(first: Tensor, *others: Tensor | None) -> bool:
@@ -88,21 +81,14 @@ def _pointwise(operator: Operator, args: tuple, kwargs: Arguments) -> Any:
     if operator.is_structured or operator.is_random or operator.is_view or len(shape) > _MINIATURE_RANK:
         return None
     try:  # the real kernel, run on miniatures, gives the dtype and the memory order
-        result = operator.func(*swap(args, Tensor, _miniature), **swap(kwargs, Tensor, _miniature))
+        small_args, small_kwargs = swap((args, kwargs), Tensor, lambda tensor: miniature(tensor.standin_layout, CPU))
+        result = operator.func(*small_args, **small_kwargs)
     except (RuntimeError, TypeError, ValueError):
         return None
     if not isinstance(result, Tensor) or list(result.shape) != [min(size, 2) for size in shape]:
         return None
     device = next((tensor.device for tensor in tensors if tensor.device != CPU), CPU)
-    return args[0] if operator.written else dense_layout(shape, result.dtype, device, _memory_order(result))
-
-
-def _miniature(tensor: Tensor) -> Tensor:
-    """Real ones, at most two a side, laid out like ``tensor``."""
-    shape = [min(size, 2) for size in tensor.shape]
-    dense = _new(shape, tensor, _memory_order(tensor)).strides
-    strides = [new if old else 0 for old, new in zip(tensor.stride(), dense)]
-    return torch.ones(1 << len(shape), dtype=tensor.dtype, device=CPU).as_strided(shape, strides)
+    return args[0] if operator.written else dense_layout(shape, result.dtype, device, layout_of(result).memory_order)
 
 
 def _linear(a: Arguments) -> Any:
@@ -145,7 +131,9 @@ def _batch_norm(a: Arguments) -> Any:
 
 def _group_norm(a: Arguments) -> Any:
     x, others = a["input"], (a.get("weight"), a.get("bias"))
-    plain = x.dim() > 1 and x.is_contiguous() and a["num_groups"] > 0 and x.shape[1] % a["num_groups"] == 0
+    plain = (
+        x.dim() > 1 and x.is_contiguous() and x.numel() and a["num_groups"] > 0 and x.shape[1] % a["num_groups"] == 0
+    )
     return _new(x.shape, x) if plain and _alike(x, *others) and _fit(x.shape[1:2], *others) else None
 
 
@@ -181,6 +169,44 @@ def _embedding(a: Arguments) -> Any:
     weight, indices = a["weight"], a["indices"]
     plain = weight.dim() == 2 and indices.dtype in (torch.int64, torch.int32)
     return _new((*indices.shape, weight.shape[1]), weight) if plain else None
+
+
+def _inverse_stft(a: Arguments) -> Any:
+    """Torch would read the window, to check that the frames' windows leave no gap."""
+    # [..., bins, frames] -> [..., samples]
+    x, n_fft, window = a["self"], a["n_fft"], a.get("window")
+    hop, width = a.get("hop_length") or n_fft // 4, a.get("win_length") or n_fft
+    if not x.is_complex() or x.dim() not in (2, 3) or not x.numel() or not 0 < hop <= width <= n_fft:
+        return None
+    one_sided = x.shape[-2] != n_fft if a.get("onesided") is None else a["onesided"]
+    if x.shape[-2] != (n_fft // 2 + 1 if one_sided else n_fft) or not _fit((width,), window):
+        return None
+    if one_sided and a.get("return_complex"):
+        return None
+    samples = a.get("length") or n_fft + hop * (x.shape[-1] - 1) - 2 * (n_fft // 2) * a.get("center", True)
+    return dense_layout((*x.shape[:-2], samples), x.dtype if a.get("return_complex") else x.dtype.to_real(), x.device)
+
+
+def _int4_product(a: Arguments) -> Any:
+    """Older meta kernels insist on the layout that CUDA packs weights in."""
+    # [rows, in] x [out, in / 2] -> [rows, out]
+    x, packed = a["self"], a["mat2"]
+    plain = x.dim() == packed.dim() == 2 and x.shape[1] == 2 * packed.shape[1] and packed.dtype is torch.uint8
+    return _new((x.shape[0], packed.shape[0]), x) if plain and x.is_floating_point() else None
+
+
+def _int8_rows(a: Arguments) -> Any:
+    """bitsandbytes lists the columns that hold outliers, whose number depends on values. They are taken to be none."""
+    x = a["A"]
+    outliers = dense_layout((0,), torch.int64, x.device) if a.get("threshold") else None
+    rows = dense_layout((x.shape[:-1].numel(),), torch.float32, x.device)
+    return dense_layout(x.shape, torch.int8, x.device), rows, outliers
+
+
+def _int8_product(a: Arguments) -> Any:
+    # [rows, in] x [out, in] -> [rows, out], and the outliers' columns of the input
+    x = a["A"]
+    return _new((*x.shape[:-1], a["CB"].shape[0]), x), _new((0,), x)
 
 
 def _recurrent(a: Arguments, autocast: bool) -> Any:
@@ -227,7 +253,7 @@ def _fused_attention(a: Arguments) -> Any:
     if mask is not None and _broadcast([mask.shape, scores]) != scores:
         return None
     added = mask.numel() * query.itemsize if mask is not None and mask.dtype == torch.bool else 0
-    return _new((*query.shape[:-1], value.shape[-1]), query, _memory_order(query)), added
+    return _new((*query.shape[:-1], value.shape[-1]), query, query.standin_layout.memory_order), added
 
 
 _RULES: dict[str, Callable[[Arguments], Any]] = {
@@ -241,6 +267,10 @@ _RULES: dict[str, Callable[[Arguments], Any]] = {
     "aten::roll": _roll,
     "aten::adaptive_avg_pool2d": _adaptive_avg_pool2d,
     "aten::embedding": _embedding,
+    "aten::istft": _inverse_stft,
+    "aten::_weight_int4pack_mm_for_cpu": _int4_product,
+    "bitsandbytes::int8_vectorwise_quant": _int8_rows,
+    "bitsandbytes::int8_mixed_scaled_mm": _int8_product,
     "aten::mkldnn_rnn_layer": _onednn_lstm,
     "aten::_grouped_mm": _grouped_mm,
     # TransformerEncoder asks this on the way to its fast path, which is off whatever the answer.

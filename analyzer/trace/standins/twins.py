@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -12,10 +13,12 @@ from analyzer.notes import NoteKind
 from analyzer.trace.recording import Recording
 from analyzer.trace.standins.layout import Layout, Storage, layout_of
 from analyzer.trace.standins.tensor import StandIn, become, stand_in
-from analyzer.trace.standins.values import known
+from analyzer.trace.standins.values import DATA, known
 from analyzer.trace.tensors import CPU, META, is_dense, is_wrapper, own_copy, storages_of
 from analyzer.trace.torch_internals.modes import unrecorded
 from analyzer.trace.torch_internals.objects import PARAMETER_FLAG, is_transformed
+from analyzer.trace.weights.bitsandbytes import is_bitsandbytes
+from analyzer.trace.weights.offloaded import Place
 
 _SNAPSHOT_LIMIT = 1 << 20
 
@@ -23,7 +26,9 @@ _SNAPSHOT_LIMIT = 1 << 20
 class StandInTensors:
     """Parameters and meta tensors have no values. Any other twin's value is the user's tensor, which is only read."""
 
-    def __init__(self, recording: Recording, *, assume_ones: bool = False) -> None:
+    def __init__(self, recording: Recording, offloaded: Mapping[int, Place], *, assume_ones: bool = False) -> None:
+        self._offloaded = offloaded
+        self._loaded: dict[Place, StandIn] = {}  # the twins of offloaded weights, so that tied ones get the same
         self.assume_ones = assume_ones
         self.has_meta = self.has_meta_integers = self.used_rng = False
         self._recording = recording
@@ -41,13 +46,15 @@ class StandInTensors:
         is_parameter = cls is nn.Parameter or (not is_plain and isinstance(tensor, nn.Parameter))
         if is_plain or not is_wrapper(tensor):
             storage = self._storage_of_dense(tensor, layout, is_parameter, is_input)
-            if not is_plain:
+            if not is_plain and not is_bitsandbytes(cls):  # whose layers look at the attributes, and not at the class
                 self.note_subclass(cls)
         else:
             storage = self._storage_of_wrapper(tensor, layout)
         twin = stand_in(layout, storage, tensor.requires_grad)
         if is_parameter:
             setattr(twin, PARAMETER_FLAG, True)
+        if id(tensor) in self._offloaded:
+            twin = self._loaded.setdefault(self._offloaded[id(tensor)], twin)
         self._twins[id(tensor)] = tensor, twin
         return twin
 
@@ -57,14 +64,14 @@ class StandInTensors:
             return self._storages[real]
         storage = self._storages[real] = Storage(real.nbytes())
         if tensor.is_meta:
-            self.has_meta = True
+            self.has_meta = self.has_meta or id(tensor) not in self._offloaded
             if is_input and not (layout.dtype.is_floating_point or layout.dtype.is_complex):
                 self.has_meta_integers = True
                 if self.assume_ones:
                     ones = torch.ones(storage.size // layout.dtype.itemsize, dtype=layout.dtype, device=CPU)
-                    storage.value = known(ones.untyped_storage(), is_data=True)
+                    storage.value = known(ones.untyped_storage(), DATA)
         elif not (is_parameter or tensor.is_conj() or tensor.is_neg()):
-            storage.value = known(real, is_data=is_input and layout.dtype.is_floating_point)
+            storage.value = known(real, DATA if is_input and layout.dtype.is_floating_point else 0)
         return storage
 
     def _storage_of_wrapper(self, tensor: Tensor, layout: Layout) -> Storage:
@@ -119,4 +126,4 @@ class StandInTensors:
         """A run on stand-ins writes to no real tensor."""
 
     def close(self) -> None:
-        self._twins, self._storages = {}, {}
+        self._twins, self._storages, self._loaded = {}, {}, {}

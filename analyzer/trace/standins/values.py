@@ -18,6 +18,7 @@ from analyzer.trace.standins.layout import Layout, Storage
 from analyzer.trace.tensors import CPU, swap, tensors_in
 from analyzer.trace.torch_internals.modes import no_autocast
 
+DATA, DRAW = 1, 2  # where a value comes from
 BYTE_LIMIT = 1 << 27  # of one computed tensor; a sliding-window mask over a long context is far beyond it
 
 
@@ -26,26 +27,34 @@ class TooLarge(Exception):
 
 
 class Step:
-    """``is_data`` is set where the value comes from a floating-point input or a random draw."""
+    """``origins`` says whether the value comes from a floating-point input, a random draw, both or neither."""
 
     sources: Sequence[tuple[Layout, Any]] = ()  # each input with its value then; None if only its layout matters
     plan: Any = None  # that of the call which gives the results: its new storages, and then those that it writes
     arguments: Any = None  # positional and by name, with an ellipsis for each source
     is_private = False  # no other storage has these results
 
-    def __init__(self, results: list | None = None, is_data: bool = False) -> None:
+    def __init__(self, results: list | None = None, origins: int = 0) -> None:
         self.results = results
-        self.is_data = is_data
+        self.origins = origins
 
 
-def known(storage: torch.UntypedStorage, is_data: bool = False) -> tuple[Step, int]:
-    return Step([storage], is_data), 0
+def known(storage: torch.UntypedStorage, origins: int = 0) -> tuple[Step, int]:
+    return Step([storage], origins), 0
+
+
+def origins_of(operator: Any, values: list[Any]) -> int:
+    """Those of an operator's results, from the values that it reads."""
+    origins = DRAW if operator.is_random else 0
+    for value in values:
+        origins |= value[0].origins if value else 0
+    return origins
 
 
 def defer(plan: Any, args: tuple, kwargs: dict[str, Any], inputs: list[Any]) -> Step:
     """A step for this call of an operator on stand-ins. It does not hold them, or their memory would never be freed."""
     values = [tensor.standin_storage.value for tensor in inputs[: plan.reads]]
-    step = Step(is_data=plan.operator.is_random or any(value[0].is_data for value in values))
+    step = Step(origins=origins_of(plan.operator, values))
     step.sources = list(itertools.zip_longest([tensor.standin_layout for tensor in inputs], values))
     step.plan = plan
     step.arguments = plan.constants(args, kwargs)
@@ -93,7 +102,7 @@ def _run(step: Step) -> None:
         returned = tensors_in(plan.operator.func(*args, **kwargs))
     results = []
     for position, layout in plan.fresh:
-        tensor = returned[position]
+        tensor = returned[position].resolve_conj().resolve_neg()
         if tensor.stride() != layout.strides or tensor.storage_offset() != layout.offset:
             tensor = layout.view(torch.UntypedStorage(layout.nbytes, device=layout.device)).copy_(tensor)
         results.append(tensor.untyped_storage())

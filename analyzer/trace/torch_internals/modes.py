@@ -18,6 +18,8 @@ no_python_dispatch = _C._DisableTorchDispatch
 no_autocast = _C._DisableAutocast
 below_autograd = _C._AutoDispatchBelowADInplaceOrView  # where composite operators reach a mode whole
 is_below_autograd = partial(_C._dispatch_tls_is_dispatch_key_excluded, _C.DispatchKey.AutogradFunctionality)
+# Inside a dispatch mode torch ignores that a tensor is marked as conjugated or negated, and so computes wrong values.
+_LAZY_FLAGS = (_C.DispatchKey.Conjugate, _C.DispatchKey.Negative)
 _push, _pop, _depth = _C._push_on_torch_dispatch_stack, _C._pop_torch_dispatch_stack, _C._len_torch_dispatch_stack
 
 
@@ -53,7 +55,8 @@ class unrecorded(no_dispatch_modes):
 
     def __enter__(self) -> None:
         super().__enter__()
-        self._guards = no_function_modes(), _C._DisableFuncTorch(), no_autocast()
+        flags = (_C._SetExcludeDispatchKeyGuard(key, False) for key in _LAZY_FLAGS)
+        self._guards = no_function_modes(), _C._DisableFuncTorch(), no_autocast(), *flags
         for guard in self._guards:
             guard.__enter__()
 
@@ -86,7 +89,9 @@ def autocast_dtype_at_call(device_type: str) -> torch.dtype | None:
 def autocast_as_at_call(keys: Any) -> Iterator[None]:
     """Inside a dispatch mode, put the autocast ``keys`` back as they were where the operator was called."""
     included = _C._dispatch_tls_local_include_set()
-    excluded = _C._dispatch_tls_local_exclude_set() - keys - _C.DispatchKeySet(_C.DispatchKey.PythonTLSSnapshot)
+    excluded = _C._dispatch_tls_local_exclude_set() - keys
+    for key in (_C.DispatchKey.PythonTLSSnapshot, *_LAZY_FLAGS):
+        excluded -= _C.DispatchKeySet(key)
     with (
         _C._RestorePythonTLSSnapshot(),
         _C._ForceDispatchKeyGuard(included, _C._dispatch_tls_local_exclude_set() | excluded),

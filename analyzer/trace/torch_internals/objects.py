@@ -54,18 +54,30 @@ def nested_shapes(tensor: Any) -> tuple[tuple[int, ...], ...]:
     return tuple((*item[:axis], length, *item[axis + 1 :]) for length in lengths)
 
 
-def unpack(packed: Any) -> tuple[Any, Any]:
-    """The weight and bias inside a quantized layer's packed parameters; for a recurrent cell, its two weights."""
+def packed_tensors(packed: Any) -> list[tuple[str, Tensor]]:
+    """The weights and biases inside a quantized layer's packed parameters, with names that start with those words."""
     with no_python_dispatch(), no_function_modes():
-        if packed._has_method("unpack"):
-            return packed.unpack()[:2]
         kind = packed._type().name()
-        if kind == "LinearPackedParamsBase":
-            return packed.__getstate__()[0][:2]
-        if kind == "CellParamsBase":
+        if kind == "CellParamsBase":  # of a recurrent layer
             _, tensors, _, _, linears = packed.__getstate__()[0]
-            return [unpack(linear)[0] for linear in linears] or tensors[:2], None
-    return None, None
+            pairs = [dict(packed_tensors(linear)) for linear in linears]
+            found = [pair.get(name) for name in ("weight", "bias") for pair in pairs] or tensors[:4]
+            names = ("weight_ih", "weight_hh", "bias_ih", "bias_hh")
+            return [(name, tensor) for name, tensor in zip(names, found) if tensor is not None]
+        if packed._has_method("unpack"):
+            found = [packed.unpack()] if kind == "EmbeddingPackedParamsBase" else packed.unpack()[:2]
+        elif kind == "LinearPackedParamsBase":
+            found = packed.__getstate__()[0][:2]
+        else:
+            return []
+        return [(name, tensor) for name, tensor in zip(("weight", "bias"), found) if isinstance(tensor, Tensor)]
+
+
+def unpack(packed: Any) -> tuple[Any, Any]:
+    """The weight and bias, as a handle is to see them. A recurrent cell has two weights."""
+    parts = dict(packed_tensors(packed))
+    weights = [tensor for name, tensor in parts.items() if name.startswith("weight_")]
+    return weights or parts.get("weight"), parts.get("bias")
 
 
 # Modules

@@ -23,6 +23,15 @@ def is_scripted(module: nn.Module) -> bool:
     return type(type(module)).__name__ == "ScriptMeta"
 
 
+def _concrete_type(module: Any) -> Any:
+    return module.__dict__.get("_concrete_type") or _C.ConcreteModuleType.from_jit_type(module._c._type())
+
+
+def attributes_of(module: Any) -> dict[str, Any]:
+    module = module.__dict__.get("_actual_script_module", module)
+    return {name: module._c.getattr(name) for name in _concrete_type(module).get_attributes()}
+
+
 def copy_of(module: Any, copy_value: Callable[[Any], Any]) -> nn.Module:
     """A new TorchScript object over the same code, whose tensors and children went through ``copy_value``."""
     module = module.__dict__.get("_actual_script_module", module)
@@ -31,7 +40,7 @@ def copy_of(module: Any, copy_value: Callable[[Any], Any]) -> nn.Module:
     for name, child in children.items():
         native.setattr(name, child._c)
     names = [*dict(module._parameters.items()), *dict(module._buffers.items())]
-    concrete: Any = module.__dict__.get("_concrete_type") or _C.ConcreteModuleType.from_jit_type(native._type())
+    concrete = _concrete_type(module)
     for name in {*names, *concrete.get_attributes()}:
         value = native.getattr(name)
         if isinstance(value, (torch.Tensor, list, dict)):
