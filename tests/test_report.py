@@ -3,7 +3,7 @@ import html
 import pickle
 import subprocess
 import sys
-from dataclasses import FrozenInstanceError
+from dataclasses import FrozenInstanceError, replace
 from pathlib import Path
 
 import pytest
@@ -88,3 +88,19 @@ def test_a_real_model_fits_a_terminal_and_survives_a_file(tmp_path, name, folded
     assert backward or folded in text
     report.save(tmp_path / "a.json")
     assert Report.load(tmp_path / "a.json") == report
+
+
+@pytest.mark.parametrize("name", ["a.csv", "a.md", "a.tex", "a.html", "a.json"])
+@pytest.mark.parametrize("mode", ["train", "eval"])
+def test_every_rendering_states_the_model_its_mode_and_the_device(tmp_path, name, mode):
+    report = analyze(torch.nn.Bilinear(3, 4, 5).train(mode == "train"), (torch.ones(3), torch.ones(4)))
+    assert (report.model_name, report.mode, report.memory.device) == ("Bilinear", mode, "cpu")
+    replace(report, model_name="Mine").save(tmp_path / name)
+    text = (tmp_path / name).read_text(encoding="utf-8")
+    assert "Mine" in text
+    assert f'"{mode}"' in text and '"cpu"' in text if name == "a.json" else f"{mode} mode, cpu" in text
+
+
+def test_a_model_in_both_modes_says_so():
+    model = torch.nn.Sequential(torch.nn.Linear(3, 4), torch.nn.BatchNorm1d(4).eval())
+    assert analyze(model, torch.ones(2, 3)).mode == "mixed"

@@ -13,6 +13,7 @@ from functools import partial
 
 from analyzer.analysis.quantities import BUDGETS, parse_quantity, parse_tolerance
 from analyzer.cli import options
+from analyzer.cli.outputs import protect_models
 from analyzer.cli.results import reports_of
 from analyzer.cli.terminal import FAILED
 from analyzer.errors import AnalysisError
@@ -43,7 +44,9 @@ def run(args: argparse.Namespace) -> int:
         wanted = "--module needs a limit" if args.module else "nothing to check; give --baseline FILE or a limit"
         raise AnalysisError(f"{wanted}, such as --macs 4.2G")
     baseline = args.baseline
-    if baseline and not args.update:
+    if args.update:
+        protect_models(baseline, [args.model], args.arg)
+    elif baseline:
         if not os.path.exists(os.path.expanduser(baseline)):
             raise AnalysisError(f"there is no baseline {baseline!r}; make it by running this once with --update")
         Report.load(baseline)  # a damaged one is refused before the model is built

@@ -12,7 +12,8 @@ import argparse
 from typing import Any
 
 from analyzer.cli import options, profile, terminal
-from analyzer.cli.results import check_outputs, refuse_for_saved, reports_of, saved_format, strict_status
+from analyzer.cli.outputs import check_outputs
+from analyzer.cli.results import refuse_for_saved, reports_of, saved_format, strict_status
 from analyzer.errors import AnalysisError
 from analyzer.files import profile_json
 from analyzer.render.table import GROUPINGS
@@ -34,7 +35,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     if saved_format(args.model) == profile_json.FORMAT:
         return _show_profile(args)
-    check_outputs(args.output, FORMATS)
+    check_outputs(args.output, FORMATS, [args.model], args.arg)
     [(report, heading)] = reports_of([args.model], options.Request.of(args))
     view: dict[str, Any] = {"by": args.by or "module", "convention": args.convention or "macs", "memory": args.memory}
     if "depth" in args:

@@ -10,7 +10,9 @@ import argparse
 from typing import Any
 
 from analyzer.cli import options, terminal
-from analyzer.cli.results import check_outputs, reports_of, strict_status
+from analyzer.cli.names import public_name
+from analyzer.cli.outputs import check_outputs
+from analyzer.cli.results import reports_of, strict_status
 from analyzer.cli.shapes import parse_limit
 from analyzer.comparison import FORMATS, compare
 
@@ -31,10 +33,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    check_outputs(args.output, FORMATS)
+    check_outputs(args.output, FORMATS, [args.a, args.b], args.arg)
     names = args.a, args.b
     (a, _), (b, _) = reports_of(names, options.Request.of(args))
-    comparison = compare(a, b, names=names)
+    public = public_name(args.a), public_name(args.b)
+    comparison = compare(a, b, names=public if public[0] != public[1] else names)
     view: dict[str, Any] = {"convention": args.convention or "macs", "top": args.top}
     view["max_depth"] = getattr(args, "depth", None)
     for path in args.output:

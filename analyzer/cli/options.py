@@ -8,6 +8,8 @@ from dataclasses import dataclass, fields
 from functools import partial
 from typing import Any
 
+from analyzer.cli.limits import check_counts, check_size
+from analyzer.cli.settings import Setting, parse_setting
 from analyzer.cli.shapes import (
     FLOAT_DTYPES,
     InputSpec,
@@ -31,6 +33,8 @@ SIZES = ("batch", "seq", "past", "resolution")
 class Request:
     """The model options of one command. Each field is named as its option is; what was not given is falsy or None."""
 
+    arg: tuple[Setting, ...] = ()
+    revision: str | None = None
     input: tuple[InputSpec, ...] = ()
     batch: int | None = None
     seq: int | None = None
@@ -42,13 +46,20 @@ class Request:
     optimizer: str | None = None
     tracer: str | None = None
 
+    def __post_init__(self) -> None:
+        for option in SIZES:
+            size = getattr(self, option) or 0
+            check_size(option, max(size) if isinstance(size, tuple) else size)
+        check_counts(dict(self.arg))
+
     @classmethod
     def of(cls, args: argparse.Namespace) -> Request:
         values = {field.name: getattr(args, field.name, field.default) for field in fields(cls)}
-        request = cls(**{**values, "input": tuple(args.input or ())})  # type: ignore[arg-type]
-        names = [spec.name for spec in request.input if spec.name]
-        if twice := [name for name in names if names.count(name) > 1]:
-            raise AnalysisError(f"--input gives {twice[0]} twice; keep one")
+        request = cls(**{**values, "input": tuple(args.input or ()), "arg": tuple(args.arg or ())})  # type: ignore[arg-type]
+        for option in ("input", "arg"):
+            names = [item.name for item in getattr(request, option) if item.name]
+            if twice := [name for name in names if names.count(name) > 1]:
+                raise AnalysisError(f"--{option} gives {twice[0]} twice; keep one")
         if request.optimizer and not request.train:
             raise AnalysisError("--optimizer is for a training step; add --train")
         return request
@@ -81,6 +92,15 @@ def add_model_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def add_input_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument_group("the model").add_argument
+    add(
+        "--arg",
+        action="append",
+        type=reader(parse_setting),
+        metavar="NAME=VALUE",
+        help="an argument of its builder or a field of its config, such as num_classes=10; repeat it for more",
+    )
+    add("--revision", metavar="REV", help="a branch, tag or commit on the Hugging Face hub (default: main)")
     add = parser.add_argument_group("the input (a sensible one is picked, and printed)").add_argument
     add(
         "--input",

@@ -5,7 +5,6 @@ from __future__ import annotations
 import argparse
 import contextlib
 import sys
-from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -18,7 +17,8 @@ from analyzer.cli.options import (
     add_output_argument,
     reader,
 )
-from analyzer.cli.results import check_outputs, refuse_for_saved, saved_format
+from analyzer.cli.outputs import check_outputs
+from analyzer.cli.results import refuse_for_saved, saved_format
 from analyzer.cli.shapes import parse_whole
 from analyzer.cli.terminal import PROGRAM, width
 from analyzer.errors import AnalysisError
@@ -54,7 +54,7 @@ def run(args: argparse.Namespace) -> int:
     if args.model is None:
         raise AnalysisError(f"MODEL is missing; see {PROGRAM} profile --help")
     sort_key(args.sort)
-    check_outputs(args.output, FORMATS)
+    check_outputs(args.output, FORMATS, [args.model], args.arg)
     depth = getattr(args, "depth", None)
     if depth is not None and (args.sort or args.top):
         raise AnalysisError("--depth is for the tree, and --sort and --top give a ranking; keep one")
@@ -87,13 +87,13 @@ def _measure(args: argparse.Namespace, options: dict[str, Any], only: list[str])
     from analyzer.measure.selection import class_names, split_targets
     from analyzer.trace import list_modules
 
-    if args.device is not None:  # before a large model is built
-        find_device(args.device)
-    loader = Loader(args.model)
-    model, inputs, kwargs, heading = loader.call(replace(Request.of(args), real_weights=True), real=True)
-    if only and isinstance(model, nn.Module):  # before a long run
-        kinds = (record.kind for record in list_modules(model)[0])
-        split_targets(only, map(class_names, model.modules(), kinds))
-    with contextlib.redirect_stdout(sys.stderr):  # what a model prints is no part of the result
-        result = profile(model, inputs, kwargs, **options)
+    device = None if args.device is None else find_device(args.device)  # before a large model is built
+    request = Request.of(args)
+    loader = Loader(args.model, request)
+    with loader.running(request, device) as (model, inputs, kwargs, heading):
+        if only and isinstance(model, nn.Module):  # before a long run
+            kinds = (record.kind for record in list_modules(model)[0])
+            split_targets(only, map(class_names, model.modules(), kinds))
+        with contextlib.redirect_stdout(sys.stderr):  # what a model prints is no part of the result
+            result = profile(model, inputs, kwargs, **options)
     return Profile(loader.annotated(result.report), result.timings), heading

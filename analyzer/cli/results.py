@@ -1,24 +1,21 @@
-"""Reports for the subcommands, from a saved file or from a model, and the checks on where they go."""
+"""Reports for the subcommands, from a saved file or from a model."""
 
 from __future__ import annotations
 
-import os
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from analyzer.cli.options import Request, flag
 from analyzer.cli.terminal import FAILED, tell
 from analyzer.errors import AnalysisError
 from analyzer.files import document
-from analyzer.render.formats import format_among
-from analyzer.render.plot import IMAGES, require_matplotlib
 from analyzer.render.summary import caveats
 from analyzer.report import Report
 
 
 def saved_format(name: str) -> str | None:
     """The format of a JSON file that is a saved result; None if MODEL names a model, by its config or otherwise."""
-    is_json = name.lower().endswith(".json") and not name.lower().startswith("hf:")
+    is_json = name.lower().endswith(".json") and not name.lower().startswith(("hf:", "https://", "http://"))
     return document.read(name, _format_of) if is_json else None
 
 
@@ -41,17 +38,7 @@ def reports_of(names: Sequence[str], request: Request) -> list[tuple[Report, str
         return [(saved[name], None) for name in names]
     from analyzer.cli.models import Loader
 
-    return [(saved[name], None) if name in saved else Loader(name).analyze(request) for name in names]
-
-
-def check_outputs(paths: Iterable[str], formats: Collection[str]) -> None:
-    """Refuse a file that could not be written, before any work is done."""
-    for path in paths:
-        if format_among(path, formats) in IMAGES:
-            require_matplotlib()
-        folder = os.path.dirname(os.path.expanduser(path))
-        if folder and not os.path.isdir(folder):
-            raise AnalysisError(f"cannot write {path!r}: the directory {folder!r} does not exist; create it first")
+    return [(saved[name], None) if name in saved else Loader(name, request).analyze(request) for name in names]
 
 
 def strict_status(strict: bool, reports: Iterable[Report]) -> int:

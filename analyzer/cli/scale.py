@@ -14,7 +14,9 @@ import warnings
 from dataclasses import replace
 
 from analyzer.cli import options, terminal
-from analyzer.cli.results import check_outputs, saved_format, strict_status
+from analyzer.cli.limits import check_size
+from analyzer.cli.outputs import check_outputs
+from analyzer.cli.results import saved_format, strict_status
 from analyzer.cli.shapes import parse_whole
 from analyzer.errors import AnalysisError, AnalysisWarning, unknown_name
 from analyzer.render.sheet import text_paragraph
@@ -58,16 +60,18 @@ def parse_vary(text: str) -> tuple[str, list[int]]:
 
 
 def run(args: argparse.Namespace) -> int:
-    check_outputs(args.output, FORMATS)
+    check_outputs(args.output, FORMATS, [args.model], args.arg)
     request, names = options.Request.of(args), [name for name, _ in args.vary]
     for name in names:
         if names.count(name) > 1 or name in request.given():
             raise AnalysisError(f"{name} is given twice; put all its values in one --vary {name}=...")
+    for name, sizes in args.vary:
+        check_size(name, max(sizes))
     if saved_format(args.model):
         raise AnalysisError(f"{args.model} is a saved result, which has one size; name the model")
     from analyzer.cli.models import Loader
 
-    loader, headings = Loader(args.model), []
+    loader, headings = Loader(args.model, request), []
 
     def at(**point: int) -> Report:
         sizes = {name: (size, size) if name == "resolution" else size for name, size in point.items()}

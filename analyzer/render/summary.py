@@ -23,10 +23,9 @@ def phases_of(counts: Counts) -> tuple[str, ...]:
 
 
 def title(counts: Counts) -> str:
-    """What was counted, and then the model's name, its mode and the device that was assumed."""
-    name = counts.model_name if counts.model_name != counts.modules[0].kind else ""
-    labels = (name, _MODES[counts.mode], counts.memory.device) if counts.mode else (name,)
-    return subject(counts) + (f"; {', '.join(filter(None, labels))}" if any(labels) else "")
+    """The model's name, what was counted, the mode and the device that was assumed. An older report has no mode."""
+    name = f"{counts.model_name}: " if counts.model_name not in ("", counts.modules[0].kind) else ""
+    return name + subject(counts) + (f"; {_MODES[counts.mode]}, {counts.memory.device}" if counts.mode else "")
 
 
 def subject(counts: Counts) -> str:

@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import io
 import json
+import pickletools
+import re
 import warnings
 import zipfile
 from collections.abc import Iterator
@@ -18,16 +21,22 @@ from analyzer.errors import AnalysisError
 
 _USE_A_FACTORY = "write a function that returns the model, and pass file.py:function"
 _WEIGHT_SUFFIXES = (".safetensors", ".pt", ".pth", ".ckpt", ".bin", ".pkl", ".pickle", ".npz", ".gguf", ".tar")
+# An ONNX file is a protocol buffer: its first field is a small version, and the producer or the graph comes next.
+_ONNX = re.compile(rb"\x08[\x01-\x1f][\x12\x1a\x22\x28\x32\x3a]")
+_HEAD = 2**20  # bytes that are read to tell a file's kind
 
 
 def archive(name: str, path: Path) -> Source:
     members: list[str] = []
     with path.open("rb") as file:
-        zipped = file.read(2) == b"PK"
-    if zipped:
+        head = file.read(_HEAD)
+    if head.startswith(b"PK"):
         try:
             with zipfile.ZipFile(path) as contents:
                 members = contents.namelist()
+                if pickles := [member for member in members if PurePosixPath(member).name == "data.pkl"]:
+                    with contents.open(pickles[0]) as pickle:
+                        head = pickle.read(_HEAD)
         except zipfile.BadZipFile as error:
             raise AnalysisError(f"{name} is a damaged or incomplete archive; save or copy it again") from error
     names = {PurePosixPath(member).name for member in members}
@@ -35,12 +44,32 @@ def archive(name: str, path: Path) -> Source:
         return Exported(name, path)
     if "constants.pkl" in names:
         return TorchScript(name, path)
+    if path.suffix.lower() in (".onnx", ".ort") or (_ONNX.match(head) and path.suffix != ".safetensors"):
+        raise AnalysisError(
+            f"{name} is an ONNX file, which is not supported; name the PyTorch model that it came from, as a "
+            "TorchScript file, a .pt2, a config.json, or file.py:function"
+        )
+    if _pickles_a_module(head):
+        raise AnalysisError(
+            f"{name} holds a whole pickled model, which is not unpickled, since that can run any code; if you trust "
+            "it, return the model from torch.load(..., weights_only=False) in a function, and pass file.py:function"
+        )
     if "data.pkl" in names or path.suffix.lower() in _WEIGHT_SUFFIXES:
         raise AnalysisError(
             f"{name} is a state_dict or checkpoint, which does not hold the model's code and is not unpickled; "
             f"{_USE_A_FACTORY} (weights do not change the counts)"
         )
     raise AnalysisError(f"{name} is not a TorchScript file, a .pt2, a config.json or a saved report; {_USE_A_FACTORY}")
+
+
+def _pickles_a_module(data: bytes) -> bool:
+    """Whether a pickle sets the attributes of an ``nn.Module``. Its instructions are listed, and none is run."""
+    stream = io.BytesIO(data)
+    with contextlib.suppress(ValueError):  # no pickle, or the end of what was read
+        while data.startswith(b"\x80", stream.tell()):  # torch's older format is several in a row
+            if any(argument == "_parameters" for _, argument, _ in pickletools.genops(stream)):
+                return True
+    return False
 
 
 class _Stored(Source):

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
+import copy
 import importlib
 import importlib.util
-import inspect
 import os
 import sys
 import traceback
@@ -18,8 +18,9 @@ from typing import Any
 from torch import nn
 from torch.export import ExportedProgram
 
+from analyzer.cli.models.hf_dtypes import keep_in_float32
 from analyzer.cli.models.hf_inputs import inputs_for, is_transformers
-from analyzer.cli.models.source import DEFAULT_SEQ, GIVEN_VALUES, Built, Source
+from analyzer.cli.models.source import DEFAULT_SEQ, GIVEN_VALUES, Built, Source, parameters_of
 from analyzer.cli.models.tensors import Arguments, Maker
 from analyzer.cli.options import SIZES, Request
 from analyzer.cli.shapes import InputSpec
@@ -38,7 +39,7 @@ class Factory(Source):
         super().__init__(name)
         where, _, attribute = name.removesuffix("()").rpartition(":")
         if "(" in attribute:
-            raise AnalysisError(f"{name} passes arguments; name a function that can be called with none")
+            raise AnalysisError(f"{name} passes arguments; leave out the brackets, and give each as --arg NAME=VALUE")
         if name.endswith(".py") and (not where or Path(name).is_file()):
             raise AnalysisError(f"name the function in {name} that returns the model, such as {name}:build")
         with redirect_stdout(sys.stderr):
@@ -51,10 +52,26 @@ class Factory(Source):
                 raise unknown_name(f"function in {where}", part, public)
             self._factory = getattr(self._factory, part)
         self.stored = isinstance(self._factory, _MODELS) or not callable(self._factory)
-        self._sizes = [] if self.stored else [key for key in _parameters(self._factory) if key in SIZES]
+        self.takes = () if self.stored else ("arg",)
+        self._sizes = [] if self.stored else [key for key in parameters_of(self._factory) if key in SIZES]
 
     def variant(self, request: Request) -> Hashable:
         return tuple(self._settings(request).items())
+
+    def _arguments(self, request: Request) -> dict[str, Any]:
+        accepted, arguments = parameters_of(self._factory), self._settings(request)
+        named = [key for key, p in accepted.items() if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
+        for name, value in request.arg:
+            if name in arguments:
+                raise AnalysisError(f"--arg {name} and --{name} both set the {name} of {self.name}; keep one")
+            if name not in named and not any(p.kind is p.VAR_KEYWORD for p in accepted.values()):
+                if not named:
+                    self.refuse(request, "arg", why="it takes no arguments")
+                raise unknown_name(f"argument of {self.name}", name, named)
+            arguments[name] = value
+        if missing := [key for key in _required(self._factory) if key not in arguments]:
+            raise AnalysisError(f"{self.name} needs a value for {', '.join(missing)}; add --arg {missing[0]}=VALUE")
+        return arguments
 
     def _settings(self, request: Request) -> dict[str, Any]:
         """A factory with a parameter named as a size option is given that option."""
@@ -66,13 +83,9 @@ class Factory(Source):
     def build(self, request: Request) -> Built:
         result = self._factory
         if not self.stored:
-            settings = self._settings(request)
-            if missing := [key for key in _required(self._factory) if key not in settings]:
-                raise AnalysisError(
-                    f"{self.name} needs a value for {', '.join(missing)}; name a function that can be called with none"
-                )
+            arguments = self._arguments(request)
             try:
-                result = self._factory(**settings)
+                result = self._factory(**copy.deepcopy(arguments))  # it may change a list, and be called again
             except (Exception, SystemExit) as error:
                 raise AnalysisError(f"{self.name} raised {_explain(error)}") from error
         model, *rest = result if isinstance(result, (tuple, list)) and result else (result,)
@@ -80,11 +93,18 @@ class Factory(Source):
             raise AnalysisError(
                 f"{self.name} gave a {type(model).__name__}; it must return a torch.nn.Module, or (model, inputs)"
             )
+        if (network := _inside_ultralytics(model)) is not None:
+            self.note(f"is counted as the network inside its {type(model).__name__}, without pre- and post-processing")
+            model = network
         if not rest:
             return Built(model, examples_of(model) if isinstance(model, ExportedProgram) else None)
         last = rest[-1]
         kwargs = rest.pop() if isinstance(last, Mapping) and _are_keywords(model, last) else None
         return Built(model, Arguments(*as_arguments(rest[0] if len(rest) == 1 else tuple(rest), kwargs)))
+
+    def cast(self, model: Any, dtype: Any) -> None:
+        super().cast(model, dtype)
+        keep_in_float32(model, dtype)
 
     def inputs(self, built: Built, request: Request, maker: Maker) -> Arguments:
         if built.examples is None and is_transformers(built.model):
@@ -106,7 +126,7 @@ class Factory(Source):
         elif isinstance(first, nn.Linear) and first.in_features:
             self.refuse(request, "resolution", why="its first layer takes vectors")
             spec = InputSpec(None, (batch, *([request.seq] if request.seq else []), first.in_features))
-        elif isinstance(model, nn.Module) and not _parameters(model.forward):
+        elif isinstance(model, nn.Module) and not parameters_of(model.forward):
             return Arguments((), {})
         else:
             return super().default_inputs(model, request, maker)
@@ -118,24 +138,23 @@ def examples_of(program: ExportedProgram) -> Arguments | None:
     return Arguments(*program.example_inputs) if program.example_inputs else None
 
 
+def _inside_ultralytics(model: Any) -> nn.Module | None:
+    """``YOLO`` and its like have no forward. Calling one reads images, rewrites the network and may save files."""
+    bases = {(cls.__module__, cls.__name__) for cls in type(model).__mro__}
+    return next(model.children(), None) if ("ultralytics.engine.model", "Model") in bases else None
+
+
 def _are_keywords(model: Any, mapping: Mapping) -> bool:
     """A dictionary is keyword arguments, unless ``forward`` cannot take it so: then it is a batch."""
     if not isinstance(model, nn.Module):
         return True
-    accepted = _parameters(model.forward)
+    accepted = parameters_of(model.forward)
     open_ended = any(parameter.kind is parameter.VAR_KEYWORD for parameter in accepted.values())
     return open_ended or all(key in accepted for key in mapping)
 
 
-def _parameters(function: Any) -> Mapping[str, inspect.Parameter]:
-    try:
-        return inspect.signature(function).parameters
-    except (TypeError, ValueError):  # compiled code has no signature, and may take anything
-        return inspect.signature(lambda *args, **kwargs: None).parameters
-
-
 def _required(function: Any) -> list[str]:
-    named = (p for p in _parameters(function).values() if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD))
+    named = (p for p in parameters_of(function).values() if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD))
     return [parameter.name for parameter in named if parameter.default is parameter.empty]
 
 

@@ -12,11 +12,11 @@ import torch
 from torch import Tensor, nn
 
 from analyzer.api import analyze
+from analyzer.cli.limits import check_tokens
 from analyzer.cli.models.tensors import swapped
 from analyzer.errors import AnalysisError
 
 _CACHES = ("cache", "past_key_values", "cache_params", "state")  # each is its name in the output and in forward
-_MOST_TOKENS = 2**27
 
 
 class _Outline(NamedTuple):
@@ -44,10 +44,7 @@ def decoding_step(model: Any, kwargs: dict[str, Any], past: int, *, decodes: boo
         raise AnalysisError(f"--past needs {key} of two dimensions; use --batch and --seq in place of --input")
     first = kwargs[key][:, :1].clone()
     step = {**kwargs, "use_cache": True, **({key: first} if decodes else {})}
-    if past * len(first) > _MOST_TOKENS:
-        raise AnalysisError(
-            f"a cache of {past} tokens for a batch of {len(first)} is over the limit of {_MOST_TOKENS:,}"
-        )
+    check_tokens(len(first), past)
     if not past and not decodes:
         return step
     prompt = {**kwargs, key: first.repeat(1, max(past, 1)), "use_cache": True}

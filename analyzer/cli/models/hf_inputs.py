@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import inspect
+import math
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from analyzer.cli.limits import check_tokens
 from analyzer.cli.models.hf_cache import decoding_step
-from analyzer.cli.models.source import DEFAULT_SEQ, Source
+from analyzer.cli.models.source import DEFAULT_SEQ, Source, pair
 from analyzer.cli.models.tensors import Arguments, Maker, resized
 from analyzer.cli.options import Request
 from analyzer.cli.shapes import InputSpec
@@ -17,6 +19,7 @@ from analyzer.errors import AnalysisError, unknown_name
 
 _AUDIO_SAMPLES = 160_000  # ten seconds at 16 kHz
 _AUDIO_FRAMES = 1000  # the same, as frames of 10 ms
+_CLAP_FRAMES = 1001  # its processor pads or cuts every clip to this
 _LANGUAGE_HEADS = ("ForCausalLM", "ForMaskedLM", "LMHeadModel", "ForConditionalGeneration")
 
 
@@ -42,6 +45,13 @@ def inputs_for(source: Source, model: Any, request: Request, maker: Maker) -> Ar
         first = specs[0]
         length = first.shape[-1] if first.name == "input_ids" else request.seq or _default_seq(config)
         specs.append(InputSpec("decoder_input_ids", (*first.shape[:1], length)))
+    for spec in specs:
+        if spec.name in ("input_ids", "decoder_input_ids") and spec.shape:
+            check_tokens(math.prod(spec.shape[:-1]), spec.shape[-1])
+    # ViTPose+ has an expert for each data set, and runs them all whichever is named.
+    experts = getattr(getattr(config, "backbone_config", config), "num_experts", 1)
+    if "dataset_index" in accepted.keys() - names and experts > 1:
+        specs.append(InputSpec("dataset_index", specs[0].shape[:1], "int64"))
     kwargs: dict[str, Any] = maker.arguments(specs).kwargs
     for name in kwargs.keys() & {"input_ids", "decoder_input_ids"}:
         _fill_ids(kwargs[name], config)
@@ -94,8 +104,12 @@ def _chosen(source: Source, model: Any, request: Request, decodes: bool) -> list
         source.refuse(request, "resolution", why="it is given no image")
     if interleaved:
         source.note("is given text alone, so its vision tower is not counted")
-    if main in ("input_values", "input_features"):
+    if "is_longer" in accepted:
+        specs += _clap_audio(source, getattr(config, "audio_config", config), batch)
+    elif main in ("input_values", "input_features"):
         specs.append(InputSpec(main, (batch, *_audio(config, main))))
+    elif specs and accepted.keys() & {"input_values", "input_features"} and hasattr(config, "audio_config"):
+        source.note("is given no audio, so its audio tower is not counted")
     if not specs:
         raise AnalysisError(f"cannot tell what input {source.name} takes; pass it, such as --input {main}=1x128")
     return specs
@@ -103,9 +117,13 @@ def _chosen(source: Source, model: Any, request: Request, decodes: bool) -> list
 
 def _image(config: Any, request: Request) -> tuple[int, ...]:
     vision = getattr(config, "vision_config", None) or getattr(config, "encoder", None) or config
+    backbone = getattr(config, "backbone_config", None)
+    # A backbone's one side is only what it was pretrained on, but two sides, as ViTPose's, are those of the task.
+    if not hasattr(vision, "image_size") and isinstance(getattr(backbone, "image_size", None), (list, tuple)):
+        vision = backbone
     size = request.resolution or getattr(vision, "image_size", None) or (800 if hasattr(config, "num_queries") else 224)
     frames = (vision.num_frames,) if getattr(vision, "num_frames", None) else ()
-    return (*frames, getattr(vision, "num_channels", 3), *((size, size) if isinstance(size, int) else size))
+    return (*frames, getattr(vision, "num_channels", 3), *pair(size))
 
 
 def _audio(config: Any, main: str) -> tuple[int, ...]:
@@ -118,6 +136,16 @@ def _audio(config: Any, main: str) -> tuple[int, ...]:
         return bins, 2 * config.max_source_positions
     features = getattr(config, "input_feat_per_channel", None) or getattr(config, "feature_projection_input_dim", 80)
     return _AUDIO_FRAMES, features
+
+
+def _clap_audio(source: Source, audio: Any, batch: int) -> list[InputSpec]:
+    """With fusion, the processor makes four views of each clip, and marks at least one clip as longer."""
+    frames = min(_CLAP_FRAMES, audio.spec_size * (audio.spec_size // audio.num_mel_bins))
+    features = InputSpec("input_features", (batch, 4 if audio.enable_fusion else 1, frames, audio.num_mel_bins))
+    if not audio.enable_fusion:
+        return [features]
+    source.note("is told that every clip is a long one, so its fusion layers count for each")
+    return [features, InputSpec("is_longer", (batch, 1), "bool")]
 
 
 def _text(config: Any) -> Any:

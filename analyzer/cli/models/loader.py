@@ -1,11 +1,11 @@
-"""Build a MODEL as cheaply as it allows, feed it, and analyse it."""
+"""From a MODEL and its options to a call that is ready to run, or to its report."""
 
 from __future__ import annotations
 
 import contextlib
 import re
 import sys
-from collections.abc import Hashable, Iterator
+from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -15,16 +15,19 @@ from torch import nn
 
 from analyzer.analysis.counts import depends_on_data
 from analyzer.api import analyze
-from analyzer.cli.models import weights
 from analyzer.cli.models.archives import archive
+from analyzer.cli.models.builder import Builder, values_may_help
 from analyzer.cli.models.factory import Factory
 from analyzer.cli.models.hf import Transformers
-from analyzer.cli.models.source import Built, Source
-from analyzer.cli.models.tensors import Maker, swapped
+from analyzer.cli.models.hf_hub import HUB_PAGE
+from analyzer.cli.models.source import Built, Fit, Source
+from analyzer.cli.models.targets import empty_target
+from analyzer.cli.models.tensors import Arguments, Maker, swapped
 from analyzer.cli.models.vision import Timm, Torchvision
+from analyzer.cli.names import public_name, public_settings
 from analyzer.cli.options import Request
 from analyzer.cli.terminal import width
-from analyzer.errors import AnalysisError, ModelError, NeedsRealWeights
+from analyzer.errors import AnalysisError, ModelError
 from analyzer.render.sheet import text_paragraph
 from analyzer.render.units import format_bytes
 from analyzer.report import Report
@@ -44,54 +47,103 @@ class Call(NamedTuple):
 
 
 class Loader:
-    """One MODEL, kept between analyses at several sizes."""
+    """One MODEL, kept between analyses at several sizes. ``request`` has the options that do not change among them."""
 
-    def __init__(self, name: str) -> None:
-        self._source = _source_of(name)
-        self._real = self._source.stored or self._source.needs_values
-        self._kept: tuple[Hashable, Built] | None = None
-        self._bytes = 0
-        self._loads = False  # its builder loads trained weights, which is as good as asking for them
+    def __init__(self, name: str, request: Request) -> None:
+        self._source = source = _source_of(name, request)
+        if "revision" not in source.takes:
+            source.refuse(request, "revision", why="it is not on the Hugging Face hub")
+        if "arg" not in source.takes:
+            source.refuse(request, "arg", why="it is built already")
+        self._builder = Builder(source)
+        self._name = public_name(name) + (f"@{request.revision}" if request.revision and "@" not in name else "")
+        self._settings = public_settings(request.arg)
 
     def analyze(self, request: Request) -> tuple[Report, str]:
         """The report and its heading."""
-        real = self._real or request.real_weights or request.tracer == "jit"
+        builder = self._builder
+        self._choose_fit(request)
+        real = builder.real or request.real_weights or request.tracer == "jit"
         try:
             return self._analyze(request, real=real)
         except AnalysisError as error:
-            if real or self._real or not _values_may_help(error):
+            if real or builder.real or not values_may_help(error):
                 raise
-            if self._bytes > weights.UNASKED_LIMIT and not self._loads:
-                raise AnalysisError(f"{error}. {self._too_large(request)}") from error
-        self._real = True
+            if refusal := builder.refusal(request):
+                raise AnalysisError(f"{error}. {refusal}") from error
+        builder.real = True
         return self._analyze(request, real=True)
 
-    def call(self, request: Request, *, real: bool) -> Call:
+    @contextlib.contextmanager
+    def running(self, request: Request, device: torch.device | None) -> Iterator[Call]:
+        """A call with real weights and inputs, to be run inside the block. It is refused if it would not fit."""
+        request = replace(request, real_weights=True)
+        self._choose_fit(request)
+        self._builder.run_bytes = lambda built: self._run_bytes(built, request, device)
+        call = self._call(request, real=True)
+        with self._source.confined():
+            yield call
+
+    def annotated(self, report: Report, *, real: bool = True) -> Report:
+        """The report with the model's name, and with all that the command has said about it, for any file to keep."""
         source = self._source
-        with _model_code():
-            built = self._built(request, real)
-            real = real or self._real
-            arguments = source.inputs(built, request, Maker(built.model, request.dtype, real=real))
+        notes = [f"The model is built with {self._settings}."] if self._settings else []
+        notes += [f"The model {fact}." for fact in source.notes]
+        if real and (source.needs_values or depends_on_data(report)):
+            notes.append(source.values_note)
+        return replace(report, model_name=self._name, notes=(*report.notes, *notes))
+
+    def _choose_fit(self, request: Request) -> None:
+        """Only a pass shows whether a model takes another size of image as it is, so each way is tried in turn."""
+        source = self._source
+        fits = source.fits(request)
+        source.fit = fits[0]
+        if len(fits) == 1:
+            return
+        trial = replace(request, train=False, optimizer=None, tracer=None, real_weights=False)
+        undecided = []
+        for source.fit in fits:
+            try:
+                with source.muted():
+                    self._analyze(trial, real=False)
+                return
+            except AnalysisError as error:
+                if values_may_help(error):
+                    undecided.append(source.fit)
+        # If none works, the error to show is not that the size is new.
+        source.fit = undecided[0] if undecided else Fit.REBUILT
+
+    def _call(self, request: Request, *, real: bool) -> Call:
+        source = self._source
+        with self._model_code():
+            built = self._builder.built(request, real)
+            arguments = self._inputs(built, request, real=real or self._builder.real)
+        if source.fit is not Fit.AS_IT_IS:
+            source.note(source.fit.value)
+        own_inputs = built.examples is not None and not request.input
+        if request.train and not own_inputs and (target := empty_target(built.model, arguments)):
+            source.note(
+                f"is given no {target}, so its own loss and any work that it does only with them are not counted; "
+                "pass them with --input, or return them from a factory"
+            )
         mode = f"{'train' if request.train else 'eval'} mode" if isinstance(built.model, nn.Module) else "as exported"
         cache = "" if request.past is None else f", one decoding step over a cache of {request.past} tokens"
         lines = f"Model: {source.title(built.model)}, {mode}{cache}", f"Input: {arguments}"
         heading = "\n".join(text_paragraph(line, width=width()) for line in lines)
         return Call(built.model, *arguments, heading)
 
-    def annotated(self, report: Report) -> Report:
-        """The report of a run on real weights. If their values shaped it, it says which they were, in any file too."""
-        if self._source.needs_values or depends_on_data(report):
-            return replace(report, notes=(*report.notes, self._source.values_note))
-        return report
+    def _inputs(self, built: Built, request: Request, *, real: bool) -> Arguments:
+        return self._source.inputs(built, request, Maker(built.model, request.dtype or built.dtype, real=real))
 
     def _analyze(self, request: Request, *, real: bool) -> tuple[Report, str]:
-        model, args, kwargs, heading = self.call(request, real=real)
+        model, args, kwargs, heading = self._call(request, real=real)
+        real = real or self._builder.real
         tracer = request.tracer or "auto"
-        if tracer == "fx" and not (real or self._real) and isinstance(model, nn.Module):
+        if tracer == "fx" and not real and isinstance(model, nn.Module):
             model.to("meta")  # torch.export wants all tensors on one device
             args, kwargs = swapped((args, kwargs), torch.Tensor, lambda tensor: tensor.to("meta"))
         try:
-            with _model_code():
+            with self._model_code():
                 report = analyze(
                     model, args, kwargs, tracer=tracer, backward=request.train, optimizer=request.optimizer
                 )
@@ -100,117 +152,54 @@ class Loader:
             if not advice or not (isinstance(error, ModelError) and error.in_forward):
                 raise
             raise AnalysisError(f"{str(error).rstrip('. ')}. {advice}") from error
-        return self.annotated(report) if real or self._real else report, heading
+        return self.annotated(report, real=real), heading
 
-    def _built(self, request: Request, real: bool) -> Built:
-        variant = self._source.variant(request)
-        if self._kept is None or self._kept[0] != (variant, real or self._real):
-            self._kept = None
-            built = self._build(request, real)
-            self._kept = (variant, real or self._real), built
-        return self._kept[1]
-
-    def _build(self, request: Request, real: bool) -> Built:
-        source = self._source
-        if source.stored:
-            return self._attempt(request)
-        if not (real and source.users_code):
-            try:
-                built = self._without_weights(request)
-            except AnalysisError as error:
-                if not _values_may_help(error):
-                    raise
-                self._real = True
-            else:
-                self._bytes = weights.weight_bytes(built.model)
-                if not real:
-                    return built
-        asked = request.real_weights or self._loads
-        limit = weights.physical_memory() if asked else weights.UNASKED_LIMIT
-        if self._bytes > limit:
-            raise AnalysisError(self._too_large(request))
-        if not asked:
-            source.note("is built with real weights, since this analysis needs values")
+    def _run_bytes(self, built: Built, request: Request, device: torch.device | None) -> int:
+        """What a pass takes of the machine's own memory, or zero if that cannot be told without running it."""
+        passes = [request]
+        if request.past and not request.input:  # a pass over the whole prompt fills the cache first
+            passes.append(replace(request, past=None, seq=request.past))
         try:
-            with weights.at_most(limit):
-                return self._attempt(request)
-        except weights.TooLarge:
-            raise AnalysisError(self._too_large(request)) from None
-
-    def _without_weights(self, request: Request) -> Built:
-        with weights.weightless() as mode:
-            try:
-                return self._attempt(request)
-            except weights.TooLarge:
-                raise AnalysisError(
-                    f"{self._source.name} loads more weights than this machine's memory holds; "
-                    "build the model from its config, or name it as hf:ID"
-                ) from None
-            finally:
-                self._loads = mode.loads
-
-    def _attempt(self, request: Request) -> Built:
-        try:
-            built = self._source.build(request)
+            with self._source.muted():
+                peak = max(analyze(built.model, *self._inputs(built, each, real=False)).memory.peak for each in passes)
         except AnalysisError:
-            raise
-        except Exception as error:
-            raise AnalysisError(f"cannot build {self._source.name}: {type(error).__name__}: {error}") from error
-        model = built.model
-        if not isinstance(model, nn.Module):
-            self._source.refuse(request, "dtype", why="an exported program keeps the dtypes it was exported with")
-            return built
-        with contextlib.suppress(NotImplementedError):  # the module of an exported program has one mode
-            model.train(request.train)
-        if request.dtype:
-            self._source.cast(model, getattr(torch, request.dtype))
-        return built
+            return 0
+        if device is None or device.type != "cuda":
+            return peak
+        if peak > (free := torch.cuda.mem_get_info(device)[0]):
+            raise AnalysisError(
+                f"running {self._source.name} takes {format_bytes(peak)}, but only {format_bytes(free)} is free on "
+                f"{device}; try a smaller input or --dtype, or count it without running it"
+            )
+        return 0
 
-    def _too_large(self, request: Request) -> str:
-        name = self._source.name
-        size = format_bytes(self._bytes) if self._bytes else None
-        if request.real_weights or self._loads:
-            return f"the weights of {name} take {size or 'more'}, which is more than this machine's memory"
-        size = size or f"over {format_bytes(weights.UNASKED_LIMIT)}"
-        return f"This needs real weights, and those of {name} take {size}; add --real-weights to allocate them"
+    @contextlib.contextmanager
+    def _model_code(self) -> Iterator[None]:
+        """What a model prints is no part of the result, and a count that depends on chance is the same on each run."""
+        with contextlib.redirect_stdout(sys.stderr), torch.random.fork_rng(devices=[]), self._source.confined():
+            torch.default_generator.manual_seed(0)
+            yield
 
 
-@contextlib.contextmanager
-def _model_code() -> Iterator[None]:
-    """What a model prints is no part of the result, and a count that depends on chance is the same on each run."""
-    with contextlib.redirect_stdout(sys.stderr), torch.random.fork_rng(devices=[]):
-        torch.default_generator.manual_seed(0)
-        yield
-
-
-def _values_may_help(error: BaseException) -> bool:
-    """Whether a failure without weights is worth another try with them. Kernels fail on meta in many ways."""
-    while not isinstance(error, NeedsRealWeights) and error.__cause__ is not None:
-        error = error.__cause__
-    if isinstance(error, AnalysisError):
-        return isinstance(error, NeedsRealWeights)
-    if clues.ABOUT_DEVICES.search(str(error)):
-        return True
-    return isinstance(error, (RuntimeError, AssertionError)) and not clues.ABOUT_SHAPES.search(str(error))
-
-
-def _source_of(name: str) -> Source:
+def _source_of(name: str, request: Request) -> Source:
     prefix, colon, rest = name.partition(":")
     if colon and prefix.lower() in _PREFIXES:
         if not rest.strip():
             raise AnalysisError(f"{name} lacks a model's name after the colon")
-        return _PREFIXES[prefix.lower()](name, rest.strip())
+        return _PREFIXES[prefix.lower()](name, rest.strip(), request)
+    if HUB_PAGE.match(name):
+        return Transformers(name, name, request)
     path = Path(name).expanduser()
     if (path / "config.json").is_file() or (path.suffix.lower() == ".json" and path.is_file()):
-        return Transformers(name, name)
+        return Transformers(name, name, request)
     if path.is_file() and path.suffix != ".py":
         return archive(name, path)
     if path.suffix == ".py" or (re.fullmatch(r"[\w.]+(\(.*\))?", name.rpartition(":")[2]) and colon):
         return Factory(name)
     if re.fullmatch(r"[\w-]+", name):
-        return Torchvision(name, name)
+        return Torchvision(name, name, request)
     if path.is_dir():
         raise AnalysisError(f"the folder {name!r} has no config.json; name a model's folder, or file.py:factory")
-    if re.fullmatch(r"[\w-]+/[\w.-]+", name) and not path.parent.is_dir():
+    if re.fullmatch(r"[\w-]+/[\w.-]+(@.+)?", name) and not path.parent.is_dir():
         raise AnalysisError(f"no file named {name!r}; for a model on the Hugging Face hub, write hf:{name}")
     raise AnalysisError(f"no file named {name!r}; MODEL may also be timm:NAME, hf:ID or package.module:factory")

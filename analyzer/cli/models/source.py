@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import importlib
-from collections.abc import Hashable
+import inspect
+from collections.abc import Hashable, Iterator, Mapping
+from enum import Enum
 from types import ModuleType
 from typing import Any, NamedTuple
 
@@ -22,11 +25,21 @@ GIVEN_VALUES = (
 class Built(NamedTuple):
     model: Any
     examples: Arguments | None = None  # inputs that came with the model
+    dtype: str | None = None  # of floating inputs, where the first weight may have another
+
+
+class Fit(Enum):
+    """How a model comes to take the size of image that was asked for, with the note that says so."""
+
+    AS_IT_IS = ""
+    REBUILT = "takes one size of image, so it is built for the size asked, which can change its parameters"
+    INTERPOLATED = "is asked to interpolate its positions, since it cannot be built for this size of image"
 
 
 class Source:
     """One MODEL. It may be built more than once: without weights, and then with them."""
 
+    takes: tuple[str, ...] = ()  # those of --arg and --revision that apply
     stored = False  # its weights are read from a file
     users_code = False  # so it is not called more often than need be
     needs_values = False
@@ -35,10 +48,21 @@ class Source:
 
     def __init__(self, name: str) -> None:
         self.name = name
-        self._noted: set[str] = set()
+        self.fit = Fit.AS_IT_IS
+        self.notes: list[str] = []  # those that hold for the analysis under way
+        self._told: set[str] = set()
+        self._muted = False
 
     def build(self, request: Request) -> Built:
         raise NotImplementedError
+
+    def fits(self, request: Request) -> tuple[Fit, ...]:
+        """The ways that may work, best first. The loader sets ``fit`` to one of them."""
+        return (Fit.AS_IT_IS,)
+
+    def confined(self) -> contextlib.AbstractContextManager[None]:
+        """What the model is built and run inside."""
+        return contextlib.nullcontext()
 
     def variant(self, request: Request) -> Hashable:
         """The sizes that ``build`` depends on."""
@@ -65,10 +89,21 @@ class Source:
         return self.name
 
     def note(self, fact: str) -> None:
-        """Say something about the model, once, however many times it is analysed."""
-        if fact not in self._noted:
-            self._noted.add(fact)
+        """Say something about the model: in its report, and at once on the terminal unless it was said before."""
+        if fact not in self.notes:
+            self.notes.append(fact)
+        if fact not in self._told and not self._muted:
+            self._told.add(fact)
             tell(f"note: {self.name} {fact}")
+
+    @contextlib.contextmanager
+    def muted(self) -> Iterator[None]:
+        """For a trial, whose notes may not hold for the analysis that follows."""
+        before, self._muted = self._muted, True
+        try:
+            yield
+        finally:
+            self._muted = before
 
     def refuse(self, request: Request, *options: str, why: str) -> None:
         for option in options:
@@ -83,6 +118,18 @@ def require(package: str, extra: str, purpose: str) -> ModuleType:
         if error.name != package:
             raise AnalysisError(f"{package} is installed but cannot be imported ({error}); reinstall it") from error
         raise AnalysisError(f"{purpose} needs the '{extra}' extra: pip install {package}") from None
+
+
+def parameters_of(function: Any) -> Mapping[str, inspect.Parameter]:
+    try:
+        return inspect.signature(function).parameters
+    except (TypeError, ValueError):  # compiled code has no signature, and may take anything
+        return inspect.signature(lambda *args, **kwargs: None).parameters
+
+
+def pair(size: Any) -> tuple[int, ...]:
+    """A size of image as configs and builders give it: one side, or both."""
+    return tuple(size) if isinstance(size, (list, tuple)) else (size, size)
 
 
 def image_size(request: Request) -> tuple[int, int] | None:

@@ -1,3 +1,4 @@
+import pickle
 import zipfile
 
 import pytest
@@ -64,11 +65,28 @@ def test_a_pt2_with_pickled_objects_is_not_loaded(cli, noted):
 
 def test_checkpoints_are_not_unpickled(cli, noted):
     torch.save(net().state_dict(), "weights.pth")
-    torch.save({"model": net(), "extra": noted}, "checkpoint")
+    torch.save({"model": net().state_dict(), "extra": noted}, "checkpoint")
     torch.save(noted, "legacy.pt", _use_new_zipfile_serialization=False)
     (cli.folder / "model.safetensors").write_bytes((2).to_bytes(8, "little") + b"{}")
     for name in ("weights.pth", "checkpoint", "legacy.pt", "model.safetensors"):
         assert "state_dict or checkpoint" in (line := cli.error(name)) and "file.py:function" in line
+
+
+def test_a_whole_pickled_model_is_named_and_not_unpickled(cli, noted):
+    model = net()
+    model.extra = noted
+    torch.save(model, "whole.pt")
+    torch.save({"epoch": 3, "model": model}, "inside.ckpt")
+    torch.save(model, "legacy", _use_new_zipfile_serialization=False)
+    (cli.folder / "plain.pkl").write_bytes(pickle.dumps(model))
+    for name in ("whole.pt", "inside.ckpt", "legacy", "plain.pkl"):
+        assert "whole pickled model" in (line := cli.error(name)) and "weights_only=False" in line
+
+
+@pytest.mark.parametrize("name", ["net.onnx", "NET.ONNX", "net.bin"])
+def test_onnx_is_named_with_what_is_supported(cli, name):
+    (cli.folder / name).write_bytes(b"\x08\x08\x12\x07pytorch\x1a\x052.6.0")
+    assert "ONNX file, which is not supported" in (line := cli.error(name)) and ".pt2" in line
 
 
 def test_other_files(cli):

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from analyzer.cli.models import weights
+from analyzer.cli.models import memory, weights
 
 NETS = """
     import torch
@@ -140,7 +140,7 @@ def test_a_model_that_needs_values_gets_real_weights_up_to_a_limit(cli, monkeypa
     for line in ("nets.py:sparse", "nets.py:moved", "nets.py:tensor --tracer jit"):
         assert "add --real-weights" in cli.error(line)
         assert cli(f"{line} --real-weights").status == 0
-    monkeypatch.setattr(weights, "physical_memory", lambda: 100)
+    monkeypatch.setattr(memory, "free_memory", lambda: 100)
     assert "this machine's memory" in cli.error("nets.py:sparse --real-weights")
 
 
@@ -152,18 +152,34 @@ def test_a_model_that_needs_values_gets_real_weights_up_to_a_limit(cli, monkeypa
         ("nets.py:tensr", "did you mean 'tensor'"),
         ("absent_package.net:build", "no Python module named 'absent_package'"),
         ("broken.py:build", "ModuleNotFoundError at broken.py:1: No module named 'absent_library'"),
-        ("nets.py:needy", "needs a value for width"),
+        ("nets.py:needy", "needs a value for width; add --arg width=VALUE"),
+        ("nets.py:needy --arg widht=3", "choose from 'width'"),
+        ("nets.py:tensor --arg width=3", "it takes no arguments"),
+        ("nets.py:instance --arg width=3", "it is built already"),
+        ("nets.py:sized --arg seq=3 --seq 4", "keep one"),
+        ("nets.py:needy --arg width=3 --arg width=4", "gives width twice"),
+        ("nets.py:tensor --revision main", "not on the Hugging Face hub"),
         ("nets.py:weights", "must return a torch.nn.Module"),
         ("nets.py:Pair", "--input"),
         ("nets.py:recurrent", "--input"),
         ("nets.py:digits", "1x1x224x224 was a guess from the first layer; pass the right one with --input"),
         ("nets.py:tokens --resolution 8", "--resolution does not apply"),
-        ("nets.py:tokens --seq 1000000000", "keep it under 2 GiB"),
+        ("nets.py:tokens --seq 1000000 --batch 1000", "keep it under 2 GiB"),
     ],
 )
 def test_bad_factories(cli, line, advice):
     cli.write("broken.py", "import absent_library")
     assert advice in cli.error(line)
+
+
+def test_arguments_reach_a_function_or_a_class_in_every_subcommand(cli):
+    assert cli.report("nets.py:needy --arg width=3").macs == 3 * 5
+    linear = "torch.nn:Linear --arg in_features=7 --arg out_features=5 --arg bias=false"
+    assert cli.report(linear).params == 7 * 5
+    assert cli(f"check {linear} --params 35").status == 0
+    assert "MACs = 35*batch" in cli(f"scale {linear} --vary batch=1,2,3").out
+    assert "No module's counts differ" in cli("diff nets.py:needy nets.py:needy --arg width=3").out
+    assert "Linear" in cli(f"profile {linear} --repeats 1 --peak-flops 1T --bandwidth 1G").out
 
 
 def test_a_count_that_needs_values_says_whose_they_were(cli):
@@ -191,5 +207,5 @@ def test_from_pretrained_is_called_once_at_any_size_and_gets_tokens(cli, monkeyp
     assert cli.report("trained.py:build --seq 5").macs == 5 * (12 * 8 * 8 + 2 * 5 * 8 + 8 * 11)
     assert cli.last.err.count("called") == 1
     assert cli.report("trained.py:build --past 5").macs == 12 * 8 * 8 + 2 * 6 * 8 + 8 * 11
-    monkeypatch.setattr(weights, "physical_memory", lambda: 100)
+    monkeypatch.setattr(memory, "free_memory", lambda: 100)
     assert "loads more weights than this machine's memory" in cli("trained.py:build").err

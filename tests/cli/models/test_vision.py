@@ -43,6 +43,29 @@ def test_a_model_of_one_size_is_built_for_the_size_asked(cli):
     assert cli.report("timm:vit_base_patch32_224 --resolution 320").macs == macs
 
 
+def test_timm_keeps_a_model_that_interpolates_its_positions(cli):
+    pytest.importorskip("timm")
+    vit, added = "timm:vit_tiny_patch16_224 --arg depth=1", (20 * 20 - 14 * 14) * 192
+    plain = cli.report(vit)
+    assert cli.report(f"{vit} --resolution 320 --arg dynamic_img_size=true").params == plain.params
+    rebuilt = cli.report(f"{vit} --resolution 320")
+    assert rebuilt.params == plain.params + added and "built for the size asked" in rebuilt.notes[-1]
+    assert cli.report(f"{vit} --arg img_size=320").macs == rebuilt.macs
+
+
+def test_arguments_reach_the_builder_and_the_default_input(cli):
+    params = 11_689_512 - 990 * (512 + 1)
+    assert cli.report("resnet18 --arg num_classes=10").params == params
+    assert cli.report("vit_b_32 --arg image_size=64").inputs[0].shape == (1, 3, 64, 64)
+    assert "num_clases" in cli.error("resnet18 --arg num_clases=10")
+    assert "did you mean 'num_classes'" in cli.error("ssdlite320_mobilenet_v3_large --arg num_clases=10")
+    assert "would load weights" in cli.error("resnet18 --arg weights=DEFAULT")
+    pytest.importorskip("timm")
+    gray = cli.report("timm:resnet18 --arg num_classes=10 --arg in_chans=1")
+    assert (gray.params, gray.inputs[0].shape) == (params - 2 * 64 * 7 * 7, (1, 1, 224, 224))
+    assert "would load weights" in cli.error("timm:resnet18 --arg pretrained=true")
+
+
 def test_a_detector_trains_on_targets(cli):
     phases = cli.report("ssdlite320_mobilenet_v3_large --train --batch 2").by_phase()
     assert 1.9 < phases["backward"] / phases["forward"] <= 2
