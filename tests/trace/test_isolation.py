@@ -128,6 +128,8 @@ def test_lazy_layer_stays_lazy(tracer):
 @pytest.mark.parametrize("tracer", ["dispatch", "jit"])
 def test_cache_passed_in_does_not_grow(tracer):
     transformers = pytest.importorskip("transformers")
+    if tracer == "jit" and transformers.__version__.startswith("4."):
+        pytest.skip("this transformers makes its masks with vmap, which jit cannot trace")
     model = transformers.GPT2Model(transformers.GPT2Config(n_layer=1, n_embd=8, n_head=2, vocab_size=20)).eval()
     with torch.no_grad():
         cache = model(torch.ones(1, 5, dtype=torch.long)).past_key_values
