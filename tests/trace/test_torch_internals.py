@@ -1,6 +1,7 @@
 """One test for each private torch API that the tracers lean on, so that a new release shows which one it broke."""
 
 import ast
+import gc
 import re
 import threading
 import weakref
@@ -355,6 +356,15 @@ def test_an_excluded_dispatch_key_can_be_let_in_again():
         with C._SetExcludeDispatchKeyGuard(key, False):
             assert not C._dispatch_tls_is_dispatch_key_excluded(key)
         assert C._dispatch_tls_is_dispatch_key_excluded(key)
+
+
+@needs_jit
+def test_a_failed_trace_leaves_torchscript_no_address_of_a_freed_operator():
+    with pytest.raises(analyzer.AnalysisError):
+        analyzer.analyze(tests.nets.Net(lambda m, x: x.view(x.size(0), 8 / 4, -1)), ones(2, 8), tracer="jit")
+    gc.collect()
+    known = {address for address, name in torch.jit._builtins._get_builtin_table().items() if "flop_analyzer" in name}
+    assert known and known <= {id(item) for item in gc.get_objects() if type(item) is type(len)}
 
 
 def test_replicate_lives_in_this_module():

@@ -13,6 +13,8 @@ from torch import _C, nn
 HAS_TRACER = hasattr(_C, "_create_graph_by_tracing")
 tracing_state = getattr(_C, "_get_tracing_state", lambda: None)
 _ARGUMENTS_PER_OPERATOR = 32
+# TorchScript knows an operator by its address for good. If one were freed, it would take the next object there for it.
+_collectors: list[Any] = []
 
 
 def is_script_class(cls: type) -> bool:
@@ -100,4 +102,5 @@ def drop_stashed_arguments() -> None:
                 some, name = names[start : start + _ARGUMENTS_PER_OPERATOR], f"collect_{len(kind)}_{start}"
                 library.define(f"{name}({', '.join(f'{kind} {arg}' for arg in some)}) -> ()")
                 library.impl(name, lambda *_: None, "CompositeExplicitAutograd")
-                getattr(torch.ops.flop_analyzer, name)(*[value] * len(some))
+                _collectors.append(getattr(torch.ops.flop_analyzer, name))
+                _collectors[-1](*[value] * len(some))
