@@ -36,6 +36,17 @@ def test_mixtral():
     assert count(zoo.causal_lm("mixtral")[0]).macs == two_experts == 56_616_258_895_872
 
 
+def test_one_token_reads_only_its_own_experts():
+    transformers = pytest.importorskip("transformers")
+    config = transformers.Qwen3MoeConfig(num_hidden_layers=48, head_dim=128)  # Qwen3-30B-A3B
+    with torch.device("meta"):
+        model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval()
+    report = analyze(model, kwargs=zoo.tokens(1))
+    weights_read = 48 * 2048 * (2 * 4096 + 2 * 512 + 128 + 8 * 3 * 768) + 2048 * 151936
+    assert report.total("bytes") == pytest.approx(2 * weights_read, rel=0.01)
+    assert (round(report.total("bytes") / 1e9, 1), round(report.memory.params / 1e9)) == (6.1, 61)
+
+
 def test_full_training_step():
     forward = decoder_macs(**zoo.LLAMA_8B)
     assert count(llama_8b(), backward=True).by_phase() == {"forward": forward, "backward": 2 * forward}
