@@ -11,7 +11,7 @@ from typing import Any
 from analyzer.graph import Module
 from analyzer.notes import Note
 from analyzer.trace.tensors import show_specs
-from analyzer.trace.torch_internals.clues import source_line
+from analyzer.trace.torch_internals.clues import TORCHSCRIPT_CAUSE, source_line
 from handles import TensorSpec
 
 _SUMMARY_WIDTH = 400
@@ -74,10 +74,11 @@ class Failed(Obstacle):
     stage: str  # "forward", "loss=" or "backward"
     module: int
     inputs: Sequence[TensorSpec]
+    operator_error: str  # the last that an operator raised, whose text TorchScript drops
 
     def explain(self, modules: Sequence[Module]) -> str:
         given = f"inputs {show_specs(self.inputs)}" if self.inputs else "no input tensors"
-        return f"{modules[self.module].place} on {given}: {summary(self.error)}"
+        return f"{modules[self.module].place} on {given}: {summary(self.error, self.operator_error)}"
 
 
 @dataclass
@@ -93,6 +94,12 @@ class Outcome:
     disturbed_by_import: bool = False
 
 
-def summary(error: BaseException) -> str:
+def summary(error: BaseException, operator_error: str = "") -> str:
     """An error on one line. Some of torch's go on to print a whole graph or tensor; the cause keeps all that."""
-    return f"{type(error).__name__}: {textwrap.shorten(str(error), _SUMMARY_WIDTH, placeholder=' ...')}"
+    kind, text = type(error).__name__, str(error)
+    if scripted := TORCHSCRIPT_CAUSE.search(text):
+        if scripted["text"]:
+            kind, text = scripted["kind"], scripted["text"]
+        elif operator_error:
+            return operator_error
+    return f"{kind}: {textwrap.shorten(text, _SUMMARY_WIDTH, placeholder=' ...')}"

@@ -389,6 +389,7 @@ ERRORS = [
     (clues.ABOUT_SHAPES, lambda: ones(2) + ones(3)),
     (clues.BATCH_OF_ONE, lambda: nn.BatchNorm1d(3)(ones(1, 3))),
     (clues.NO_BATCH_DIMENSION, lambda: nn.BatchNorm2d(3)(ones(3, 2, 2))),
+    (clues.TORCHSCRIPT_CAUSE, lambda: tests.nets.torchscript("script")(nn.Linear(4, 5))(ones(3))),
 ]
 
 

@@ -71,9 +71,8 @@ class Recorder:
         self._is_simple = not self._locates and not recording.detail
         self._watch = watch(self)
         self._routes: dict[int, tuple[Route | None, Operator]] = {}
-        self._generators: dict[
-            int, tuple[torch.Generator, torch.Generator]
-        ] = {}  # those passed to operators, as they were
+        # The generators that were passed to operators, each with a copy of how it was.
+        self._generators: dict[int, tuple[torch.Generator, torch.Generator]] = {}
         self._custom = CustomOperators(recording, self._run, self.modes, recovers=not executor.is_real)
 
     @contextmanager
@@ -107,18 +106,25 @@ class Recorder:
         if found is None:
             found = self._routes[id(func)] = self._route_for(operator_of(func))
         route, operator = found
-        if route is None:  # the commonest case, kept short
-            result, work = self.executor.run(operator, args, kwargs or {})
-            self.recording.add(work[0], work[1])
-            return result
-        if not self._locates:
+        try:
+            if route is None:  # the commonest case, kept short
+                result, work = self.executor.run(operator, args, kwargs or {})
+                self.recording.add(work[0], work[1])
+                return result
+            if self._locates:
+                return self._run_in_its_place(route, operator, args, kwargs or {})
             return route(operator, args, kwargs or {})
+        except Exception as error:
+            self.recording.scopes.note_operator_error(error)
+            raise
+
+    def _run_in_its_place(self, route: Route, operator: Operator, args: tuple, kwargs: dict[str, Any]) -> Any:
         scopes, storages = self.recording.scopes, self.recording.storages
         before, start = scopes.position, len(storages.log)
         scopes.move_to(self._locate(args))
         self._locates = False  # the pieces of an opened operator stay where it is
         try:
-            result = route(operator, args, kwargs or {})
+            result = route(operator, args, kwargs)
             if scopes.phase == "backward" and len(storages.log) > start and operator.name in _WOULD_BE_IN_PLACE:
                 storages.mark_in_place(start)
             return result

@@ -14,7 +14,7 @@ from torch import nn
 from analyzer.errors import AnalysisError
 from analyzer.graph import Call, Module
 from analyzer.trace import interrupts
-from analyzer.trace.outcomes import Failed
+from analyzer.trace.outcomes import Failed, summary
 from analyzer.trace.tensors import specs_of
 from analyzer.trace.torch_internals.objects import CALL_OVERRIDE, call_with_hooks, has_hooks
 from analyzer.trace.torch_internals.torchscript import is_scripted
@@ -44,6 +44,7 @@ class Scopes:
         self._describe, self._keeps_outputs = describe, outputs
         self._in_other_thread: int | None = None  # a module
         self._blamed: tuple[int, int, tuple[TensorSpec, ...]] | None = None  # id of an error, module, its inputs
+        self._operator_error = ""
 
     @property
     def module(self) -> int:
@@ -100,10 +101,14 @@ class Scopes:
         if self._blamed is None or self._blamed[0] != id(error):
             self._blamed = id(error), self.module, self._describe(inputs)
 
+    def note_operator_error(self, error: Exception) -> None:
+        """Only its text is kept: the error itself would keep tensors alive if the model goes on."""
+        self._operator_error = summary(error)
+
     def failure(self, error: Exception, inputs: Sequence[TensorSpec], stage: str = "forward") -> Failed:
         """``inputs`` are the root's, which is the culprit if no other module is."""
         culprit = self._blamed[1:] if self._blamed and self._blamed[0] == id(error) else (0, inputs)
-        return Failed(error, stage, *culprit)
+        return Failed(error, stage, *culprit, self._operator_error)
 
     def note_other_thread(self, module: int) -> None:
         self._in_other_thread = self._in_other_thread or module

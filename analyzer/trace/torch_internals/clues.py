@@ -23,6 +23,10 @@ ABOUT_DEVICES = re.compile(r"meta\b|device|data pointer|not allocated", re.I)
 ABOUT_SHAPES = re.compile(r"shape|size|dim|channel|height|width|expect", re.I)
 BATCH_OF_ONE = re.compile(r"more than 1 value per channel")
 NO_BATCH_DIMENSION = re.compile(r"expected 4D input \(got 3D|not enough values to unpack \(expected 4, got 3")
+# The interpreter's error is a listing of source code, and its cause comes last.
+TORCHSCRIPT_CAUSE = re.compile(
+    r"failed in the TorchScript interpreter.*<--- HERE.*?^(\w+\.)*(?P<kind>\w+): \s*(?P<text>.*)", re.S | re.M
+)
 
 # Where torch itself reads a value that changes no shape and no count, by its module and the tensor's method.
 _HARMLESS_ANSWERS = {
