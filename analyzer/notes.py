@@ -47,8 +47,8 @@ class NoteKind(Enum):
         "buffer, and counts a packed parameter by its stored elements."
     )
     UNREGISTERED_WEIGHTS = (
-        "params leaves out {detail} parameters that the model holds in a plain list, dict or object. Use "
-        "nn.ModuleList or nn.ModuleDict to have them counted."
+        "params leaves out {detail} parameters that the model reaches only through a plain list, dict or attribute. If "
+        "they are its own, put them in an nn.ModuleList or nn.ModuleDict."
     )
     SHARED_STORAGE = "params counts {detail} elements twice, since separate Parameters share their memory."
     COMPLEX_WEIGHTS = "params counts a complex number as one, though it is two real ones."
@@ -56,6 +56,10 @@ class NoteKind(Enum):
         "The parameters of a frozen TorchScript model are its floating-point constants. Freezing folds batch norms "
         "away, merges equal tensors and makes buffers constants too, so the original's count may differ."
     )
+    SCRIPT_CONSTANTS = (
+        "params leaves out {detail} floating-point numbers that the TorchScript graph holds as constants."
+    )
+    UNTIED_ON_DISK = "Offloading wrote each weight to a file of its own, so tied ones may count more than once."
     OFFLOADED_WEIGHTS = "Some weights are offloaded. The memory is that of the model with all of them loaded."
     SCRIPTED_CHILDREN = (
         "Inside a TorchScript module, an operator counts toward the child whose weight it uses, and otherwise toward "

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 from analyzer.graph import Graph, Node
 from analyzer.notes import Note, NoteKind
-from handles import spectral
+from handles import Op, spectral
 
 _SOFTMAXES = frozenset({"aten::softmax", "aten::_softmax", "aten::special_softmax"})
 _PRODUCTS = frozenset({"aten::matmul", "aten::bmm", "aten::baddbmm", "aten::mm", "aten::einsum"})
@@ -32,7 +32,14 @@ def _written_out_attention(nodes: list[Node]) -> Node | None:
             extra = given.numel - made.numel  # a model may add a column of scores, as a sink for attention
             is_normalised = is_normalised or (made.numel > 0 and extra in (0, given.numel // given.shape[-1]))
         elif op.name in _PRODUCTS and op.outputs:
-            if is_normalised and scores and any(spec.numel == scores.op.outputs[0].numel for spec in op.inputs):
+            if is_normalised and scores and _weighs_values(scores.op, op):
                 return scores
             scores, is_normalised = node, False
     return None
+
+
+def _weighs_values(first: Op, second: Op) -> bool:
+    """A gate over experts is a softmax between products too, but its first product is with a layer's matrix."""
+    has_no_batch = all(len(spec.shape) == 2 for spec in (*first.inputs, *second.inputs))
+    is_between_batches = all(len(spec.shape) > 2 for spec in first.inputs[-2:])
+    return (has_no_batch or is_between_batches) and any(spec.numel == first.outputs[0].numel for spec in second.inputs)

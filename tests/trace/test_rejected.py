@@ -6,7 +6,7 @@ import torch.nn.functional as F
 from torch import nn
 
 from analyzer import AnalysisError, analyze
-from tests.nets import TRACERS, Net
+from tests.nets import TRACERS, Net, torchscript
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 
@@ -34,6 +34,10 @@ WRONG = {
     "attention_dtypes": (F.scaled_dot_product_attention, ones(1, 2, 3, 4), *[ones(1, 2, 3, 4, dtype=HALF)] * 2),
     "layer_norm_dtypes": (lambda x, w: F.layer_norm(x, (8,), w), ones(2, 8), ones(8, dtype=torch.float64)),
     "batch_norm_dtypes": (F.batch_norm, ones(2, 3, 4), *[ones(3, dtype=torch.float64)] * 2),
+    "softmax_of_integers": (lambda x: x.softmax(1), ones(2, 8, dtype=torch.int64)),
+    "gelu_of_integers": (F.gelu, ones(2, 8, dtype=torch.int64)),
+    "bilinear_of_integers": (lambda x: F.interpolate(x, 4, mode="bilinear"), ones(1, 1, 2, 2, dtype=torch.int64)),
+    "integer_targets": (F.binary_cross_entropy, ones(2, 8), ones(2, 8, dtype=torch.int64)),
     "softmax_dimension": (lambda x: x.softmax(2), ones(2, 8)),
     "log_softmax_dimension": (lambda x: x.log_softmax(-3), ones(2, 8)),
     "sum_dimension": (lambda x: x.sum(2), ones(2, 8)),
@@ -79,6 +83,8 @@ MISTAKES = {
     "a_size": (torch.Size([1, 3, 8, 9]), "looks like a shape"),
     "shapes": ([(1, 3, 8, 9), (1, 3, 8, 9)], "list of shapes"),
     "a_list": ([ones(1, 3, 8, 9)], "for several arguments, pass a tuple"),
+    "an_array": (ones(1, 3, 8, 9).numpy(), "torch.from_numpy"),
+    "one_image": (ones(8, 9, 3), r"wants them second: \[1, 3, 8, 9\]"),
     "channels_last": (ones(1, 8, 9, 3), r"channels last; torch wants them second: \[1, 3, 8, 9\]"),
 }
 
@@ -95,3 +101,30 @@ def test_no_advice_is_given_for_other_channels():
     with pytest.raises(AnalysisError) as caught:
         analyze(nn.Conv2d(3, 4, 3), ones(1, 5, 8, 9))
     assert "channels last" not in str(caught.value)
+
+
+class ChecksItsInput(nn.Module):
+    def forward(self, x):
+        if x.dim() != 3:
+            raise ValueError("wants three dimensions")
+        return x
+
+
+def square(x):
+    return x @ x
+
+
+@pytest.mark.parametrize("device", ["cpu", "meta"])
+@pytest.mark.parametrize(
+    ("build", "cause"),
+    [
+        (lambda script: script(nn.Sequential(nn.Linear(4, 5))), r"RuntimeError: .*2\D+7\D+4\D+5"),
+        (lambda script: Net(lambda m, x: m.square(x), square=script(square)), r"RuntimeError: .*2\D+7\D+2\D+7"),
+        (lambda script: script(ChecksItsInput()), "ValueError: wants three dimensions$"),
+    ],
+    ids=["module", "function", "raise"],
+)
+def test_an_error_inside_torchscript_names_its_cause(build, cause, device):
+    with pytest.raises(AnalysisError, match=r"on inputs float32\[2, 7\]: " + cause) as caught:
+        analyze(build(torchscript("script")).to(device), torch.ones(2, 7, device=device))
+    assert "<--- HERE" not in str(caught.value)

@@ -18,6 +18,7 @@ from typing import Any
 from torch import nn
 
 _MODE = re.compile(r"(train(ing)?_)?mode|(is_)?train(ing)?")
+_JOB = re.compile(r"(.*\.)?(backward|step|zero_grad|fit)")  # calls that only a training loop makes
 
 
 def set_mode(model: nn.Module, training: bool) -> list[str]:
@@ -54,36 +55,44 @@ def _switch_of(cls: type) -> tuple[Any, bool]:
     switch = nn.Module.train
     for base in reversed(cls.__mro__[: cls.__mro__.index(nn.Module)]):
         if "train" in vars(base):
-            if not _is_switch(vars(base)["train"]):
+            if not _is_switch(vars(base)["train"], is_method=True):
                 return switch, False
             switch = vars(base)["train"]
     return switch, True
 
 
-def _is_switch(function: Any) -> bool:
+def _is_switch(function: Any, *, is_method: bool = False) -> bool:
+    """It has torch's own signature, or hands its first parameter on as the mode and has only flags beside it."""
     try:
-        parameters = [p for p in inspect.signature(function).parameters.values() if p.name != "self"]
+        parameters = list(inspect.signature(function).parameters.values())
     except (TypeError, ValueError):
         return False
+    if parameters and (is_method or parameters[0].name == "self"):
+        del parameters[0]
     if not parameters:
         return False
     first, *others = parameters
-    named = [p for p in others if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
-    if any(p.default is p.empty for p in named) or not (first.default is first.empty or type(first.default) is bool):
+    flags = [p.default for p in others if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
+    if not all(type(flag) is bool for flag in flags) or not (
+        first.default is first.empty or type(first.default) is bool
+    ):
         return False
-    is_mode = _MODE.fullmatch(first.name) and all(type(p.default) is bool for p in named)
-    return bool(is_mode) or _hands_on(function, first.name)
+    calls = _calls_in(function)
+    if any(_JOB.fullmatch(ast.unparse(call.func)) for call in calls):
+        return False
+    has_torchs_signature = not others and _MODE.fullmatch(first.name)
+    return bool(has_torchs_signature) or any(_hands_on(call, first.name) for call in calls)
 
 
-def _hands_on(function: Any, parameter: str) -> bool:
-    """Whether it gives that parameter to its base class's ``train``. A training loop calls that with none."""
+def _calls_in(function: Any) -> list[ast.Call]:
     try:
         tree = ast.parse(textwrap.dedent(inspect.getsource(function)))
     except (OSError, TypeError, SyntaxError):
-        return False
-    for node in ast.walk(tree):
-        if isinstance(node, ast.Call) and re.fullmatch(r"(super\(.*\)|.*\bModule)\.train", ast.unparse(node.func)):
-            given = (name for argument in (*node.args, *node.keywords) for name in ast.walk(argument))
-            if any(isinstance(name, ast.Name) and name.id == parameter for name in given):
-                return True
-    return False
+        return []
+    return [node for node in ast.walk(tree) if isinstance(node, ast.Call)]
+
+
+def _hands_on(call: ast.Call, parameter: str) -> bool:
+    """Whether it gives that parameter, as it is, to the ``train`` of a base class or a child."""
+    given = {ast.unparse(argument).lstrip("*").removeprefix("mode=") for argument in (*call.args, *call.keywords)}
+    return ast.unparse(call.func).endswith(".train") and parameter in given

@@ -173,9 +173,14 @@ class _Pass:
         held = {id(p): p for _, _, p in distinct_parameters(tree, modules)}
         twins = [self.executor.adopt(p) if type(p) is nn.Parameter else p for p in held.values()]  # a lazy layer's
         others = [tensor for tensor in sandbox.held if id(tensor) not in held]
+        if any(type(tensor) is not Tensor and isinstance(tensor, nn.Parameter) for tensor in others):
+            # The pass may have put new parameters in place of registered ones, as accelerate's hooks do.
+            replaced = {id(self.executor.adopt(p)) for p in self._job.model.parameters()}
+            others = [tensor for tensor in others if id(tensor) not in replaced]
         if tree.offloaded:
             self.recording.note(NoteKind.OFFLOADED_WEIGHTS)
-            others = [tensor for tensor in others if not isinstance(tensor, nn.Parameter)]  # a real run replaces them
+            if any(place.store is None for place in tree.offloaded.values()):
+                self.recording.note(NoteKind.UNTIED_ON_DISK)
         hidden = [tensor for _, _, tensor in hidden_weights(tree.objects)]
         lifetimes.params, lifetimes.buffers = footprint([*twins, *hidden]), footprint(others)
         for note in notes_on_parameters(modules, twins, others):

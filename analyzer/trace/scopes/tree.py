@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from analyzer.graph import Module, Parameter
 from analyzer.trace.tensors import spec_of
 from analyzer.trace.torch_internals.objects import children_of, is_exported, parameters_of
-from analyzer.trace.torch_internals.torchscript import is_scripted
+from analyzer.trace.torch_internals.torchscript import is_scripted, original_class_path
 from analyzer.trace.weights.bitsandbytes import unpacked_spec
 from analyzer.trace.weights.offloaded import Place, offloaded_tensors
 from analyzer.trace.weights.packed import hidden_weights
@@ -84,9 +84,17 @@ def mode_of(tree: Tree) -> str:
     """Train or eval mode, by the modules without children: a wrapper's own flag is often stale."""
     if is_exported(tree.objects[0]):
         return "exported"
-    flags = {getattr(module, "training", None) for module in tree.objects if not children_of(module)}
+    leaves = [module for module in tree.objects if not children_of(module) and not _is_quantized_layer(module)]
+    flags = {getattr(module, "training", None) for module in leaves} if leaves else {False}
     flags.discard(None)  # frozen TorchScript has none
     return "exported" if not flags else "mixed" if len(flags) > 1 else "train" if flags.pop() else "eval"
+
+
+def _is_quantized_layer(module: nn.Module) -> bool:
+    """torch.ao leaves the layers that it swaps in in train mode, although they can only infer."""
+    cls = type(module)
+    path = original_class_path(module) if type(cls) is not type and is_scripted(module) else cls.__module__
+    return path.startswith("torch.ao.nn.") and ".quantized" in path
 
 
 def list_modules(model: nn.Module) -> tuple[list[Module], dict[int, int], dict[str, int]]:

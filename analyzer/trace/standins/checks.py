@@ -16,6 +16,9 @@ from analyzer.trace.tensors import swap, tensors_in
 _CONVOLUTION = re.compile(r"aten::(conv(_transpose)?\dd|_?convolution)")
 _PRODUCT = re.compile(r"aten::(b?add)?b?m[mv]_?|aten::v?dot")
 _NORM = re.compile(r"aten::native_(layer|group|batch)_norm")
+_FLOATS_ONLY = re.compile(
+    r"aten::(_(log_)?softmax|gelu|silu|native_(layer|group|batch)_norm|upsample_\w*(linear|cubic)\dd)"
+)
 # What can be wrong with a call of these is the same at any size.
 _SIZE_BLIND = frozenset(
     f"aten::{name}"
@@ -33,6 +36,8 @@ def check_call(operator: Operator, args: tuple, kwargs: dict[str, Any], given: l
         return _check_multinomial(args[0], kwargs.get("out"))
     if operator.is_composite or not operator.is_builtin or not given:
         return
+    if given[0].dtype in (torch.int32, torch.int64, torch.bool) and _FLOATS_ONLY.fullmatch(operator.name):
+        raise RuntimeError(f"{operator.name.removeprefix('aten::')} takes floating-point numbers, not {given[0].dtype}")
     named = operator.bind(args, kwargs)
     if len({tensor.dtype for tensor in given}) > 1:
         _check_dtypes(operator.name, tensors_in(args))
@@ -91,6 +96,8 @@ def _error_in_miniature(operator: Operator, args: tuple, kwargs: dict[str, Any],
 def _check_dtypes(name: str, operands: list[Tensor]) -> None:
     if _PRODUCT.fullmatch(name) and operands[-2].dtype != operands[-1].dtype:
         raise RuntimeError(f"a product needs operands of one dtype, not {operands[-2].dtype} and {operands[-1].dtype}")
+    if name == "aten::binary_cross_entropy" and operands[0].dtype != operands[1].dtype:
+        raise RuntimeError(f"binary_cross_entropy needs a target of {operands[0].dtype}, not {operands[1].dtype}")
     if _NORM.fullmatch(name):
         x, *parameters = operands
         allowed = {x.dtype, torch.float32 if x.itemsize == 2 else x.dtype}

@@ -111,7 +111,7 @@ class StandInExecutor:
         if used_rng:
             self.tensors.note_draw()
         if value[0].origins == DRAW and decides:
-            self._recording.note(NoteKind.RANDOM_BRANCH, f"one at {NeedsValues(what).short_line}")
+            self._recording.note(NoteKind.RANDOM_BRANCH, f"a random number at {NeedsValues(what).short_line}")
         elif value[0].origins and decides:
             kind = NoteKind.ASSUMED_ONES if assumed else NoteKind.DEPENDS_ON_DATA
             self._recording.note(kind, NeedsValues(what).summary)
@@ -165,7 +165,8 @@ class StandInExecutor:
         tensors = tensors_in((args, kwargs))
         stand_ins = [tensor for tensor in tensors if type(tensor) is StandIn]
         values = [tensor.standin_storage.value for tensor in stand_ins]
-        packed = any(isinstance(arg, torch.ScriptObject) for arg in args)
+        listed = (item for arg in args for item in (arg if type(arg) is list else [arg]))  # a recurrent layer's cells
+        packed = any(isinstance(item, torch.ScriptObject) for item in listed)
         has_value = None not in values and not packed and not any(id(tensor) in self._from_zeros for tensor in tensors)
         on_zeros = _FINE_ON_ZEROS.match(operator.name)
         if not has_value and not on_zeros and _shapes_follow_values(operator):

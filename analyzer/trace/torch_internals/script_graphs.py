@@ -8,6 +8,7 @@ from typing import Any
 from torch import _C, nn
 
 from analyzer.trace.torch_internals.dispatcher import operator_names
+from analyzer.trace.torch_internals.torchscript import is_scripted
 
 # What torch.jit.optimize_for_inference puts in place of plain operators.
 _PLAIN_FORMS = {
@@ -18,14 +19,20 @@ _PLAIN_FORMS = {
     "prim::MKLDNNLayerNorm": "aten::layer_norm",
     "prim::MKLDNNScalarMul": "aten::mul",
 }
-_CHANGES_OF_LAYOUT = ("aten::to_mkldnn", "aten::to_dense", "prim::BroadcastMKLDNNTensors")
+_CHANGES_OF_LAYOUT = ("aten::to_mkldnn", "aten::to_dense")
 _ONEDNN_CONSTANT = "prim::ConstantMKLDNNTensor"
+
+
+def is_frozen(module: Any) -> bool:
+    """Freezing removes every attribute, even the flag for train mode. ``eval()`` adds that again only in Python."""
+    return is_scripted(module) and not module._c.hasattr("training")
 
 
 def constants_of(module: nn.Module) -> list[Any]:
     """Those that are used. A pass that transposes a weight leaves the old one in the graph."""
     nodes = (node for node in _nodes(_forward_graph(module)) if node.kind() in ("prim::Constant", _ONEDNN_CONSTANT))
-    return [_constant(node) for node in nodes if node.output().uses()]
+    values = [_constant(node) for node in nodes if node.output().uses()]
+    return [item for value in values for item in (value if isinstance(value, (list, tuple)) else [value])]
 
 
 def expose_hidden_work(module: Any) -> list[str]:
@@ -67,6 +74,15 @@ def _make_plain(graph: Any, node: Any) -> None:
     with graph.insert_point_guard(node):
         if kind in _CHANGES_OF_LAYOUT:
             results = inputs
+        elif (
+            kind == "prim::BroadcastMKLDNNTensors"
+        ):  # the first is about to be written to, so it needs all its elements
+            pair = (
+                graph.insertNode(graph.create("prim::ListConstruct", inputs)).output().setType(_C.ListType.ofTensors())
+            )
+            expanded = graph.insert("aten::broadcast_tensors", [pair])
+            first = graph.insert("aten::__getitem__", [expanded, graph.insertConstant(0)])
+            results = [graph.insert("aten::contiguous", [first]), inputs[1]]
         elif kind == _ONEDNN_CONSTANT:
             results = [graph.insertConstant(_constant(node))]
         elif kind == "prim::mkldnn_convolution":

@@ -25,6 +25,11 @@ def is_scripted(module: nn.Module) -> bool:
     return type(type(module)).__name__ == "ScriptMeta"
 
 
+def original_class_path(module: Any) -> str:
+    """The dotted path of the class that a module was scripted from, perhaps with a suffix that makes it unique."""
+    return module._c.qualified_name.removeprefix("__torch__.")
+
+
 def _concrete_type(module: Any) -> Any:
     return module.__dict__.get("_concrete_type") or _C.ConcreteModuleType.from_jit_type(module._c._type())
 

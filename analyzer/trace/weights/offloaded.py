@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Hashable, Sequence
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 from torch import nn
@@ -16,7 +17,7 @@ _HOOK, _PLAIN_FORWARD = "_hf_hook", "_old_forward"
 class Place(NamedTuple):
     """Where an offloaded weight lies. Tied weights have one place, although offloading unties them in the modules."""
 
-    store: Hashable  # a storage, or the name of a file
+    store: Hashable  # a storage or the name of a file; None where that does not show which weights are tied
     key: Hashable
 
 
@@ -31,7 +32,19 @@ def offloaded_tensors(modules: Sequence[nn.Module]) -> dict[int, Place]:
                     if tensor.is_meta:
                         place = _place_of(hook.weights_map, f"{prefix}.{name}".lstrip("."))
                         found[id(tensor)] = place or Place(None, id(tensor))
+    for module in modules if found else ():
+        if (tied := _tied_embeddings(module)) and found.keys() >= set(map(id, tied)):
+            found[id(tied[1])] = found[id(tied[0])]
     return found
+
+
+def _tied_embeddings(model: Any) -> list[Any]:
+    """The two weights that the config of a model of transformers says are one."""
+    if getattr(vars(model).get("config"), "tie_word_embeddings", False) and hasattr(model, "get_output_embeddings"):
+        with suppress(AttributeError, NotImplementedError):  # it lacks one of them
+            output, given = model.get_output_embeddings().weight, model.get_input_embeddings().weight
+            return [given, output] if given.shape == output.shape else []
+    return []
 
 
 def skip_loading(modules: Sequence[nn.Module]) -> None:

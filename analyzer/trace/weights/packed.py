@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from analyzer.trace.torch_internals import torchscript
 from analyzer.trace.torch_internals.objects import packed_tensors
-from analyzer.trace.torch_internals.script_graphs import constants_of
+from analyzer.trace.torch_internals.script_graphs import constants_of, is_frozen
 
 
 def _may_hide_weights(cls: type) -> bool:
@@ -18,9 +18,10 @@ def _may_hide_weights(cls: type) -> bool:
     return torchscript.is_script_class(cls) or any("quantized" in home or "graph_module" in home for home in homes)
 
 
-def is_frozen(module: nn.Module) -> bool:
-    """Freezing turns every attribute into a constant, even the flag for train mode."""
-    return torchscript.is_scripted(module) and not hasattr(module, "training")
+def looks_like_a_weight(constant: Any) -> bool:
+    return (
+        isinstance(constant, Tensor) and constant.dim() > 0 and (constant.is_floating_point() or constant.is_quantized)
+    )
 
 
 def hidden_weights(modules: Sequence[nn.Module]) -> Iterator[tuple[int, str, Tensor]]:
@@ -37,8 +38,10 @@ def _hidden_in(module: nn.Module) -> Iterator[tuple[str, Tensor]]:
     for index, value in enumerate(constants_of(module) if is_frozen(module) else ()):
         if isinstance(value, torch.ScriptObject):
             packed.append((f"constant{index}", value))
-        elif isinstance(value, Tensor) and value.dim() and (value.is_floating_point() or value.is_quantized):
+        elif looks_like_a_weight(value):
             yield f"constant{index}", value
+    if isinstance(weight := values.get("weight"), Tensor) and weight.is_quantized:  # PReLU's is not packed
+        yield "weight", weight
     for name, value in packed:
         for part, tensor in packed_tensors(value):
             yield part if len(packed) == 1 else f"{name}_{part}", tensor

@@ -11,10 +11,12 @@ from torch import Tensor, nn
 from analyzer.notes import Note, NoteKind
 from analyzer.trace.tensors import footprint, is_dense, is_wrapper, spec_of, storages_of
 from analyzer.trace.torch_internals.objects import buffers_of, parameters_of
-from analyzer.trace.weights.packed import is_frozen
+from analyzer.trace.torch_internals.script_graphs import constants_of, is_frozen
+from analyzer.trace.torch_internals.torchscript import is_script_class, is_scripted
+from analyzer.trace.weights.packed import looks_like_a_weight
 
 _PACKING_DTYPES = frozenset({torch.uint8, torch.int16, torch.int32})
-_NO_WEIGHT = re.compile(r"mask|bias|ind(ex|ices)|idx|ids|pos|cache|queue|table")
+_NO_WEIGHT = re.compile(r"mask|bias|ind(ex|ices)|idx|ids|pos|cache|queue|table|tri[lu]|causal")
 
 
 def notes_on_parameters(modules: Sequence[nn.Module], parameters: list[Tensor], others: list[Tensor]) -> Iterator[Note]:
@@ -26,8 +28,13 @@ def notes_on_parameters(modules: Sequence[nn.Module], parameters: list[Tensor], 
         yield Note(NoteKind.UNREGISTERED_WEIGHTS, detail=f"{sum(spec_of(tensor).numel for tensor in unregistered):,}")
     if repeated := _elements_counted_twice(parameters):
         yield Note(NoteKind.SHARED_STORAGE, detail=f"{repeated:,}")
-    if is_frozen(modules[0]):
-        yield Note(NoteKind.FROZEN_WEIGHTS)
+    if any(map(is_script_class, set(map(type, modules)))):
+        if any(map(is_frozen, modules)):
+            yield Note(NoteKind.FROZEN_WEIGHTS)
+        elif is_scripted(modules[0]) and not parameters:
+            constants = filter(looks_like_a_weight, constants_of(modules[0]))
+            if elements := sum(tensor.numel() for tensor in constants):
+                yield Note(NoteKind.SCRIPT_CONSTANTS, detail=f"{elements:,}")
     for index, module in enumerate(modules):
         if name := (buffers_of(module) or not dtypes.isdisjoint(_PACKING_DTYPES)) and _packed_weight(module):
             yield Note(NoteKind.PACKED_WEIGHTS, index, name)
@@ -49,10 +56,14 @@ def _elements_counted_twice(parameters: list[Tensor]) -> int:
 def _packed_weight(module: nn.Module) -> str | None:
     """The name of a tensor that looks like a layer's weight, and is a buffer or has several numbers to an element."""
     for name, buffer in buffers_of(module).items():
-        if buffer is not None and buffer.dim() > 1 and not _NO_WEIGHT.search(name):
-            is_narrow = buffer.dtype in _PACKING_DTYPES or (buffer.itemsize == 1 and buffer.dtype is not torch.bool)
-            has_matrix = any(item is not None and item.dim() > 1 for _, item in parameters_of(module).items())
-            if (is_narrow or "weight" in name) and not has_matrix:
+        if buffer is None or not buffer.dim() or _NO_WEIGHT.search(name):
+            continue
+        is_narrow = buffer.dtype in _PACKING_DTYPES or (buffer.itemsize == 1 and buffer.dtype is not torch.bool)
+        if is_narrow and "weight" in name:
+            return name
+        if (is_narrow or name.endswith("weight")) and sum(size > 1 for size in buffer.shape) > 1:
+            has_own_matrix = any(item is not None and item.dim() > 1 for _, item in parameters_of(module).items())
+            if not has_own_matrix:
                 return name
     integers = (
         item for item in parameters_of(module).items() if item[1] is not None and item[1].dtype in _PACKING_DTYPES

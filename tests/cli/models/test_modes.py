@@ -39,6 +39,33 @@ class Bare(Net):
         pytest.fail("a job was started")
 
 
+class LoopAfterSwitch(Net):
+    def train(self, mode=True, loader=None, epochs=1):
+        super().train(mode)
+        pytest.fail("a job was started")
+
+
+class Settings(Net):
+    def train(self, mode, **settings):
+        pytest.fail("a job was started")
+
+
+class Verbose(Net):
+    def train(self, train=True, verbose=False):
+        pytest.fail("a job was started")
+
+
+class Negates(Net):
+    def train(self, resume=False):
+        super().train(not resume)
+        pytest.fail("a job was started")
+
+
+class Steps(Net):
+    def train(self, mode=True):
+        self(self.batch).backward()
+
+
 class Heir(Trainer):
     def train(self, mode=True):
         return super().train(mode)
@@ -62,6 +89,13 @@ class Renamed(Net):
         self.norm.eval()
 
 
+class ByHand(Net):
+    def train(this, flag=True, freeze=True):
+        this.training = flag
+        this.fc.train(mode=flag)
+        this.norm.train(flag and not freeze)
+
+
 class Open(Frozen):
     def train(self, *args, **kwargs):
         return super().train(*args, **kwargs)
@@ -72,7 +106,10 @@ class FrozenTrainer(Frozen):
         pytest.fail("a job was started")
 
 
-@pytest.mark.parametrize("cls", [Trainer, Loop, Resumes, Stages, Bare, Heir, Flagged])
+JOBS = [Trainer, Loop, Resumes, Stages, Bare, LoopAfterSwitch, Settings, Verbose, Negates, Steps, Heir, Flagged]
+
+
+@pytest.mark.parametrize("cls", JOBS)
 @pytest.mark.parametrize("nested", [False, True])
 def test_a_training_job_is_never_started(cls, nested):
     inner = cls()
@@ -83,7 +120,7 @@ def test_a_training_job_is_never_started(cls, nested):
     assert vars(inner).get("train") is own
 
 
-@pytest.mark.parametrize("cls", [Frozen, Renamed, Open, FrozenTrainer])
+@pytest.mark.parametrize("cls", [Frozen, Renamed, ByHand, Open, FrozenTrainer])
 def test_a_switch_that_keeps_batch_norm_frozen_is_honoured(cls):
     model = nn.Sequential(cls()).eval() if cls is Frozen else nn.Sequential(cls())
     assert set_mode(model, True) == ([cls.__name__] if cls is FrozenTrainer else [])

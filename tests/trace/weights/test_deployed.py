@@ -16,8 +16,29 @@ def test_a_frozen_model_keeps_its_parameters():
     frozen = torch.jit.freeze(torchscript("script")(model))
     report, params = analyze(frozen, x), 8 * 27 + 8 + 160 * 7 + 7
     assert (report.params, report.trainable_params, report.memory.params) == (params, 0, 4 * params)
-    assert parameter_count(frozen)[""] == params
-    assert any("Freezing folds batch norms" in note for note in report.notes)
+    assert parameter_count(frozen)[""] == analyze(frozen.eval(), x).params == params
+    for notes in (report.notes, analyze(nn.Sequential(frozen), x).notes):
+        assert any("Freezing folds batch norms" in note for note in notes)
+
+
+def test_a_frozen_recurrent_layer_keeps_its_parameters():
+    x = torch.rand(5, 1, 16)
+    frozen = torch.jit.freeze(torchscript("trace")(nn.LSTM(16, 32).eval(), x))
+    assert analyze(frozen, x).params == 4 * 32 * (16 + 32 + 2)
+
+
+def test_constants_that_are_not_counted_get_a_note():
+    partly_frozen = torch.jit.freeze(torchscript("script")(nn.Linear(7, 5).eval()), preserved_attrs=["training"])
+    assert "leaves out 40 floating-point numbers" in analyze(partly_frozen, torch.rand(7)).notes[0]
+
+
+@pytest.mark.parametrize("how", ["trace", "script"])
+def test_an_optimized_model_that_broadcasts(how):
+    excite = pytest.importorskip("torchvision.ops").SqueezeExcitation(16, 4)
+    model, x = nn.Sequential(nn.Conv2d(3, 16, 3), excite, nn.Conv2d(16, 8, 1)).eval(), torch.rand(1, 3, 6, 7)
+    scripted = torchscript("script")(model) if how == "script" else torchscript("trace")(model, x)
+    report = analyze(torch.jit.optimize_for_inference(scripted), x)
+    assert (report.macs, report.unknown_ops) == (20 * (16 * 27 + 8 * 16) + 2 * 16 * 4, {})
 
 
 @pytest.mark.parametrize("how", ["script", "trace"])
@@ -74,7 +95,7 @@ def test_an_offloaded_model(offload):
     report = analyze(model, x, backward=True)
     assert (report.params, report.memory.params) == (PARAMS, 4 * PARAMS)
     assert report.by_phase() == {"forward": MACS, "backward": 2 * MACS - 3 * 12 * 20}
-    assert report.notes == ("Some weights are offloaded. The memory is that of the model with all of them loaded.",)
+    assert report.notes[0] == "Some weights are offloaded. The memory is that of the model with all of them loaded."
     assert FlopAnalyzer(model, x).total() == profile(model, x, **QUICKLY).report.macs == MACS
     assert model[0].weight.is_meta and torch.equal(model(x), before)
 
@@ -105,6 +126,16 @@ def test_tied_weights_stay_tied_when_offloaded(last):
     pytest.importorskip("accelerate").cpu_offload(model, torch.device("cpu"))
     report = analyze(model, torch.tensor([1, 2]))
     assert (report.params, report.memory.params) == (50 * 12, 4 * 50 * 12)
+
+
+def test_tied_embeddings_of_transformers_stay_tied_on_disk(tmp_path):
+    library = pytest.importorskip("transformers")
+    model = library.GPT2LMHeadModel(library.GPT2Config(n_layer=1, n_embd=8, n_head=2, vocab_size=20)).eval()
+    params = sum(weight.numel() for weight in model.parameters())
+    pytest.importorskip("accelerate").disk_offload(model, tmp_path, torch.device("cpu"))
+    report = analyze(model, torch.tensor([[1, 2]]))
+    assert (report.params, report.memory.params) == (params, 4 * params)
+    assert any("tied ones may count more than once" in note for note in report.notes)
 
 
 def test_a_model_spread_by_a_device_map(tmp_path):

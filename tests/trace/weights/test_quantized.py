@@ -45,6 +45,7 @@ def test_dynamic_quantization(ao, name, dtype):
     x = x if "cell" in name else x[:, None]
     report = analyze(quantized, x)
     assert (report.params, report.trainable_params, report.unknown_ops) == (params_of(model), 0, {})
+    assert (report.mode, report.notes) == ("eval", ())
     assert report.total("params", module="0") == parameter_count(quantized)["0"] == params_of(model)
     assert report.macs == 3 * sum(weight.numel() for weight in model.parameters() if weight.dim() == 2)
 
@@ -56,14 +57,14 @@ def test_a_quantized_embedding(ao, qconfig):
     assert analyze(ao.convert(ao.prepare(model)), torch.tensor([3, 4])).params == 50 * 16
 
 
-def statically_quantized(ao, model, x, how):
+def statically_quantized(ao, model, x, how, qconfig=None):
     if how == "fx":
         fx = pytest.importorskip("torch.ao.quantization.quantize_fx")
         prepared = fx.prepare_fx(model, ao.get_default_qconfig_mapping(), (x,))
         prepared(x)
         return fx.convert_fx(prepared)
     wrapped = nn.Sequential(ao.QuantStub(), model, ao.DeQuantStub()).eval()
-    wrapped.qconfig = ao.get_default_qconfig()
+    wrapped.qconfig = qconfig or ao.get_default_qconfig()
     prepared = ao.prepare(wrapped)
     prepared(x)
     converted = ao.convert(prepared)
@@ -79,7 +80,13 @@ def test_static_quantization(ao, how):
     report = analyze(statically_quantized(ao, model, x, how), x)
     assert (report.params, report.unknown_ops) == (8 * 27 + 8 + 160 * 7 + 7, {})
     assert report.macs == 2 * (160 * 27 + 160 * 7)
+    assert report.mode == ("exported" if how == "frozen" else "eval")
     assert report.memory.params == 8 * 27 + 160 * 7 + 4 * (8 + 7)
+
+
+def test_a_quantized_prelu(ao):
+    x = torch.rand(2, 8)
+    assert analyze(statically_quantized(ao, nn.PReLU(8), x, "eager", ao.default_qconfig), x).params == 8
 
 
 def test_a_quantized_layer_used_twice_counts_once(ao):
@@ -144,6 +151,17 @@ def test_a_qlora_step(bnb, device):
     assert report.by_phase() == {"forward": rows * 2 * (frozen + adapter), "backward": rows * backward}
     assert report.memory.params == 2 * (frozen // 2 + 4 * adapter)
     assert report.memory.optimizer == 2 * 4 * 2 * adapter
+
+
+def test_dora_on_four_bits(bnb):
+    peft = pytest.importorskip("peft")
+    base = Net(lambda m, x: m.up(x), up=bnb.nn.Linear4bit(128, 192, bias=False)).to("cpu")
+    base.is_loaded_in_4bit = True
+    model = peft.get_peft_model(base, peft.LoraConfig(r=4, target_modules=["up"], use_dora=True))
+    report = analyze(model, torch.rand(6, 128))
+    assert report.params == 128 * 192 + 4 * (128 + 192) + 192
+    assert report.memory.buffers < 128 * 192 // 2
+    assert not any("params leaves out" in note for note in report.notes)
 
 
 @pytest.mark.parametrize("recipe", ["Int8WeightOnlyConfig", "Int8DynamicActivationInt8WeightConfig"])

@@ -24,6 +24,19 @@ def test_a_weight_in_a_buffer(name, dtype):
     assert f"'0' (Net), '{name}' looks like a weight" in only_note(nn.Sequential(layer))
 
 
+def test_a_flat_packed_weight_beside_its_scales():
+    layer = Net(lambda m, x: x @ (m.weight_packed.view(8, 5) * m.scales), scales=matrix(1, 5))
+    layer.register_buffer("weight_packed", torch.ones(40, dtype=torch.uint8))
+    assert "'weight_packed' looks like a weight" in only_note(layer)
+
+
+@pytest.mark.parametrize(("name", "buffer"), [("tril", torch.ones(3, 8).byte()), ("class_weights", torch.ones(1, 8))])
+def test_the_buffers_of_a_module_without_parameters_need_not_be_weights(name, buffer):
+    model = Net(lambda m, x: x * getattr(m, name))
+    model.register_buffer(name, buffer)
+    assert analyze(model, X).notes == ()
+
+
 def test_a_parameter_of_packed_integers():
     packed = nn.Parameter(torch.ones(8, 5, dtype=torch.int32), requires_grad=False)
     assert "by its stored elements" in only_note(Net(lambda m, x: x @ m.packed.float(), packed=packed))
