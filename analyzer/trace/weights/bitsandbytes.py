@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import copy
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -34,7 +36,8 @@ def as_loaded(parameter: Any) -> Tensor:
         options = {
             name: attributes[name] for name in ("blocksize", "compress_statistics", "quant_type", "quant_storage")
         }
-        stored, attributes["quant_state"] = functional.quantize_4bit(plain, **options)
+        with _tables_restored(functional):
+            stored, attributes["quant_state"] = functional.quantize_4bit(plain, **options)
         attributes["bnb_quantized"] = True
     elif "SCB" in attributes:
         stored = attributes["CB"] = plain.to(torch.int8)
@@ -44,3 +47,15 @@ def as_loaded(parameter: Any) -> Tensor:
     loaded = stored.as_subclass(type(parameter))
     vars(loaded).update(attributes)
     return loaded
+
+
+@contextmanager
+def _tables_restored(functional: Any) -> Iterator[None]:
+    """The library keeps its code table on the first device that it quantizes on. On meta, that breaks later loads."""
+    tables = getattr(functional, "name2qmap", {})
+    before = set(tables)
+    try:
+        yield
+    finally:
+        for name in set(tables) - before:
+            del tables[name]

@@ -71,7 +71,7 @@ def statically_quantized(ao, model, x, how, qconfig=None):
     if how == "eager":
         return converted
     scripted = torchscript("trace")(converted, x) if how == "traced" else torchscript("script")(converted)
-    return torch.jit.freeze(scripted) if how == "frozen" else scripted
+    return torchscript("freeze")(scripted) if how == "frozen" else scripted
 
 
 @pytest.mark.parametrize("how", ["eager", "fx", "scripted", "traced", "frozen"])
@@ -132,6 +132,12 @@ def test_a_four_bit_layer_is_left_as_it_was(bnb):
     profile(model, x, repeats=1, peak_flops=1e11, bandwidth=1e10)
     assert torch.equal(model[0].weight, untouched[0].weight)
     assert torch.equal(model(x), untouched(x))
+
+
+def test_real_weights_can_be_quantized_after_an_analysis_on_meta(bnb, monkeypatch):
+    monkeypatch.setattr(bnb.functional, "name2qmap", {})  # as in a new process
+    analyze(bnb.nn.Linear4bit(128, 192, device="meta"), torch.rand(2, 128))
+    assert bnb.nn.Linear4bit(128, 192).to("cpu").weight.numel() == 128 * 192 // 2
 
 
 @pytest.mark.parametrize("device", ["cpu", "meta"])
