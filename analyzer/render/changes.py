@@ -112,8 +112,12 @@ def difference(
     else:
         remarks = ["No module's counts differ."]
     remarks += [f"{side}: {caveat}" for side, counts in zip("AB", (a, b)) for caveat in caveats(counts)]
-    titles = (f"{name} ({title(counts)})" if name else title(counts) for name, counts in zip(names, (a, b)))
+    titles = (_side_title(name, counts) for name, counts in zip(names, (a, b)))
     return Difference([f"{side}: {text}" for side, text in zip("AB", titles)], sheets, remarks)
+
+
+def _side_title(name: str, counts: Counts) -> str:
+    return f"{name} ({title(counts).removeprefix(f'{name}: ')})" if name else title(counts)
 
 
 def _module_sheet(rows: list[Change], convention: str, top: int | None) -> Sheet:

@@ -81,7 +81,8 @@ def test_diff_of_a_saved_report_and_a_model(cli):
     cli.report("models.py:mlp --batch 2")
     status, out, _ = cli("diff last.json models.py:wider --batch 2 -o diff.md")
     rows = [line.split() for line in out.splitlines()]
-    assert status == 0 and out.startswith("A: last.json (Sequential")
+    assert status == 0 and out.startswith("A: last.json (models.py:mlp: Sequential")
+    assert "B: models.py:wider (Sequential" in out
     changed = [row for row in rows if row[1:2] in (["changed"], ["added"])]
     assert changed == [
         ["0", "changed", "70", "84", "+14", "+8", "+30"],
