@@ -80,6 +80,13 @@ class _MetaTensors(RealTensors):
         return nn.Parameter(twin, tensor.requires_grad) if isinstance(tensor, nn.Parameter) else twin
 
 
+class _ExportGuard(Guard):
+    def __torch_function__(self, func: Any, types: Any, args: tuple = (), kwargs: Any = None) -> Any:
+        if torch.compiler.is_dynamo_compiling():  # in a branch of cond, where dynamo reads this code and runs nothing
+            return func(*args, **kwargs or {})
+        return super().__torch_function__(func, types, args, kwargs)
+
+
 def _export(job: Job, settings: Settings) -> Outcome:
     """Export a copy of the model, and see meanwhile which modules are called: an Identity leaves no node."""
     given = [*job.model.parameters(), *job.model.buffers(), *tensors_in((job.args, job.kwargs))]
@@ -89,7 +96,7 @@ def _export(job: Job, settings: Settings) -> Outcome:
         for index, module in enumerate(sandbox.modules):
             module.register_forward_pre_hook(functools.partial(_note_call, called, index))
         try:
-            with held_interrupts(), Guard(tensors):  # export leaves its patches in place if it stops half-way
+            with held_interrupts(), _ExportGuard(tensors):  # export leaves its patches in place if it stops half-way
                 program = torch.export.export(sandbox.modules[0], sandbox.args, sandbox.kwargs, strict=False)
         except (Exception, WritesWeights) as error:
             failure = error

@@ -73,7 +73,8 @@ def company(request):
 
 
 def zero_at(address):
-    ctypes.memset(address, 0, 4)
+    if address:  # in an export on torch 2.6, a tensor's address is 0
+        ctypes.memset(address, 0, 4)
 
 
 @pytest.mark.parametrize(
@@ -393,6 +394,8 @@ def test_a_sharded_model_is_refused_and_still_trains(how, sharding):
     from torch.distributed.fsdp import fully_shard
     from torch.distributed.tensor.parallel import ColwiseParallel, parallelize_module
 
+    if sharding == "fully_shard" and not hasattr(torch.cpu.Stream, "record_event"):
+        pytest.skip("in this torch, FSDP2 cannot train on a CPU")
     with two_ranks() as mesh:
         model = nn.Sequential(dense(6, 4))
         if sharding == "fully_shard":

@@ -75,6 +75,8 @@ def function_modes_restored() -> Iterator[None]:
     finally:
         if getattr(torch._GLOBAL_DEVICE_CONTEXT, "device_context", None) is not default:
             torch.set_default_device(default and default.device)
+            if default is None:  # in torch 2.6, get_default_device fails on the None that was just stored
+                del torch._GLOBAL_DEVICE_CONTEXT.device_context
         while _C._len_torch_function_stack() > depth:
             _C._pop_torch_function_stack()
 

@@ -196,9 +196,10 @@ def test_a_list_for_each_layer_follows_their_number(count, layers):
 
 
 def test_eager_attention_is_kept(count):
-    eager, flash = (count({**TINY, "attn_implementation": name}) for name in ("eager", "flash_attention_2"))
-    assert eager.macs == flash.macs and eager.memory.peak > flash.memory.peak == count(TINY).memory.peak
-    assert count(TINY, "--arg attn_implementation=eager").memory == eager.memory
+    config = {**TINY, "num_key_value_heads": TINY["num_attention_heads"]}  # torch 2.6 fuses no grouped heads on a CPU
+    eager, flash = (count({**config, "attn_implementation": name}) for name in ("eager", "flash_attention_2"))
+    assert eager.macs == flash.macs and eager.memory.peak > flash.memory.peak == count(config).memory.peak
+    assert count(config, "--arg attn_implementation=eager").memory == eager.memory
     assert "in place of flash_attention_2" in flash.notes[-1]
 
 

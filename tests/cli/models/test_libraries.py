@@ -11,6 +11,7 @@ import torch
 
 from analyzer import Report
 from benchmarks.oracle import reference_macs
+from tests.nets import torchscript
 
 # In a process of its own, since importing ultralytics patches torch.
 YOLO = """
@@ -47,6 +48,7 @@ def test_yolov8n(cli):
 
 @pytest.mark.filterwarnings("ignore")
 def test_a_monai_network_by_its_class(cli):
+    torchscript("interface")  # MONAI does not import without it
     nets = pytest.importorskip("monai.networks.nets")
     options = "--arg spatial_dims=3 --arg in_channels=1 --arg out_channels=2 --arg channels=4,8,16 --arg strides=[2,2]"
     report = cli.report(f"monai.networks.nets:UNet {options} --arg act=relu --input 1x1x16x24x32 --strict")

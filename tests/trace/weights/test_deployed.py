@@ -13,7 +13,7 @@ QUICKLY = {"repeats": 1, "peak_flops": 1e11, "bandwidth": 1e10}
 
 def test_a_frozen_model_keeps_its_parameters():
     model, x = nn.Sequential(nn.Conv2d(3, 8, 3), nn.Flatten(), nn.Linear(8 * 4 * 5, 7)).eval(), torch.rand(2, 3, 6, 7)
-    frozen = torch.jit.freeze(torchscript("script")(model))
+    frozen = torchscript("freeze")(torchscript("script")(model))
     report, params = analyze(frozen, x), 8 * 27 + 8 + 160 * 7 + 7
     assert (report.params, report.trainable_params, report.memory.params) == (params, 0, 4 * params)
     assert parameter_count(frozen)[""] == analyze(frozen.eval(), x).params == params
@@ -23,12 +23,12 @@ def test_a_frozen_model_keeps_its_parameters():
 
 def test_a_frozen_recurrent_layer_keeps_its_parameters():
     x = torch.rand(5, 1, 16)
-    frozen = torch.jit.freeze(torchscript("trace")(nn.LSTM(16, 32).eval(), x))
+    frozen = torchscript("freeze")(torchscript("trace")(nn.LSTM(16, 32).eval(), x))
     assert analyze(frozen, x).params == 4 * 32 * (16 + 32 + 2)
 
 
 def test_constants_that_are_not_counted_get_a_note():
-    partly_frozen = torch.jit.freeze(torchscript("script")(nn.Linear(7, 5).eval()), preserved_attrs=["training"])
+    partly_frozen = torchscript("freeze")(torchscript("script")(nn.Linear(7, 5).eval()), preserved_attrs=["training"])
     assert "leaves out 40 floating-point numbers" in analyze(partly_frozen, torch.rand(7)).notes[0]
 
 
@@ -37,7 +37,7 @@ def test_an_optimized_model_that_broadcasts(how):
     excite = pytest.importorskip("torchvision.ops").SqueezeExcitation(16, 4)
     model, x = nn.Sequential(nn.Conv2d(3, 16, 3), excite, nn.Conv2d(16, 8, 1)).eval(), torch.rand(1, 3, 6, 7)
     scripted = torchscript("script")(model) if how == "script" else torchscript("trace")(model, x)
-    report = analyze(torch.jit.optimize_for_inference(scripted), x)
+    report = analyze(torchscript("optimize_for_inference")(scripted), x)
     assert (report.macs, report.unknown_ops) == (20 * (16 * 27 + 8 * 16) + 2 * 16 * 4, {})
 
 
@@ -45,7 +45,7 @@ def test_an_optimized_model_that_broadcasts(how):
 def test_resnet18_optimized_for_inference(how):
     model, x = pytest.importorskip("torchvision.models").resnet18().eval(), torch.rand(1, 3, 224, 224)
     scripted = torchscript("script")(model) if how == "script" else torchscript("trace")(model, x)
-    optimized = torch.jit.optimize_for_inference(scripted)
+    optimized = torchscript("optimize_for_inference")(scripted)
     before = optimized(x)
     report = analyze(optimized, x)
     assert (round(report.macs / 1e9, 3), report.unknown_ops) == (1.814, {})  # as torchvision publishes
@@ -60,14 +60,14 @@ def test_resnet18_optimized_for_inference(how):
 )
 def test_activations_that_were_optimized(activation, flops):
     model, x = nn.Sequential(nn.Conv2d(3, 16, 3), activation, nn.Conv2d(16, 8, 1)).eval(), torch.rand(1, 3, 6, 7)
-    report = analyze(torch.jit.optimize_for_inference(torchscript("script")(model)), x)
+    report = analyze(torchscript("optimize_for_inference")(torchscript("script")(model)), x)
     assert (report.macs, report.unknown_ops) == (20 * (16 * 27 + 8 * 16), {})
     assert report.flops == 2 * report.macs + 20 * (16 + 8) + 20 * 16 * flops
 
 
 def test_an_optimized_model_inside_another():
     x = torch.rand(1, 3, 4, 6, 7)
-    optimized = torch.jit.optimize_for_inference(torchscript("trace")(nn.Conv3d(3, 16, 3).eval(), x))
+    optimized = torchscript("optimize_for_inference")(torchscript("trace")(nn.Conv3d(3, 16, 3).eval(), x))
     model = nn.Sequential(optimized, nn.Flatten(), nn.Linear(16 * 40, 2))
     wanted = {"": 16 * 40 * (81 + 2), "0": 16 * 40 * 81, "1": 0, "2": 16 * 40 * 2}
     assert analyze(model, x).by_module() == FlopAnalyzer(model, x).by_module() == wanted
