@@ -184,6 +184,8 @@ def test_torchao_weights(recipe, device):
 @pytest.mark.parametrize("device", ["cpu", "meta"])
 def test_torchao_operators(device):
     primitives = pytest.importorskip("torchao.quantization.quant_primitives")
+    if not hasattr(torch.ops.torchao, "quantize_affine"):
+        pytest.skip("this torchao has no such operators, and the pieces of its functions are counted")
 
     def forward(m, x):
         codes = primitives.quantize_affine(m.weight, (1, 64), m.scale, m.zero, torch.int8)
