@@ -89,13 +89,16 @@ def two_layers():
 PARAMS, MACS = 13 * 20 + 21 * 5, 3 * (12 * 20 + 20 * 5)
 
 
-def test_an_offloaded_model(offload):
+def test_an_offloaded_model(offload, tmp_path):
     model, x = offload(two_layers()), torch.rand(3, 12)
     before = model(x)
     report = analyze(model, x, backward=True)
     assert (report.params, report.memory.params) == (PARAMS, 4 * PARAMS)
     assert report.by_phase() == {"forward": MACS, "backward": 2 * MACS - 3 * 12 * 20}
-    assert report.notes[0] == "Some weights are offloaded. The memory is that of the model with all of them loaded."
+    notes = ["Some weights are offloaded. The memory is that of the model with all of them loaded."]
+    if any(tmp_path.iterdir()):
+        notes.append("Offloading wrote each weight to a file of its own, so tied ones may count more than once.")
+    assert list(report.notes) == notes
     assert FlopAnalyzer(model, x).total() == profile(model, x, **QUICKLY).report.macs == MACS
     assert model[0].weight.is_meta and torch.equal(model(x), before)
 
