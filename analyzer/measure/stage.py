@@ -14,9 +14,10 @@ from torch.nn.parameter import is_lazy
 
 from analyzer.errors import AnalysisError, ModelError
 from analyzer.trace.fx import runnable
-from analyzer.trace.isolation.copying import Copier, refuse_sharded
+from analyzer.trace.isolation.copying import Copier
 from analyzer.trace.isolation.real_tensors import Guard, OperatorGuard, RealTensors
 from analyzer.trace.isolation.sandbox import Sandbox, isolated
+from analyzer.trace.isolation.sharded import refuse_sharded
 from analyzer.trace.job import Job, as_arguments
 from analyzer.trace.outcomes import Failed, Outcome, Settings, WritesWeights
 from analyzer.trace.retry import run_until_whole

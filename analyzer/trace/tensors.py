@@ -94,6 +94,11 @@ def is_dense(tensor: Tensor) -> bool:
     return tensor.layout is torch.strided and not tensor.is_nested and not tensor.is_quantized
 
 
+def parameters_among(tensors: Iterable[Tensor]) -> list[Tensor]:
+    """Plain tensors are ruled out first, since torch's test for a parameter is slow."""
+    return [tensor for tensor in tensors if type(tensor) is not Tensor and isinstance(tensor, nn.Parameter)]
+
+
 def is_wrapper(tensor: Tensor) -> bool:
     """Whether the tensor's class runs operators itself, as a stand-in or a quantized weight does."""
     return type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__

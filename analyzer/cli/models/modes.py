@@ -73,9 +73,9 @@ def _is_switch(function: Any, *, is_method: bool = False) -> bool:
         return False
     first, *others = parameters
     flags = [p.default for p in others if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
-    if not all(type(flag) is bool for flag in flags) or not (
-        first.default is first.empty or type(first.default) is bool
-    ):
+    if first.default is not first.empty:
+        flags.append(first.default)
+    if not all(type(flag) is bool for flag in flags):
         return False
     calls = _calls_in(function)
     if any(_JOB.fullmatch(ast.unparse(call.func)) for call in calls):

@@ -29,12 +29,12 @@ from analyzer.trace.scopes.tree import distinct_parameters
 from analyzer.trace.standins.exact_types import exact_type_test
 from analyzer.trace.standins.executor import StandInExecutor
 from analyzer.trace.standins.twins import StandInTensors
-from analyzer.trace.tensors import footprint, is_dense, spec_of, storages_of, tensors_in
+from analyzer.trace.tensors import footprint, is_dense, parameters_among, spec_of, storages_of, tensors_in
 from analyzer.trace.torch_internals.dispatcher import run_backward
 from analyzer.trace.torch_internals.modes import no_autocast, no_function_modes
 from analyzer.trace.torch_internals.objects import compiler
 from analyzer.trace.torch_internals.script_graphs import expose_hidden_work
-from analyzer.trace.torch_internals.torchscript import is_script_class, is_scripted, unfused
+from analyzer.trace.torch_internals.torchscript import any_scripted, is_scripted, unfused
 from analyzer.trace.weights.offloaded import skip_loading
 from analyzer.trace.weights.packed import hidden_weights
 from analyzer.trace.weights.survey import notes_on_parameters
@@ -102,7 +102,7 @@ class _Pass:
         job, recording, scopes = self._job, self.recording, self.recording.scopes
         if job.tree.offloaded and not self.executor.is_real:
             skip_loading(sandbox.modules)
-        has_script = any(map(is_script_class, set(map(type, sandbox.modules))))
+        has_script = any_scripted(sandbox.modules)
         for index, (module, parent) in enumerate(zip(sandbox.modules, job.tree.parents) if has_script else ()):
             if is_scripted(module) and not (index and is_scripted(sandbox.modules[parent])):
                 self._hidden += [(index, name) for name in expose_hidden_work(module)]
@@ -173,7 +173,7 @@ class _Pass:
         held = {id(p): p for _, _, p in distinct_parameters(tree, modules)}
         twins = [self.executor.adopt(p) if type(p) is nn.Parameter else p for p in held.values()]  # a lazy layer's
         others = [tensor for tensor in sandbox.held if id(tensor) not in held]
-        if any(type(tensor) is not Tensor and isinstance(tensor, nn.Parameter) for tensor in others):
+        if parameters_among(others):
             # The pass may have put new parameters in place of registered ones, as accelerate's hooks do.
             replaced = {id(self.executor.adopt(p)) for p in self._job.model.parameters()}
             others = [tensor for tensor in others if id(tensor) not in replaced]

@@ -25,6 +25,7 @@ from torch import Tensor, nn
 
 from analyzer.errors import AnalysisError
 from analyzer.trace.isolation.process import collected_warnings
+from analyzer.trace.isolation.sharded import refuse_sharded_class
 from analyzer.trace.tensors import is_wrapper, swap
 from analyzer.trace.torch_internals import objects, torchscript
 from analyzer.trace.weights import bitsandbytes
@@ -326,19 +327,6 @@ def _parts(value: Any) -> list[Any]:
     return list(getattr(value, "__dict__", {}).values()) if is_plain_object(type(value)) else []
 
 
-def refuse_sharded(modules: list[nn.Module]) -> None:
-    for cls in {type(item) for module in modules for item in (module, *dict(objects.own_tensors(module)).values())}:
-        _refuse_if_sharded(cls)
-
-
-def _refuse_if_sharded(cls: type) -> None:
-    if any(base.__module__.startswith(objects.SHARDING_PACKAGES) for base in cls.__mro__):
-        raise AnalysisError(
-            f"a sharded model cannot be analysed, and this one has a {cls.__name__}: its state lives in "
-            "torch.distributed, where a run would disturb it. Analyse it before it is sharded; meta weights will do"
-        )
-
-
 def is_plain_object(cls: type) -> bool:
     """Whether an instance is no more than its attributes."""
     return _choose_rule(cls) is Copier._object
@@ -390,7 +378,7 @@ def _choose_rule(cls: type) -> Callable[[Copier, Any], Any]:
     module = str(cls.__module__)
     package = module.partition(".")[0]
     if issubclass(cls, (nn.Module, Tensor)):
-        _refuse_if_sharded(cls)
+        refuse_sharded_class(cls)
         if issubclass(cls, Tensor):
             return Copier._tensor
         return Copier._scripted if torchscript.is_script_class(cls) else Copier._module

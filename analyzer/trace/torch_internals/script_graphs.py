@@ -69,20 +69,21 @@ def _constant(node: Any) -> Any:
     return node.t("value").to_dense() if node.kind() == _ONEDNN_CONSTANT else node.output().toIValue()
 
 
+def _broadcast_first(graph: Any, pair: list[Any]) -> Any:
+    """The first of the pair is about to be written to, so it needs all its elements."""
+    listed = graph.insertNode(graph.create("prim::ListConstruct", pair)).output().setType(_C.ListType.ofTensors())
+    expanded = graph.insert("aten::broadcast_tensors", [listed])
+    first = graph.insert("aten::__getitem__", [expanded, graph.insertConstant(0)])
+    return graph.insert("aten::contiguous", [first])
+
+
 def _make_plain(graph: Any, node: Any) -> None:
     kind, inputs = node.kind(), list(node.inputs())
     with graph.insert_point_guard(node):
         if kind in _CHANGES_OF_LAYOUT:
             results = inputs
-        elif (
-            kind == "prim::BroadcastMKLDNNTensors"
-        ):  # the first is about to be written to, so it needs all its elements
-            pair = (
-                graph.insertNode(graph.create("prim::ListConstruct", inputs)).output().setType(_C.ListType.ofTensors())
-            )
-            expanded = graph.insert("aten::broadcast_tensors", [pair])
-            first = graph.insert("aten::__getitem__", [expanded, graph.insertConstant(0)])
-            results = [graph.insert("aten::contiguous", [first]), inputs[1]]
+        elif kind == "prim::BroadcastMKLDNNTensors":
+            results = [_broadcast_first(graph, inputs), inputs[1]]
         elif kind == _ONEDNN_CONSTANT:
             results = [graph.insertConstant(_constant(node))]
         elif kind == "prim::mkldnn_convolution":

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -23,6 +23,10 @@ def is_script_class(cls: type) -> bool:
 
 def is_scripted(module: nn.Module) -> bool:
     return type(type(module)).__name__ == "ScriptMeta"
+
+
+def any_scripted(modules: Iterable[nn.Module]) -> bool:
+    return any(map(is_script_class, set(map(type, modules))))
 
 
 def original_class_path(module: Any) -> str:

@@ -9,10 +9,10 @@ import torch
 from torch import Tensor, nn
 
 from analyzer.notes import Note, NoteKind
-from analyzer.trace.tensors import footprint, is_dense, is_wrapper, spec_of, storages_of
+from analyzer.trace.tensors import footprint, is_dense, is_wrapper, parameters_among, spec_of, storages_of
 from analyzer.trace.torch_internals.objects import buffers_of, parameters_of
 from analyzer.trace.torch_internals.script_graphs import constants_of, is_frozen
-from analyzer.trace.torch_internals.torchscript import is_script_class, is_scripted
+from analyzer.trace.torch_internals.torchscript import any_scripted, is_scripted
 from analyzer.trace.weights.packed import looks_like_a_weight
 
 _PACKING_DTYPES = frozenset({torch.uint8, torch.int16, torch.int32})
@@ -24,11 +24,11 @@ def notes_on_parameters(modules: Sequence[nn.Module], parameters: list[Tensor], 
     dtypes = {parameter.dtype for parameter in parameters}
     if any(dtype.is_complex for dtype in dtypes):
         yield Note(NoteKind.COMPLEX_WEIGHTS)
-    if unregistered := [tensor for tensor in others if type(tensor) is not Tensor and isinstance(tensor, nn.Parameter)]:
+    if unregistered := parameters_among(others):
         yield Note(NoteKind.UNREGISTERED_WEIGHTS, detail=f"{sum(spec_of(tensor).numel for tensor in unregistered):,}")
     if repeated := _elements_counted_twice(parameters):
         yield Note(NoteKind.SHARED_STORAGE, detail=f"{repeated:,}")
-    if any(map(is_script_class, set(map(type, modules)))):
+    if any_scripted(modules):
         if any(map(is_frozen, modules)):
             yield Note(NoteKind.FROZEN_WEIGHTS)
         elif is_scripted(modules[0]) and not parameters:
