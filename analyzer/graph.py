@@ -93,6 +93,14 @@ class Event(NamedTuple):
     node: int  # the one in ``Lifetimes.nodes`` that made the storage; -1 for an input
 
 
+class Gradient(NamedTuple):
+    """A parameter's gradient. The backward pass stores it in ``.grad``, or adds it to one that is there."""
+
+    spec: TensorSpec
+    storage: int
+    stored_at: int  # how many of ``Lifetimes.events`` came before that
+
+
 @dataclass
 class Lifetimes:
     """Storages over one run, in bytes. ``events`` cover all but the parameters, buffers and inputs."""
@@ -108,6 +116,9 @@ class Lifetimes:
     nodes: list[Node] = field(default_factory=list)  # in the order of the run; a training step has its own forward
     repeats: dict[int, int] = field(default_factory=dict)  # a call that a checkpoint made again -> the first
     events: list[Event] = field(default_factory=list)
+    # The rest is listed only on CUDA, whose allocator takes each storage by itself.
+    resident: list[tuple[str, int]] = field(default_factory=list)  # ("parameters", "buffers" or "inputs", bytes)
+    stored: list[Gradient] = field(default_factory=list)  # in the order of ``trained``, which is the model's
 
 
 @dataclass

@@ -10,8 +10,10 @@ import pytest
 
 ROOT = Path(__file__).parent.parent
 # A part may import from those before it.
-WITHOUT_TORCH = "handles errors notes graph analysis render files report comparison scaling testing".split()
-ORDER = [*WITHOUT_TORCH, *"trace api measure compat cli".split()]
+WITHOUT_TORCH = """
+    handles errors notes graph analysis predict render files report estimates comparison scaling testing
+""".split()
+ORDER = [*WITHOUT_TORCH, *"trace api remedies estimator measure compat cli".split()]
 FILES = {
     ".".join(path.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__"): path
     for package in ("analyzer", "handles")

@@ -1,0 +1,35 @@
+"""The figures of an estimate as plain data."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from analyzer.analysis.counts import Memory
+
+LOOP_PHASES = ("forward", "backward", "recompute", "optimizer")
+# All that is allocated at any moment is of one of these kinds.
+HOLDERS = ("parameters", "buffers", "inputs", "activations", "gradients", "optimizer state", "temporaries", "workspace")
+
+
+@dataclass(frozen=True, repr=False)
+class GpuMemory(Memory):
+    """Bytes on the GPU once the loop has settled.
+
+    ``peak`` is what ``torch.cuda.max_memory_allocated()`` would give. ``reserved`` is what nvidia-smi would show: all
+    that torch's allocator has taken from the driver, and the ``context``. ``at_peak`` adds up to ``peak``.
+    """
+
+    reserved: int = field(kw_only=True)
+    context: int = field(kw_only=True)
+    peak_phase: str = field(kw_only=True)  # one of LOOP_PHASES, as are the phases in the timeline
+    at_peak: tuple[tuple[str, int], ...] = field(kw_only=True)  # (one of HOLDERS, bytes), the largest first
+
+
+class Remedy(NamedTuple):
+    """A change to a run that does not fit, and the memory with it."""
+
+    change: str  # in words, such as "activation checkpointing"
+    peak: int
+    reserved: int
+    fits: bool
