@@ -1,4 +1,4 @@
-"""Read a budget or a rate, such as ``4.2G`` or ``2GiB``, exactly."""
+"""Read a budget, a size or a rate, such as ``4.2G`` or ``2GiB``, exactly."""
 
 from __future__ import annotations
 
@@ -57,20 +57,33 @@ def parse_quantity(value: object, metric: str) -> int:
     return math.floor(number * factor)
 
 
-def parse_rate(text: str, name: str) -> float:
+def parse_size(value: object) -> int:
+    """Bytes, from a whole number or from a number with its unit.
+
+    >>> parse_size("24GiB"), parse_size("24 GB"), parse_size(512)
+    (25769803776, 24000000000, 512)
+    """
+    number, unit = _read(value)
+    factor = _byte_unit(unit) if unit else 1
+    if number is None or factor is None or (not unit and number.denominator != 1):
+        raise AnalysisError(f"{value!r} is not a clear size; write it like 24GiB (24 * 2**30 bytes) or 24564MiB")
+    return math.floor(number * factor)
+
+
+def parse_rate(value: object, name: str) -> float:
     """FLOP/s for ``"peak_flops"``, or bytes/s for ``"bandwidth"``. Rates are quoted in powers of 1000, so G is clear.
 
     >>> parse_rate("19.5 TFLOP/s", "peak_flops"), parse_rate("900G", "bandwidth"), parse_rate("1KiB/s", "bandwidth")
     (19500000000000.0, 900000000000.0, 1024.0)
     """
-    number, unit = _read(text)
+    number, unit = _read(value)
     unit = re.sub("/s$", "", unit, flags=re.IGNORECASE)
     if name == "bandwidth":
         factor, example = _byte_unit(unit) or _count_unit(unit, ""), "900GB/s"
     else:
         factor, example = _count_unit(unit, BUDGETS["flops"]), "19.5TFLOP/s"
     if number is None or factor is None or not SLOWEST <= number * factor <= FASTEST:
-        raise AnalysisError(f"cannot read the rate {text.strip()!r}; write it like {example} or 2e12")
+        raise AnalysisError(f"cannot read the rate {str(value).strip()!r}; write it like {example} or 2e12")
     return float(number * factor)
 
 

@@ -1,0 +1,182 @@
+"""A GPU as the figures that an estimate needs."""
+
+from __future__ import annotations
+
+import numbers
+import re
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, fields
+from functools import partial
+from typing import Any, TypeVar
+
+from analyzer.analysis.quantities import parse_rate, parse_size
+from analyzer.errors import AnalysisError, unknown_name
+
+# The number formats that a datasheet gives a peak for. "float32" is without tensor cores, and "tf32" is with them.
+PEAK_DTYPES = ("float32", "tf32", "float16", "bfloat16", "float8", "int8", "float4")
+_SHORT_DTYPES = {"fp32": "float32", "fp16": "float16", "bf16": "bfloat16", "fp8": "float8", "fp4": "float4"}
+# No GPU comes near these. A figure below them is one whose unit was left out, as in memory=24 or bandwidth=900.
+_LEAST_MEMORY, _LEAST_CACHE, _LEAST_RATE = 2**20, 2**10, 10**6
+_MOST_BYTES = 2**64
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True, init=False, repr=False)
+class Gpu:
+    """A GPU to estimate for. It is immutable plain data; ``flop-analyzer gpus`` lists those that are built in.
+
+    >>> gpu = Gpu("my card", memory="24GiB", capability=8.6, peak_flops={"bfloat16": "71T"})
+    >>> gpu.memory, gpu.capability, gpu.peak_flops["bfloat16"]
+    (25769803776, (8, 6), 71000000000000.0)
+
+    Sizes and rates are numbers, or strings with a unit. The figures from ``peak_flops`` on are a datasheet's, and
+    whether a model fits does not depend on them.
+
+    Args:
+        name: what an estimate calls it.
+        memory: all that torch sees, ``torch.cuda.get_device_properties(0).total_memory``. That is a little less than
+            the size on the box.
+        capability: the compute capability, as ``8.6``, ``"8.6"`` or ``(8, 6)``. It decides which attention kernels run.
+        context: what the CUDA context and libraries take of ``memory``, outside torch's allocator.
+        peak_flops: dense FLOP/s for any of ``"float32"``, ``"tf32"``, ``"float16"``, ``"bfloat16"``, ``"float8"``,
+            ``"int8"`` and ``"float4"``.
+        bandwidth: bytes/s of its memory.
+        sms: the number of streaming multiprocessors.
+        l2_cache: the size of its L2 cache.
+        link_bandwidth: bytes/s to another GPU of the same node, one way.
+    """
+
+    name: str
+    memory: int
+    capability: tuple[int, int]
+    context: int
+    peak_flops: Mapping[str, float]
+    bandwidth: float | None
+    sms: int | None
+    l2_cache: int | None
+    link_bandwidth: float | None
+
+    def __init__(
+        self,
+        name: str,
+        memory: int | str,
+        *,
+        capability: float | str | tuple[int, int] = (8, 0),
+        context: int | str = "0.51GiB",
+        peak_flops: Mapping[str, float | str] | None = None,
+        bandwidth: float | str | None = None,
+        sms: int | None = None,
+        l2_cache: int | str | None = None,
+        link_bandwidth: float | str | None = None,
+    ) -> None:
+        if not isinstance(name, str) or not name.strip():
+            raise AnalysisError(f"a GPU's name must be a string that is not empty, not {name!r}")
+        vars(self).update(
+            name=name,
+            memory=_read("memory", memory, partial(_size, least=_LEAST_MEMORY)),
+            capability=_read("capability", capability, _capability),
+            context=_read("context", context, partial(_size, least=_LEAST_MEMORY, or_zero=True)),
+            peak_flops=_read("peak_flops", {} if peak_flops is None else peak_flops, _peaks),
+            bandwidth=_optional("bandwidth", bandwidth, _rate),
+            sms=_optional("sms", sms, _count),
+            l2_cache=_optional("l2_cache", l2_cache, partial(_size, least=_LEAST_CACHE)),
+            link_bandwidth=_optional("link_bandwidth", link_bandwidth, _rate),
+        )
+
+    def __repr__(self) -> str:
+        shown = (f"{name}={value!r}" for name, value in arguments_of(self).items())
+        return f"Gpu({', '.join(shown)})"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # Unpickling goes through __init__, so that a field added in a later release gets its default.
+        return partial(type(self), **arguments_of(self)), ()
+
+
+def arguments_of(gpu: Gpu) -> dict[str, Any]:
+    """The keywords that make this GPU again, as plain values. Figures that it lacks are left out."""
+    values = {field.name: getattr(gpu, field.name) for field in fields(gpu)}
+    values["peak_flops"] = dict(gpu.peak_flops) or None
+    return {name: value for name, value in values.items() if value is not None}
+
+
+class _Peaks(Mapping[str, float]):
+    """A dict that cannot change, so that a Gpu has a hash and the built-in ones can be shared."""
+
+    def __init__(self, rates: Mapping[str, float]) -> None:
+        self._rates = {dtype: rates[dtype] for dtype in PEAK_DTYPES if dtype in rates}
+
+    def __getitem__(self, dtype: str) -> float:
+        return self._rates[dtype]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._rates)
+
+    def __len__(self) -> int:
+        return len(self._rates)
+
+    def __hash__(self) -> int:
+        return hash(tuple(self._rates.items()))
+
+    def __repr__(self) -> str:
+        return repr(self._rates)
+
+
+def _read(field: str, value: object, convert: Callable[[Any], T]) -> T:
+    try:
+        return convert(value)
+    except AnalysisError as error:
+        raise AnalysisError(f"the GPU's {field}: {error}") from None
+
+
+def _optional(field: str, value: object, convert: Callable[[Any], T]) -> T | None:
+    return None if value is None else _read(field, value, convert)
+
+
+def _size(value: object, *, least: int, or_zero: bool = False) -> int:
+    size = parse_size(value)
+    if size < least and not (or_zero and size == 0):
+        raise AnalysisError(f"{value!r} is only {size:,} bytes; give its unit, as in 24GiB or 512MiB")
+    if size >= _MOST_BYTES:
+        raise AnalysisError(f"{value!r} is more than 64 bits can address")
+    return size
+
+
+def _rate(value: object, kind: str = "bandwidth") -> float:
+    rate = parse_rate(value, kind)
+    if rate < _LEAST_RATE:
+        example = "900GB/s" if kind == "bandwidth" else "312TFLOP/s"
+        raise AnalysisError(f"{value!r} is only {rate:g} a second; give its unit, as in {example}")
+    return rate
+
+
+def _count(value: object) -> int:
+    if isinstance(value, float) and value.is_integer():
+        value = int(value)
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral) or int(value) < 1:
+        raise AnalysisError(f"{value!r} is not a whole number, 1 or more")
+    return int(value)
+
+
+def _capability(value: object) -> tuple[int, int]:
+    text = ".".join(map(str, value)) if isinstance(value, (tuple, list)) else str(value)
+    # The major version stays below 20, so that 86, as in sm_86, is not read as 86.0.
+    found = re.fullmatch(r"([1-9]|1[0-9])(?:\.([0-9]))?", text.strip())
+    if found is None:
+        raise AnalysisError(f"{value!r} is not a compute capability; write it like 8.6")
+    return int(found[1]), int(found[2] or 0)
+
+
+def _peaks(value: object) -> _Peaks:
+    if not isinstance(value, Mapping):
+        raise AnalysisError(f'{value!r} names no dtype; write it like {{"bfloat16": "312TFLOP/s"}}')
+    rates: dict[str, float] = {}
+    for key, rate in value.items():
+        dtype = str(key).lower().removeprefix("torch.")
+        dtype = _SHORT_DTYPES.get(dtype, dtype)
+        if dtype not in PEAK_DTYPES:
+            raise unknown_name("dtype", key, PEAK_DTYPES)
+        if dtype in rates:
+            raise AnalysisError(f"{dtype} is given twice")
+        rates[dtype] = _rate(rate, "peak_flops")
+    return _Peaks(rates)
