@@ -89,7 +89,7 @@ def _measure(args: argparse.Namespace, options: dict[str, Any], only: list[str])
 
     device = None if args.device is None else find_device(args.device)  # before a large model is built
     request = Request.of(args)
-    loader = Loader(args.model, request)
+    loader = Loader(args.model, request, timed=True)
     with loader.running(request, device) as (model, inputs, kwargs, heading):
         if only and isinstance(model, nn.Module):  # before a long run
             kinds = (record.kind for record in list_modules(model)[0])

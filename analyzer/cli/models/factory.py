@@ -3,23 +3,21 @@
 from __future__ import annotations
 
 import copy
-import importlib
-import importlib.util
-import os
 import sys
-import traceback
-from collections.abc import Hashable, Mapping
-from contextlib import redirect_stdout
+from collections.abc import Hashable, Iterator, Mapping
+from contextlib import contextmanager, redirect_stdout
 from dataclasses import replace
 from pathlib import Path
-from types import ModuleType
 from typing import Any
 
 from torch import nn
 from torch.export import ExportedProgram
 
+from analyzer.cli.models.flash.imports import flash_attn_provided
+from analyzer.cli.models.flash.uses import Use
 from analyzer.cli.models.hf_dtypes import keep_in_float32
 from analyzer.cli.models.hf_inputs import inputs_for, is_transformers
+from analyzer.cli.models.importing import explain, import_module
 from analyzer.cli.models.source import DEFAULT_SEQ, GIVEN_VALUES, Built, Source, parameters_of
 from analyzer.cli.models.tensors import Arguments, Maker
 from analyzer.cli.options import SIZES, Request
@@ -32,18 +30,21 @@ _DEFAULT_RESOLUTION = (224, 224)
 
 
 class Factory(Source):
+    """Code that is only counted finds a flash_attn whether or not there is one. Code that is ``timed`` does not."""
+
     users_code = True
     values_note = GIVEN_VALUES
 
-    def __init__(self, name: str) -> None:
+    def __init__(self, name: str, *, timed: bool) -> None:
         super().__init__(name)
+        self._timed = timed
         where, _, attribute = name.removesuffix("()").rpartition(":")
         if "(" in attribute:
             raise AnalysisError(f"{name} passes arguments; leave out the brackets, and give each as --arg NAME=VALUE")
         if name.endswith(".py") and (not where or Path(name).is_file()):
             raise AnalysisError(f"name the function in {name} that returns the model, such as {name}:build")
-        with redirect_stdout(sys.stderr):
-            self._factory: Any = _import(where)
+        with redirect_stdout(sys.stderr), self.confined():
+            self._factory: Any = import_module(where)
         for part in attribute.split("."):
             if not hasattr(self._factory, part):
                 public = [key for key, value in vars(self._factory).items() if callable(value) and key[0] != "_"]
@@ -54,6 +55,18 @@ class Factory(Source):
         self.stored = isinstance(self._factory, _MODELS) or not callable(self._factory)
         self.takes = () if self.stored else ("arg",)
         self._sizes = [] if self.stored else [key for key in parameters_of(self._factory) if key in SIZES]
+
+    @contextmanager
+    def confined(self) -> Iterator[None]:
+        if self._timed:
+            yield
+            return
+        uses: set[Use] = set()
+        with flash_attn_provided(uses):
+            yield
+        for use in Use:
+            if use in uses:
+                self.note(use.value)
 
     def variant(self, request: Request) -> Hashable:
         return tuple(self._settings(request).items())
@@ -87,7 +100,7 @@ class Factory(Source):
             try:
                 result = self._factory(**copy.deepcopy(arguments))  # it may change a list, and be called again
             except (Exception, SystemExit) as error:
-                raise AnalysisError(f"{self.name} raised {_explain(error)}") from error
+                raise AnalysisError(f"{self.name} raised {explain(error)}") from error
         model, *rest = result if isinstance(result, (tuple, list)) and result else (result,)
         if not isinstance(model, _MODELS):
             raise AnalysisError(
@@ -156,57 +169,3 @@ def _are_keywords(model: Any, mapping: Mapping) -> bool:
 def _required(function: Any) -> list[str]:
     named = (p for p in parameters_of(function).values() if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD))
     return [parameter.name for parameter in named if parameter.default is parameter.empty]
-
-
-def _import(where: str) -> ModuleType:
-    path = Path(where).expanduser()
-    if path.suffix == ".py" and not path.is_file():
-        raise AnalysisError(f"no file named {where!r}; check the path before the colon")
-    try:
-        if path.suffix == ".py":
-            return _import_file(path.resolve())
-        _search(os.getcwd())
-        return importlib.import_module(where)
-    except (Exception, SystemExit) as error:
-        if isinstance(error, ModuleNotFoundError) and f"{where}.".startswith(f"{error.name}."):
-            raise AnalysisError(
-                f"no Python module named {error.name!r}; before the colon comes timm, hf, a file.py or a package.module"
-            ) from None
-        raise AnalysisError(f"importing {where} raised {_explain(error)}") from error
-
-
-def _import_file(path: Path) -> ModuleType:
-    """As a member of its package if it has one, so that relative imports work; else as a script sees its folder."""
-    root, parts = path.parent, [path.stem]
-    while (root / "__init__.py").is_file() and root != root.parent:
-        root, parts = root.parent, [root.name, *parts]
-    _search(os.getcwd())
-    _search(str(root))
-    if len(parts) > 1:
-        if str(path.parent) not in sys.path:
-            sys.path.append(str(path.parent))
-        module = importlib.import_module(".".join(parts))
-        if Path(module.__file__ or "").resolve() != path:
-            raise ImportError(f"another package named {parts[0]!r} is already imported, from {module.__file__}")
-        return module
-    # Two files of one name may be compared, and a file may be named as a library is.
-    name = f"_model_{len(sys.modules)}_{path.stem.replace('.', '_')}"
-    spec = importlib.util.spec_from_file_location(name, path)
-    assert spec is not None and spec.loader is not None
-    module = sys.modules[name] = importlib.util.module_from_spec(spec)
-    spec.loader.exec_module(module)
-    return module
-
-
-def _search(folder: str) -> None:
-    sys.path[:] = [folder, *(entry for entry in sys.path if entry != folder)]
-    importlib.invalidate_caches()
-
-
-def _explain(error: BaseException) -> str:
-    """The error, with the last line of the user's own code that led to it."""
-    frames = traceback.extract_tb(error.__traceback__)
-    library = (os.path.dirname(os.__file__), str(Path(__file__).parents[2]), "<")
-    own = [frame for frame in frames if not frame.filename.startswith(library) and "-packages" not in frame.filename]
-    place = f" at {os.path.basename(own[-1].filename)}:{own[-1].lineno}" if own else ""
-    return f"{type(error).__name__}{place}: {error}"

@@ -47,10 +47,13 @@ class Call(NamedTuple):
 
 
 class Loader:
-    """One MODEL, kept between analyses at several sizes. ``request`` has the options that do not change among them."""
+    """One MODEL, kept between analyses at several sizes. ``request`` has the options that do not change among them.
 
-    def __init__(self, name: str, request: Request) -> None:
-        self._source = source = _source_of(name, request)
+    A model that is to be ``timed`` is built for this machine as it is, with nothing standing in for what that lacks.
+    """
+
+    def __init__(self, name: str, request: Request, *, timed: bool = False) -> None:
+        self._source = source = _source_of(name, request, timed)
         if "revision" not in source.takes:
             source.refuse(request, "revision", why="it is not on the Hugging Face hub")
         if "arg" not in source.takes:
@@ -181,7 +184,7 @@ class Loader:
             yield
 
 
-def _source_of(name: str, request: Request) -> Source:
+def _source_of(name: str, request: Request, timed: bool) -> Source:
     prefix, colon, rest = name.partition(":")
     if colon and prefix.lower() in _PREFIXES:
         if not rest.strip():
@@ -195,7 +198,7 @@ def _source_of(name: str, request: Request) -> Source:
     if path.is_file() and path.suffix != ".py":
         return archive(name, path)
     if path.suffix == ".py" or (re.fullmatch(r"[\w.]+(\(.*\))?", name.rpartition(":")[2]) and colon):
-        return Factory(name)
+        return Factory(name, timed=timed)
     if re.fullmatch(r"[\w-]+", name):
         return Torchvision(name, name, request)
     if path.is_dir():
