@@ -176,6 +176,11 @@ class Field:
             raise self.wrong(f"one of {', '.join(choices)}")
         return self.value
 
+    def boolean(self) -> bool:
+        if not isinstance(self.value, bool):
+            raise self.wrong("true or false")
+        return self.value
+
     def wrong(self, expected: str) -> AnalysisError:
         return self.damaged(f"must be {expected}, not {_shown(self.value)}")
 

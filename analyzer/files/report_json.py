@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Collection, Sequence
 from typing import Any
 
 from analyzer.analysis.counts import MODES, Counts, Entry, Memory, ModuleRow, Moment, Unknown
@@ -22,7 +23,6 @@ _SIZES = ("params", "buffers", "inputs", "outputs", "saved", "gradients", "optim
 def encode(counts: Counts) -> dict[str, Any]:
     """Plain dicts, lists, strings and ints. Modules are referred to by name."""
     names = [row.name for row in counts.modules]
-    memory = counts.memory
     return {
         "format": FORMAT,
         "version": VERSION,
@@ -55,15 +55,18 @@ def encode(counts: Counts) -> dict[str, Any]:
             | {amount: getattr(entry, amount) for amount in _AMOUNTS}
             for entry in counts.entries
         ],
-        "memory": {
-            **{size: getattr(memory, size) for size in _SIZES},
-            "peak_module": memory.peak_module,
-            "device": memory.device,
-            "timeline": [
-                {"bytes": moment.bytes, "module": names[moment.module], "phase": moment.phase}
-                for moment in memory.timeline
-            ],
-        },
+        "memory": encode_memory(counts.memory, names),
+    }
+
+
+def encode_memory(memory: Memory, names: Sequence[str]) -> dict[str, Any]:
+    return {
+        **{size: getattr(memory, size) for size in _SIZES},
+        "peak_module": memory.peak_module,
+        "device": memory.device,
+        "timeline": [
+            {"bytes": moment.bytes, "module": names[moment.module], "phase": moment.phase} for moment in memory.timeline
+        ],
     }
 
 
@@ -88,7 +91,7 @@ def decode(data: Any) -> Counts:
             for item in document["unknown"]
         ),
         inputs=tuple(map(_spec, document["inputs"])),
-        memory=_memory(document["memory"], index),
+        memory=decode_memory(document["memory"], index, PHASES),
         notes=tuple(note.text() for note in document["notes"]),
         tracer_used=document["tracer"].text(),
         model_name=name.text() if (name := document.get("model")) else "",
@@ -168,14 +171,14 @@ def _spec(item: Field) -> TensorSpec:
     )
 
 
-def _memory(item: Field, index: dict[str, int]) -> Memory:
+def decode_memory(item: Field, index: dict[str, int], phases: Collection[str]) -> Memory:
     _module(item["peak_module"], index)
     return Memory(
         **{size: item[size].integer() for size in _SIZES},
         peak_module=item["peak_module"].text(),
         device=item["device"].text(),
         timeline=tuple(
-            Moment(moment["bytes"].integer(), _module(moment["module"], index), moment["phase"].text(PHASES))
+            Moment(moment["bytes"].integer(), _module(moment["module"], index), moment["phase"].text(phases))
             for moment in item["timeline"]
         ),
     )

@@ -5,7 +5,9 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from analyzer.analysis.counts import Memory
+from analyzer.analysis.counts import Counts, Memory
+from analyzer.predict.gpu import Gpu
+from analyzer.predict.training import Training
 
 LOOP_PHASES = ("forward", "backward", "recompute", "optimizer")
 # All that is allocated at any moment is of one of these kinds.
@@ -33,3 +35,21 @@ class Remedy(NamedTuple):
     peak: int
     reserved: int
     fits: bool
+
+
+@dataclass(frozen=True, repr=False, kw_only=True)
+class Prediction:
+    """All that an estimate holds. The renderings and the file take this, as they take Counts for a report."""
+
+    report: Counts  # the exact count of one micro-batch
+    gpu: Gpu
+    memory: GpuMemory  # its modules are the report's
+    training: Training | None = None
+    autocast: str | None = None  # a dtype's name
+    remedies: tuple[Remedy, ...] = ()
+    notes: tuple[str, ...] = ()  # the report's included
+
+    @property
+    def fits(self) -> bool:
+        """Whether ``memory.reserved`` is within the GPU's memory."""
+        return self.memory.reserved <= self.gpu.memory

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import unicodedata
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
+from analyzer.render.sheet import Sheet
 from analyzer.render.table import Table
 from analyzer.render.text import printable
 
@@ -58,18 +59,28 @@ def _character(char: str) -> str:
 
 def as_latex(table: Table) -> str:
     figures = ", ".join(f"{name} {short}" for name, short, _ in table.headline.rows)
+    return latex_document([f"{table.title}: {figures}.", table.body], table.remarks)
+
+
+def latex_document(blocks: Iterable[str | Sheet], remarks: Iterable[str]) -> str:
+    """Paragraphs and tables in their order, and then the remarks in small print."""
     lines = [
         r"% Needs \usepackage{booktabs}. With graphicx too, a table wider than the line is scaled to fit.",
         r"\begingroup\small\raggedright",
-        rf"\noindent {latex_text(f'{table.title}: {figures}.')}\par\medskip",
     ]
-    body = table.body
-    for start in range(0, len(body.rows), _ROWS_PER_TABULAR):
-        lines += [r"\sbox0{%", rf"\begin{{tabular}}{{{body.align}}}", r"\toprule", _row(body.header), r"\midrule"]
-        lines += map(_row, body.rows[start : start + _ROWS_PER_TABULAR])
-        lines += [r"\bottomrule", r"\end{tabular}}", _PLACE]
-    lines += [rf"{{\footnotesize\noindent {latex_text(remark)}\par}}" for remark in table.remarks]
+    for block in blocks:
+        lines += [rf"\noindent {latex_text(block)}\par\medskip"] if isinstance(block, str) else _tabulars(block)
+    lines += [rf"{{\footnotesize\noindent {latex_text(remark)}\par}}" for remark in remarks]
     return "\n".join([*lines, r"\endgroup", ""])
+
+
+def _tabulars(sheet: Sheet) -> list[str]:
+    lines = []
+    for start in range(0, len(sheet.rows), _ROWS_PER_TABULAR):
+        lines += [r"\sbox0{%", rf"\begin{{tabular}}{{{sheet.align}}}", r"\toprule", _row(sheet.header), r"\midrule"]
+        lines += map(_row, sheet.rows[start : start + _ROWS_PER_TABULAR])
+        lines += [r"\bottomrule", r"\end{tabular}}", _PLACE]
+    return lines
 
 
 def _row(cells: Sequence[str]) -> str:

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 from importlib import resources
 from typing import Any
 
-from analyzer.analysis.counts import OPERATOR_METRICS, Counts
+from analyzer.analysis.counts import OPERATOR_METRICS, Counts, Memory
 from analyzer.analysis.rollup import roll_up
 from analyzer.analysis.timings import Timings
 from analyzer.render.profile_table import figure, profile_caveats, rate, setting
@@ -22,36 +22,55 @@ _EXACT_DOUBLE = 2**53
 
 def page(counts: Counts, timings: Timings | None = None, *, convention: str = "macs") -> str:
     """The page of a report, or with ``timings`` of a profile. It opens on time, or else on ``convention``."""
-    import jinja2  # here, because most uses of a Report never make a page
-
-    assets = resources.files("analyzer.render.assets")
-    template, style, *scripts = (
-        (assets / name).read_text(encoding="utf-8") for name in ("page.html", "page.css", *_SCRIPTS)
-    )
-    environment = jinja2.Environment(autoescape=True, trim_blocks=True, lstrip_blocks=True, keep_trailing_newline=True)
-    environment.filters["printable"] = printable
-    environment.policies["json.dumps_kwargs"] = {"separators": (",", ":")}
-    kind = counts.modules[0].kind
-    return environment.from_string(template).render(
-        kind=kind,
-        subtitle=title(counts).removeprefix(f"{kind}, "),
+    return fill_template(
+        "page.html",
+        counts,
+        data=script_data(counts, timings, convention),
         tiles=_tiles(counts, timings, convention),
         caveats=_timing_caveats(counts, timings) if timings else caveats(counts),
-        incomplete=bool(counts.unknown),
         memory=counts.memory,
         memory_parts=[(name, format_bytes(size), size) for name, size in memory_parts(counts)],
-        tracer=counts.tracer_used,
         timings=timings,
         setting=setting(timings) if timings else "",
         roof=_describe_roof(timings) if timings else "",
-        data=_data(counts, timings, convention),
-        style=style,
-        script="\n".join(scripts),
     )
 
 
+def fill_template(template: str, counts: Counts, **values: Any) -> str:
+    """page.html, or a template that extends it, with the style, the scripts and the heading that all pages have."""
+    import jinja2  # here, because most uses of a Report never make a page
+
+    environment = jinja2.Environment(
+        loader=jinja2.FunctionLoader(_asset),
+        autoescape=True,
+        trim_blocks=True,
+        lstrip_blocks=True,
+        keep_trailing_newline=True,
+    )
+    environment.filters["printable"] = printable
+    environment.policies["json.dumps_kwargs"] = {"separators": (",", ":")}
+    kind = counts.modules[0].kind
+    return environment.get_template(template).render(
+        kind=kind,
+        subtitle=title(counts).removeprefix(f"{kind}, "),
+        incomplete=bool(counts.unknown),
+        tracer=counts.tracer_used,
+        style=_asset("page.css"),
+        script="\n".join(map(_asset, _SCRIPTS)),
+        **values,
+    )
+
+
+def _asset(name: str) -> str:
+    return (resources.files("analyzer.render.assets") / name).read_text(encoding="utf-8")
+
+
+def count_tiles(counts: Counts, convention: str) -> list[tuple[str, str, str]]:
+    return [(name, count_cell(amount), f"{amount:,}") for name, amount in headline(counts, convention)]
+
+
 def _tiles(counts: Counts, timings: Timings | None, convention: str) -> list[tuple[str, str, str]]:
-    tiles = [(name, count_cell(amount), f"{amount:,}") for name, amount in headline(counts, convention)]
+    tiles = count_tiles(counts, convention)
     tiles.append(("Peak memory", format_bytes(counts.memory.peak), f"{counts.memory.peak:,} bytes"))
     if timings:
         spread = f"interquartile range {figure(timings.plain_spread_ms)} ms"
@@ -70,7 +89,8 @@ def _describe_roof(timings: Timings) -> str:
     return f"{rate(roof.peak_flops, 'FLOP/s')} in {roof.dtype} ({compute}), {rate(roof.bandwidth, 'B/s')} ({memory})"
 
 
-def _data(counts: Counts, timings: Timings | None, convention: str) -> dict[str, Any]:
+def script_data(counts: Counts, timings: Timings | None, convention: str) -> dict[str, Any]:
+    """What the page's scripts draw."""
     modules, entries, uncalled = counts.modules, counts.entries, counts.uncalled_modules
     parents = [row.parent for row in modules]
     operators = {name: at for at, name in enumerate(dict.fromkeys(entry.operator for entry in entries))}
@@ -105,9 +125,14 @@ def _data(counts: Counts, timings: Timings | None, convention: str) -> dict[str,
             **{metric: _exact(getattr(entry, metric) for entry in entries) for metric in _work_metrics(convention)},
         },
         "unknown": [[item.module, printable(item.operator), item.calls] for item in counts.unknown],
-        "timeline": [[*_exact([moment.bytes]), moment.module, moment.phase] for moment in counts.memory.timeline],
+        "timeline": timeline_data(counts.memory, "peak"),
         "profile": _profile(counts, timings) if timings else None,
     }
+
+
+def timeline_data(memory: Memory, peak_label: str) -> dict[str, Any]:
+    moments = [[*_exact([moment.bytes]), moment.module, moment.phase] for moment in memory.timeline]
+    return {"moments": moments, "peakLabel": peak_label}
 
 
 def _work_metrics(convention: str) -> list[str]:

@@ -1,5 +1,5 @@
 // The splits by category and operator, memory over the step, and a profile's times and roofline.
-const TOP_OPERATORS = 5, TOP_LAYERS = 12;
+const TOP_OPERATORS = 5, TOP_LAYERS = 12, LEAST_OPTIMIZER_SHARE = 0.08;
 
 function drawBars(id, items, whole, unit) {
   const longest = Math.max(...items.map((item) => Number(item.amount)));
@@ -60,12 +60,34 @@ function disc(pen, colour, x, y, radius) {
   pen.fill();
 }
 
+// Gives each moment its `start` and `end` on the axis. An optimizer's step has few moments, and may hold the peak, so
+// it gets enough of the axis to be seen.
+function spread(moments, left, length) {
+  const steps = moments.filter(({ phase }) => phase === "optimizer").length;
+  const part = steps && Math.max(steps / moments.length, LEAST_OPTIMIZER_SHARE);
+  for (const moment of moments) {
+    moment.start = left;
+    moment.end = left += length * (moment.phase === "optimizer" ? part / steps : (1 - part) / (moments.length - steps));
+  }
+}
+
+function drawPhaseKey(pen, colour, phases, left, width, y) {
+  const lengths = phases.map((phase) => pen.measureText(phase).width + 24);
+  let x = Math.max(0, Math.min(left, width - lengths.reduce((a, b) => a + b)));
+  phases.forEach((phase, at) => {
+    disc(pen, colour(phase), x + 4, y, 4);
+    write(pen, colour("dim"), phase, x + 13, y, "left");
+    x += lengths[at];
+  });
+}
+
 function drawMemory() {
   const { pen, width, height, colour } = surface($("memory"), 196);
-  const moments = data.timeline.map(([bytes, index, phase]) => ({ bytes, index, phase, level: Number(bytes) }));
+  const moments = data.timeline.moments.map(([bytes, index, phase]) => ({ bytes, index, phase, level: Number(bytes) }));
   if (!moments.length) return;
   const peak = moments.reduce((a, b) => (b.level > a.level ? b : a));
-  const left = 62, top = 22, bottom = height - 24, step = (width - left - 6) / moments.length;
+  const left = 62, top = 22, bottom = height - 24;
+  spread(moments, left, width - left - 6);
   const y = (level) => bottom - (level / (peak.level || 1)) * (bottom - top);
   const tick = 2 ** Math.max(0, Math.ceil(Math.log2(peak.level / 5)));
   for (let level = 0; level <= peak.level; level += tick) {
@@ -74,27 +96,24 @@ function drawMemory() {
   }
   let run = [];
   moments.forEach((moment, at) => {
-    const x = left + at * step, next = moments[at + 1];
-    run.push([x, y(moment.level)], [x + step, y(moment.level)]);
+    const { start, end } = moment, next = moments[at + 1];
+    run.push([start, y(moment.level)], [end, y(moment.level)]);
     if (next?.phase === moment.phase) return;
     stroke(pen, colour(moment.phase), run, 1.5);
-    pen.lineTo(x + step, bottom);
+    pen.lineTo(end, bottom);
     pen.lineTo(run[0][0], bottom);
     pen.fillStyle = colour(moment.phase);
     pen.globalAlpha = 0.18;
     pen.fill();
     pen.globalAlpha = 1;
-    run = [[x + step, y(moment.level)]];
+    run = [[end, y(moment.level)]];
   });
-  const peakX = left + (moments.indexOf(peak) + 0.5) * step;
+  const peakX = (peak.start + peak.end) / 2;
   disc(pen, colour("ink"), peakX, y(peak.level), 3);
-  const labelX = Math.min(Math.max(peakX, left + 30), width - 48);
-  write(pen, colour("ink"), `peak ${brief(peak.bytes, "bytes")}`, labelX, 9, "center");
-  [...new Set(moments.map((moment) => moment.phase))].forEach((phase, at) => {
-    disc(pen, colour(phase), left + 4 + 88 * at, height - 9, 4);
-    write(pen, colour("dim"), phase, left + 13 + 88 * at, height - 9, "left");
-  });
-  explain($("memory"), (x) => moments[Math.floor((x - left) / step)], ({ bytes, index, phase }) => [
+  const label = `${data.timeline.peakLabel} ${brief(peak.bytes, "bytes")}`, half = pen.measureText(label).width / 2;
+  write(pen, colour("ink"), label, Math.min(Math.max(peakX, left + half), width - half), 9, "center");
+  drawPhaseKey(pen, colour, [...new Set(moments.map((moment) => moment.phase))], left, width, height - 9);
+  explain($("memory"), (x) => moments.find(({ start, end }) => start <= x && x < end), ({ bytes, index, phase }) => [
     fullName(index),
     `${brief(bytes, "bytes")} alive (${exact(bytes, "bytes")})`,
     phase,

@@ -1,0 +1,98 @@
+"""The result of an estimate, and the GPU that one is asked for."""
+
+from __future__ import annotations
+
+import html
+import os
+from collections.abc import Callable
+from dataclasses import dataclass, fields
+from typing import Any
+
+from analyzer.errors import AnalysisError
+from analyzer.files import document, estimate_json, gpu_json
+from analyzer.files.atomic import write_atomically
+from analyzer.predict.catalog import find_gpu
+from analyzer.predict.gpu import Gpu
+from analyzer.predict.records import Prediction
+from analyzer.render.estimate_page import estimate_page
+from analyzer.render.estimate_table import estimate_csv, estimate_latex, estimate_markdown, estimate_text
+from analyzer.render.formats import format_among
+from analyzer.render.table import limit
+from analyzer.report import Report
+
+FORMATS: dict[str, Callable[[Prediction], str]] = {
+    ".json": lambda prediction: document.dumps(estimate_json.encode(prediction)),
+    ".csv": estimate_csv,
+    ".md": estimate_markdown,
+    ".tex": estimate_latex,
+    ".html": estimate_page,
+}
+
+
+@dataclass(frozen=True, repr=False, kw_only=True)
+class Estimate(Prediction):
+    """Whether a run is predicted to fit on a GPU. It is immutable plain data, and prints as its table.
+
+    ``fits`` is the verdict, and ``memory`` the figures behind it: ``memory.peak`` predicts
+    ``torch.cuda.max_memory_allocated()``, and ``memory.reserved`` what nvidia-smi shows. ``report`` has the exact
+    counts of one micro-batch. ``remedies`` are the changes that were tried on a run that does not fit.
+    """
+
+    report: Report
+
+    def table(self, *, width: int | None = 100) -> str:
+        """The verdict, what holds the memory, the setting, any remedies, and all notes, as plain text.
+
+        Args:
+            width: the number of terminal columns to fit, or None for any. No name or number is cut.
+        """
+        return estimate_text(self, limit("width", width, 1))
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write a .json, .csv, .md, .tex or .html file, by the extension. If that fails, an old file stays whole."""
+        write_atomically(path, FORMATS[format_among(path, FORMATS)](self))
+
+    @classmethod
+    def load(cls, path: str | os.PathLike[str]) -> Estimate:
+        """The estimate that ``save`` wrote as JSON. A damaged, oversized or newer file raises an AnalysisError.
+
+        >>> Estimate.load("absent.json")
+        Traceback (most recent call last):
+        analyzer.errors.AnalysisError: cannot read 'absent.json': No such file or directory
+        """
+        name = os.fspath(path)
+        if name.lower().endswith(tuple(FORMATS.keys() - {".json"})):
+            raise AnalysisError(f"cannot read {name!r}: only an estimate saved as .json can be loaded")
+        values = _values(document.read(path, estimate_json.decode))
+        values["report"] = Report(**_values(values["report"]))
+        return cls(**values)
+
+    def __repr__(self) -> str:
+        return self.table()
+
+    def _repr_html_(self) -> str:
+        return f"<pre>{html.escape(self.table(width=None))}</pre>"
+
+
+def _values(record: Any) -> dict[str, Any]:
+    return {field.name: getattr(record, field.name) for field in fields(record)}
+
+
+def as_gpu(value: Gpu | str | os.PathLike[str]) -> Gpu:
+    """The GPU that a user means: a Gpu, the name of a built-in one, or the path of a GPU's file.
+
+    >>> as_gpu("NVIDIA H100 80GB HBM3").capability
+    (9, 0)
+    """
+    if isinstance(value, Gpu):
+        return value
+    if not isinstance(value, (str, os.PathLike)):
+        raise AnalysisError(f'gpu must be a name such as "h100", the path of a .json file, or a Gpu; got {value!r}')
+    if isinstance(value, str) and not value.lower().endswith(".json"):
+        try:
+            return find_gpu(value)
+        except AnalysisError:
+            location = os.path.expanduser(value)
+            if not os.path.exists(location) or os.path.isdir(location):
+                raise
+    return document.read(value, gpu_json.decode)

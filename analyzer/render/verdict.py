@@ -1,0 +1,120 @@
+"""What every rendering of an estimate says: whether it fits, what holds the memory, the setting and the caveats."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from analyzer.predict.gpu import Gpu
+from analyzer.predict.records import Prediction
+from analyzer.predict.training import Training
+from analyzer.render.sheet import Sheet
+from analyzer.render.summary import unknown_sentence
+from analyzer.render.units import format_bytes
+
+CACHE, CONTEXT = "allocator's cache", "CUDA context"
+_CLOSE_PERCENT = 5  # of the GPU's memory; about what a prediction of reserved bytes may be off by
+_PHASES = {
+    "forward": "the forward pass",
+    "backward": "the backward pass",
+    "recompute": "the recomputation for the backward pass",
+    "optimizer": "the optimizer's step",
+}
+
+
+class Part(NamedTuple):
+    """A share of the reserved memory. Those one level deeper that follow it add up to it."""
+
+    name: str
+    depth: int
+    bytes: int
+
+
+def is_close(reserved: int, gpu: Gpu) -> bool:
+    return 100 * abs(reserved - gpu.memory) <= _CLOSE_PERCENT * gpu.memory
+
+
+def verdict(prediction: Prediction) -> str:
+    """The margin is in a unit of its own, so that a narrow one does not round to nothing."""
+    gpu, reserved = prediction.gpu, prediction.memory.reserved
+    margin = format_bytes(abs(gpu.memory - reserved)) if gpu.memory != reserved else "nothing"
+    # Sizes that differ get the digits that show it, up to three decimals.
+    for decimals in (1, 2, 3):
+        needed, capacity = (format_bytes(size, decimals=decimals) for size in (reserved, gpu.memory))
+        if needed != capacity:
+            break
+    if prediction.fits:
+        return f"Predicted to fit on {gpu.name}, with {margin} to spare: it needs {needed} of {capacity}."
+    return f"Predicted not to fit on {gpu.name}, by {margin}: it needs {needed}, and there is {capacity}."
+
+
+def findings(prediction: Prediction) -> list[str]:
+    """The sentences that follow the verdict: whether it is close, and where the peak is."""
+    memory = prediction.memory
+    close = f"That is close, within {_CLOSE_PERCENT}% of the GPU's memory, so a real run may go either way."
+    module = "" if memory.peak_phase == "optimizer" else f", in {memory.peak_module or 'the root module'}"
+    peak = f"The peak is in {_PHASES[memory.peak_phase]}{module}."
+    return [close, peak] if is_close(memory.reserved, prediction.gpu) else [peak]
+
+
+def parts(prediction: Prediction) -> list[Part]:
+    """The reserved memory, and then what it is made of."""
+    memory = prediction.memory
+    return [
+        Part("reserved, as in nvidia-smi", 0, memory.reserved),
+        Part("allocated at the peak", 1, memory.peak),
+        *(Part(kind, 2, size) for kind, size in memory.at_peak if size),
+        Part(CACHE, 1, memory.reserved - memory.peak - memory.context),
+        Part(CONTEXT, 1, memory.context),
+    ]
+
+
+def setting(prediction: Prediction) -> str:
+    choices = ["inference"] if prediction.training is None else _training_choices(prediction.training)
+    choices.append(f"autocast to {prediction.autocast}" if prediction.autocast else "no autocast added")
+    return f"Setting: {'; '.join(choices)}."
+
+
+def _training_choices(training: Training) -> list[str]:
+    choices = [f"training with {training.optimizer}" if training.optimizer else "forward and backward, no optimizer"]
+    if training.accumulate > 1:
+        choices.append(f"{training.accumulate} such micro-batches a step")
+    if training.checkpoint:
+        named = training.checkpoint if isinstance(training.checkpoint, tuple) else ("the repeated blocks",)
+        choices.append(f"checkpointing of {', '.join(map(str, named))}")
+    if training.master_weights:
+        choices.append("master weights")
+    return choices
+
+
+def remedy_sheet(prediction: Prediction) -> Sheet:
+    """Each change, with the memory that the run would reserve with it."""
+    gpu = prediction.gpu
+    rows = [[item.change, format_bytes(item.reserved), _outcome(item.reserved, gpu)] for item in prediction.remedies]
+    return Sheet(["Remedy", "Predicted need", "Would fit"], rows, "lrl")
+
+
+def _outcome(reserved: int, gpu: Gpu) -> str:
+    close = " (close)" if is_close(reserved, gpu) else ""
+    margin = format_bytes(abs(gpu.memory - reserved))
+    return f"yes, {margin} spare{close}" if reserved <= gpu.memory else f"no, {margin} over{close}"
+
+
+def no_remedy_sentence(prediction: Prediction) -> str:
+    """Empty unless the run does not fit and no remedy changes that."""
+    gpu = prediction.gpu
+    if prediction.fits or any(remedy.reserved <= gpu.memory for remedy in prediction.remedies):
+        return ""
+    if prediction.remedies:
+        return f"None of these remedies would make it fit on {gpu.name}."
+    return "No remedy was found for this run."
+
+
+def estimate_caveats(prediction: Prediction) -> list[str]:
+    """What a reader must know before relying on the verdict."""
+    report = prediction.report
+    unknown = [f"{unknown_sentence(report)} The prediction lacks any memory used inside them."]
+    return [
+        "Not modelled: cuDNN's workspace, and memory that other processes hold on the GPU.",
+        *(unknown if report.unknown else []),
+        *(f"Note: {note}" for note in prediction.notes),
+    ]
