@@ -21,7 +21,7 @@ _COLOURS = {
     "temporaries": "recurrent",
     "workspace": "activation",
     verdict.CACHE: "other",
-    verdict.CONTEXT: "dim",
+    verdict.CONTEXT: "context",
 }
 
 
@@ -33,7 +33,7 @@ def estimate_page(prediction: Prediction) -> str:
     return fill_template(
         "estimate.html",
         report,
-        data=script_data(report, None, "macs") | {"timeline": timeline_data(memory, "predicted peak")},
+        data=script_data(report, None, "macs") | {"timeline": timeline_data(memory, predicted=True)},
         tiles=count_tiles(report, "macs"),
         caveats=verdict.estimate_caveats(prediction),
         verdict=verdict.verdict(prediction),

@@ -30,7 +30,7 @@ def _blocks(prediction: Prediction) -> list[Block]:
     blocks: list[Block] = [
         [verdict(prediction), *findings(prediction)],
         Sheet(["Predicted memory", "Size", "Share"], rows, "lrr"),
-        [f"{title(prediction.report)}.", setting(prediction), f"Counted exactly, on those inputs: {counts}."],
+        [f"{title(prediction.report)}.", setting(prediction), f"Counted for one pass, not predicted: {counts}."],
     ]
     if prediction.remedies:
         blocks.append(remedy_sheet(prediction))

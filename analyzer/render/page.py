@@ -10,7 +10,7 @@ from analyzer.analysis.counts import OPERATOR_METRICS, Counts, Memory
 from analyzer.analysis.rollup import roll_up
 from analyzer.analysis.timings import Timings
 from analyzer.render.profile_table import figure, profile_caveats, rate, setting
-from analyzer.render.summary import LABELS, caveats, headline, memory_parts, phases_of, title
+from analyzer.render.summary import LABELS, caveats, headline, left_out_sentence, memory_parts, phases_of, title
 from analyzer.render.table import count_cell, shapes_cell
 from analyzer.render.text import printable
 from analyzer.render.units import format_bytes
@@ -30,6 +30,7 @@ def page(counts: Counts, timings: Timings | None = None, *, convention: str = "m
         caveats=_timing_caveats(counts, timings) if timings else caveats(counts),
         memory=counts.memory,
         memory_parts=[(name, format_bytes(size), size) for name, size in memory_parts(counts)],
+        left_out=left_out_sentence(counts),
         timings=timings,
         setting=setting(timings) if timings else "",
         roof=_describe_roof(timings) if timings else "",
@@ -125,14 +126,14 @@ def script_data(counts: Counts, timings: Timings | None, convention: str) -> dic
             **{metric: _exact(getattr(entry, metric) for entry in entries) for metric in _work_metrics(convention)},
         },
         "unknown": [[item.module, printable(item.operator), item.calls] for item in counts.unknown],
-        "timeline": timeline_data(counts.memory, "peak"),
+        "timeline": timeline_data(counts.memory, predicted=False),
         "profile": _profile(counts, timings) if timings else None,
     }
 
 
-def timeline_data(memory: Memory, peak_label: str) -> dict[str, Any]:
+def timeline_data(memory: Memory, *, predicted: bool) -> dict[str, Any]:
     moments = [[*_exact([moment.bytes]), moment.module, moment.phase] for moment in memory.timeline]
-    return {"moments": moments, "peakLabel": peak_label}
+    return {"moments": moments, "predicted": predicted}
 
 
 def _work_metrics(convention: str) -> list[str]:

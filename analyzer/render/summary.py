@@ -65,7 +65,14 @@ def memory_sentences(counts: Counts) -> list[str]:
     memory = counts.memory
     peak = f"Peak memory {format_bytes(memory.peak)}, in {memory.peak_module or 'the root module'}"
     parts = ", ".join(f"{name} {format_bytes(size)}" for name, size in memory_parts(counts))
-    return [f"{peak}, with {memory.device} kernels.", *([f"{parts[0].upper()}{parts[1:]}."] if parts else [])]
+    sizes = [f"{parts[0].upper()}{parts[1:]}."] if parts else []
+    return [f"{peak}, with {memory.device} kernels.", *sizes, left_out_sentence(counts)]
+
+
+def left_out_sentence(counts: Counts) -> str:
+    """Keeps the peak of one pass from being taken for what a GPU must have."""
+    loop = "gradient accumulation, the optimizer's step, " if phases_of(counts) else ""
+    return f"Left out: {loop}allocator cache, CUDA context; see estimate."
 
 
 def unknown_sentence(counts: Counts) -> str:

@@ -70,7 +70,8 @@ def parts(prediction: Prediction) -> list[Part]:
 
 def setting(prediction: Prediction) -> str:
     choices = ["inference"] if prediction.training is None else _training_choices(prediction.training)
-    choices.append(f"autocast to {prediction.autocast}" if prediction.autocast else "no autocast added")
+    if prediction.autocast:
+        choices.append(f"autocast to {prediction.autocast}")
     return f"Setting: {'; '.join(choices)}."
 
 

@@ -1,5 +1,4 @@
 import re
-import shutil
 from dataclasses import replace
 
 import pytest
@@ -11,38 +10,10 @@ from analyzer.render.text import printable
 from analyzer.render.units import format_bytes
 from tests.render.samples import AWKWARD_NAMES, awkward, module, report_of, stack
 
-QUIET = ["--disable-gpu", "--disable-quic", "--disable-background-networking", "--disable-component-update"]
-
-
-@pytest.fixture(scope="module")
-def browser():
-    api = pytest.importorskip("playwright.sync_api")
-    path = next(filter(None, map(shutil.which, ["chromium", "chromium-browser", "google-chrome"])), None)
-    if path is None:
-        pytest.skip("chromium is not on PATH")
-    with api.sync_playwright() as playwright:
-        launched = playwright.chromium.launch(executable_path=path, args=QUIET)
-        yield launched
-        launched.close()
-
 
 @pytest.fixture
-def show(browser, tmp_path):
-    """Opens a page offline. A script error, or a request for anything but the file itself, fails the test."""
-    context = browser.new_context(viewport={"width": 1280, "height": 900}, offline=True)
-    tab, faults, path = context.new_page(), [], tmp_path / "page.html"
-    tab.on("pageerror", faults.append)
-    tab.on("console", lambda message: message.type == "error" and faults.append(message.text))
-    tab.on("request", lambda request: request.url != path.as_uri() and faults.append(request.url))
-
-    def opened(*args, **options):
-        path.write_text(page(*args, **options), encoding="utf-8")
-        tab.goto(path.as_uri())
-        return tab
-
-    yield opened
-    context.close()
-    assert not faults
+def show(open_page):
+    return lambda *args, **options: open_page(page(*args, **options))
 
 
 def names(tab):
@@ -124,6 +95,7 @@ def test_memory_over_the_step(show):
     tab = show(stack(train=True))
     tab.hover("#memory", **point(tab, "#memory", 0.95, 100))
     assert tab.inner_text("#tip").split("\n") == ["stem", "8.3 KiB alive (8,500 B)", "backward"]
+    assert tab.inner_text("#left-out").startswith("Left out: gradient accumulation, the optimizer's step")
 
 
 def test_light_and_dark(show):

@@ -73,6 +73,16 @@ def test_memory_shows_in_training_or_on_request(train, memory, shown):
     assert ("Output shape" in text) == ("Peak memory 10.2 KiB, in head, with cpu kernels." in text) == shown
 
 
+def test_the_memory_summary_says_in_one_line_what_it_leaves_out():
+    def left_out(text):
+        return [line for line in text.splitlines() if line.startswith("Left out")]
+
+    (training,), (inference,) = left_out(stack(train=True).table()), left_out(stack().table(memory=True))
+    assert training.endswith("CUDA context; see estimate.") and inference.endswith("CUDA context; see estimate.")
+    assert "accumulation, the optimizer's step" in training and "optimizer" not in inference
+    assert left_out(stack().table()) == []
+
+
 def test_a_model_with_nothing_in_it():
     for by in ("module", "operator", "category"):
         assert row(report_of(module("")).table(by=by), "(total)")[-1] == "0"

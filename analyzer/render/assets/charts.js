@@ -110,12 +110,13 @@ function drawMemory() {
   });
   const peakX = (peak.start + peak.end) / 2;
   disc(pen, colour("ink"), peakX, y(peak.level), 3);
-  const label = `${data.timeline.peakLabel} ${brief(peak.bytes, "bytes")}`, half = pen.measureText(label).width / 2;
+  const label = `${data.timeline.predicted ? "predicted " : ""}peak ${brief(peak.bytes, "bytes")}`;
+  const half = pen.measureText(label).width / 2;
   write(pen, colour("ink"), label, Math.min(Math.max(peakX, left + half), width - half), 9, "center");
   drawPhaseKey(pen, colour, [...new Set(moments.map((moment) => moment.phase))], left, width, height - 9);
   explain($("memory"), (x) => moments.find(({ start, end }) => start <= x && x < end), ({ bytes, index, phase }) => [
     fullName(index),
-    `${brief(bytes, "bytes")} alive (${exact(bytes, "bytes")})`,
+    `${brief(bytes, "bytes")} ${data.timeline.predicted ? "predicted" : "alive"} (${exact(bytes, "bytes")})`,
     phase,
   ]);
 }
