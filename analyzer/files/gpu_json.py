@@ -29,6 +29,8 @@ def decode(data: Any) -> Gpu:
     if not isinstance(data, dict):
         raise AnalysisError(f"a GPU's file holds one object, such as {EXAMPLE}")
     given = {name: value for name, value in data.items() if value is not None}
+    if given.get("version") == str(VERSION):  # most values in a typed file are quoted, and so this one may be
+        given["version"] = VERSION
     open_document({"format": FORMAT, "version": 1} | given, FORMAT, VERSION)
     for name in data:
         if name not in _FIELDS:

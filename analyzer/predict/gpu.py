@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import numbers
 import re
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, fields
@@ -73,7 +72,7 @@ class Gpu:
         if not isinstance(name, str) or not name.strip():
             raise AnalysisError(f"a GPU's name must be a string that is not empty, not {name!r}")
         vars(self).update(
-            name=name,
+            name=name.strip(),
             memory=_read("memory", memory, partial(_size, least=_LEAST_MEMORY)),
             capability=_read("capability", capability, _capability),
             context=_read("context", context, partial(_size, least=_LEAST_MEMORY, or_zero=True)),
@@ -151,11 +150,10 @@ def _rate(value: object, kind: str = "bandwidth") -> float:
 
 
 def _count(value: object) -> int:
-    if isinstance(value, float) and value.is_integer():
-        value = int(value)
-    if isinstance(value, bool) or not isinstance(value, numbers.Integral) or int(value) < 1:
+    found = re.fullmatch(r"([1-9][0-9]{0,8})(?:\.0)?", str(value).strip())
+    if found is None:
         raise AnalysisError(f"{value!r} is not a whole number, 1 or more")
-    return int(value)
+    return int(found[1])
 
 
 def _capability(value: object) -> tuple[int, int]:

@@ -29,6 +29,11 @@ def test_a_typed_file(read, more, encoding):
     assert read(TYPED | more, encoding) == Gpu("größe", 24 * 2**30)
 
 
+def test_quotes_around_numbers_and_spaces_around_values_change_nothing(read):
+    typed = {"version": "1", "name": " x ", "memory": " 25769803776 ", "capability": "8.6", "sms": "82"}
+    assert read(typed) == Gpu("x", 24 * 2**30, capability=(8, 6), sms=82)
+
+
 def test_like_starts_from_a_built_in_gpu(read):
     base = GPUS["rtx4090"]
     gpu = read({"name": "modded", "like": "RTX 4090", "memory": "47GiB", "peak_flops": {"bf16": "330T"}})
