@@ -14,8 +14,17 @@ _TIMELINE_POINTS = 512
 _level = operator.itemgetter(0)
 
 
+def timeline_of(graph: Graph, levels: list[tuple[int, int, str]]) -> tuple[Moment, ...]:
+    """From (bytes, call, phase). A long curve is thinned to the highest level of each stretch, which keeps the peak."""
+    charged = charged_modules(graph.modules, graph.calls)
+    stretch = -(-len(levels) // _TIMELINE_POINTS)
+    if stretch > 1:
+        levels = [max(levels[start : start + stretch], key=_level) for start in range(0, len(levels), stretch)]
+    return tuple([tuple.__new__(Moment, (level, charged[call], phase)) for level, call, phase in levels])
+
+
 def memory_of(graph: Graph, optimizer: str | None) -> Memory:
-    lifetimes, charged = graph.lifetimes, charged_modules(graph.modules, graph.calls)
+    lifetimes = graph.lifetimes
     state = OPTIMIZER_STATES[optimizer] * sum(spec.nbytes for spec in lifetimes.trained) if optimizer else 0
     alive = lifetimes.params + lifetimes.buffers + lifetimes.inputs + state
     levels = [(alive, 0, "forward")]
@@ -23,11 +32,7 @@ def memory_of(graph: Graph, optimizer: str | None) -> Memory:
         alive += nbytes
         if nbytes > 0 and node >= 0:
             levels.append((alive, *lifetimes.nodes[node][1:3]))
-    # The highest level of each stretch, so that thinning keeps the peak.
-    stretch = -(-len(levels) // _TIMELINE_POINTS)
-    if stretch > 1:
-        levels = [max(levels[start : start + stretch], key=_level) for start in range(0, len(levels), stretch)]
-    timeline = tuple([tuple.__new__(Moment, (level, charged[call], phase)) for level, call, phase in levels])
+    timeline = timeline_of(graph, levels)
     peak = max(timeline, key=_level)
     return Memory(
         params=lifetimes.params,
