@@ -13,7 +13,7 @@ _MIB = 2**20
 _UNIT = 512  # every block is a multiple of this
 _LARGEST_SMALL = _MIB  # requests up to this size have a pool of their own
 _SMALL_SEGMENT = 2 * _MIB
-_LARGEST_SHARING = 10 * _MIB  # a larger request than the small ones, but below this, gets a segment with room to spare
+_SHARES_BELOW = 10 * _MIB  # a large request below this gets a segment that others can share
 _SHARED_SEGMENT = 20 * _MIB
 _SEGMENT_UNIT = 2 * _MIB
 
@@ -40,7 +40,8 @@ class _Pool:
 
 
 class Allocator:
-    """
+    """One GPU's allocator.
+
     >>> allocator = Allocator(capacity=2**30)
     >>> allocator.run([("a", 1000), ("b", 3 * 2**20), ("a", 0)])
     [1024, 3145728, -1024]
@@ -118,4 +119,4 @@ class Allocator:
 def _segment_size(request: int) -> int:
     if request <= _LARGEST_SMALL:
         return _SMALL_SEGMENT
-    return _SHARED_SEGMENT if request < _LARGEST_SHARING else -(-request // _SEGMENT_UNIT) * _SEGMENT_UNIT
+    return _SHARED_SEGMENT if request < _SHARES_BELOW else -(-request // _SEGMENT_UNIT) * _SEGMENT_UNIT

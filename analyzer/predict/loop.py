@@ -32,7 +32,7 @@ _PRODUCT = re.compile(
     r"|(linalg_)?matmul|(bi|tri)?linear|einsum|tensordot|inner|(lstm|gru|rnn_tanh|rnn_relu)_cell"
     r"|scaled_dot_product_attention_math|native_multi_head_attention|transformer_encoder_layer_fwd)_?"
 )
-# A micro-batch from the third on finds the blocks that the one before left, and seldom needs another segment.
+# Later micro-batches have the second's peak and reuse its blocks. Those past the third are not replayed.
 _MICRO_BATCHES_REPLAYED = 3
 _MAIN_THREAD, _AUTOGRAD_THREAD = "main thread", "autograd thread"  # each names the block of its workspace
 _Place = tuple[int, str]  # a call and a phase
@@ -89,7 +89,8 @@ def workspace_bytes(capability: tuple[int, int]) -> int:
 
 
 def _check(lifetimes: Lifetimes, training: Training | None) -> None:
-    if lifetimes.params + lifetimes.buffers + lifetimes.inputs and not lifetimes.resident:
+    lacks_storages = lifetimes.params + lifetimes.buffers + lifetimes.inputs and not lifetimes.resident
+    if lacks_storages or len(lifetimes.stored) != len(lifetimes.trained):
         raise AnalysisError("the GPU's memory can only be told from a graph that was traced as on CUDA")
     is_sparse = any(gradient.spec.stored is not None for gradient in lifetimes.stored)
     if is_sparse and training and training.optimizer and plain_name(training.optimizer) not in ("sgd", "sgd-momentum"):
