@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable, Mapping
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from analyzer.analysis.memory import OPTIMIZER_STATES, memory_of
@@ -12,6 +14,7 @@ from analyzer.analysis.pricing import warn_unknown
 from analyzer.analysis.remarks import notes_on_operators
 from analyzer.analysis.tally import module_rows, tally
 from analyzer.errors import AnalysisError, unknown_name
+from analyzer.graph import Graph
 from analyzer.report import Report
 from analyzer.trace import Job, as_arguments, guarded_interrupts, no_collection, trace
 from handles.registry import Handle, HandleSet
@@ -28,6 +31,7 @@ def analyze(
     backward: bool = False,
     loss: Callable[[Any], Tensor] | None = None,
     optimizer: str | None = None,
+    device: str | torch.device | None = None,
 ) -> Report:
     """Count what one call of ``model`` costs, module by module, without its arithmetic where that can be done.
 
@@ -46,6 +50,8 @@ def analyze(
         backward: count the backward pass too, and give the memory of a training step.
         loss: maps the output to a scalar. The default is the output's ``loss``, else the sum of its floating tensors.
         optimizer: ``"sgd"``, ``"sgd-momentum"``, ``"adam"`` or ``"adamw"``; its state is added to the memory.
+        device: ``"cuda"`` for the memory as on a GPU, with or without one, or ``"cpu"``. By default it is where the
+            tensors are, or CUDA if the model asks for that. The counts are the same on both.
     """
     if optimizer is not None:
         given, optimizer = optimizer, str(optimizer).strip().lower().replace("_", "-")
@@ -57,23 +63,37 @@ def analyze(
         raise AnalysisError(
             f"loss= must be a function from the model's output to a scalar, not a {type(loss).__name__}"
         )
-    handle_set, module_handles = _split(handles)
+    handle_set, module_handles = split_handles(handles)
     job = Job(model, *as_arguments(inputs, kwargs), handle_set, method, module_handles, backward, loss)
+    job.device = _device_type(device)
     with guarded_interrupts():
-        graph = trace(job, tracer)
-        with no_collection:
-            for note in notes_on_operators(graph):
-                graph.add_note(note)
-            entries, unknown = tally(graph, handle_set)
-            modules, memory = module_rows(graph), memory_of(graph, optimizer)
+        return report_of(trace(job, tracer), handle_set, optimizer)
+
+
+def report_of(graph: Graph, handles: HandleSet, optimizer: str | None) -> Report:
+    """For a public function to call, since a warning of unknown operators points at that function's caller."""
+    with no_collection:
+        for note in notes_on_operators(graph):
+            graph.add_note(note)
+        entries, unknown = tally(graph, handles)
+        modules, memory = module_rows(graph), memory_of(graph, optimizer)
     if unknown:
-        warn_unknown(((item.operator, graph.modules[item.module].name, item.calls) for item in unknown), stacklevel=2)
+        warn_unknown(((item.operator, graph.modules[item.module].name, item.calls) for item in unknown), stacklevel=3)
     counted = modules, entries, unknown, graph.inputs, memory, graph.worded_notes(), graph.tracer
     kinds = frozenset(note.kind for note in graph.notes)
     return Report(*counted, model_name=modules[0].kind, mode=graph.mode, _note_kinds=kinds)
 
 
-def _split(handles: Mapping[Any, Handle] | None) -> tuple[HandleSet, dict[type, Handle]]:
+def _device_type(device: str | torch.device | None) -> str | None:
+    if device is None:
+        return None
+    name = re.fullmatch(r"(cpu|cuda|gpu)(:\d+)?", str(device).strip().lower())
+    if name is None:
+        raise unknown_name("device", str(device), ("cpu", "cuda"))
+    return "cpu" if name[1] == "cpu" else "cuda"
+
+
+def split_handles(handles: Mapping[Any, Handle] | None) -> tuple[HandleSet, dict[type, Handle]]:
     """Those for operators, and those for module classes."""
     if not isinstance(handles, Mapping):
         return HandleSet(handles), {}

@@ -23,6 +23,14 @@ class NoteKind(Enum):
         "The model was run for real, since stand-ins failed in {detail}. Work that it does outside torch's operators "
         "is not counted."
     )
+    ASKS_FOR_CUDA = "The model is analysed as on CUDA, since {place} asks for that ({detail})."
+    NOT_AS_ON_CUDA = "The model had to run for real on the CPU, so the memory is the CPU's and not CUDA's."
+    RESTORED_AUTOCAST = "Torch turned CUDA's autocast off for want of a GPU. The analysis has it on, as the code asks."
+    DROPPED_AUTOCAST = (
+        "CUDA's autocast is off around the analysis. If it was meant to be on, torch has turned it off for want of a "
+        "GPU; put it inside the model, or pass autocast= to estimate."
+    )
+    OTHER_DEVICES_AUTOCAST = "Autocast is on for {detail}, and has no effect on the device of this analysis."
     MAY_DIFFER = "A real run may differ from this one on stand-ins: {detail}."
     CAUGHT_ERROR = "The model caught an error that real tensors might not raise: {detail}"
     MEMORY_ESCAPES = (

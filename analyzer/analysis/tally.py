@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 from collections import Counter
+from dataclasses import replace
 
 from analyzer.analysis.counts import Entry, ModuleRow, Unknown
 from analyzer.analysis.pricing import price
 from analyzer.analysis.rollup import charged_modules
-from analyzer.graph import Graph
+from analyzer.graph import Graph, Lifetimes
 from handles import Op
 from handles.names import operator_key
 from handles.registry import HandleSet
@@ -42,18 +43,33 @@ def tally(graph: Graph, handles: HandleSet) -> tuple[tuple[Entry, ...], tuple[Un
     modules = charged_modules(graph.modules, graph.calls)
     sums: dict[tuple, tuple[int, ...]] = {}
     unknown: Counter[tuple[int, str]] = Counter()
+    has_other_bytes = graph.lifetimes.has_other_counts
     for op, call, phase, within, copied, _ in graph.nodes:
         if op not in priced:
             unknown[modules[call], op.name] += 1
             continue
         operator, category, amounts = priced[op]
-        if copied:
+        if has_other_bytes and phase != "forward":
+            amounts = (*amounts[:-1], 0) if any(amounts[1:-1]) else _FREE
+        elif copied:
             amounts = (*amounts[:-1], amounts[-1] + copied)
         if amounts is not _FREE:
             key = (modules[call], operator, within or category, phase)
             sums[key] = tuple(map(int.__add__, sums[key], amounts)) if key in sums else amounts
+    if has_other_bytes:
+        _add_bytes_that_ran(graph, handles, sums)
     entries = tuple(tuple.__new__(Entry, key + amounts) for key, amounts in sums.items())
     return entries, tuple(Unknown(module, name, calls) for (module, name), calls in unknown.items())
+
+
+def _add_bytes_that_ran(graph: Graph, handles: HandleSet, sums: dict[tuple, tuple[int, ...]]) -> None:
+    """The backward pass is counted from the CPU's kernels, but its ``bytes`` are those of the device's own."""
+    ran = replace(graph, nodes=[node for node in graph.lifetimes.nodes if node.phase != "forward"])
+    counted = set(sums)
+    for entry in tally(replace(ran, lifetimes=Lifetimes()), handles)[0]:
+        key = entry[:4]
+        if entry.bytes:
+            sums[key] = (*(sums[key][:-1] if key in counted else (entry.calls, 0, 0, 0, 0, 0)), entry.bytes)
 
 
 def module_rows(graph: Graph) -> tuple[ModuleRow, ...]:

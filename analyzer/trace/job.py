@@ -13,6 +13,7 @@ from torch import Tensor, nn
 
 from analyzer.errors import AnalysisError
 from analyzer.graph import Module
+from analyzer.trace.devices.assumed import AssumedGpu
 from analyzer.trace.operators import plain
 from analyzer.trace.scopes.calls import Scopes
 from analyzer.trace.scopes.tree import Tree, describe_modules, walk
@@ -40,6 +41,10 @@ class Job:
     backward: bool = False
     loss: Callable[[Any], Tensor] | None = None
     detail: bool = False  # list each operator's kernels, with the strides, devices and storages of their tensors
+    device: str | None = None  # "cpu" or "cuda"; by default where the tensors are, or where the model asks to be
+    gpu: AssumedGpu | None = None
+    autocast: torch.dtype | None = None  # CUDA's, around the forward pass and the loss
+    checkpointed: Sequence[int] = ()  # modules to run under a checkpoint
 
     tracer = "dispatch"
 

@@ -10,6 +10,7 @@ from typing import Any
 
 from analyzer.graph import Module
 from analyzer.notes import Note
+from analyzer.trace.devices.assumed import AssumedGpu
 from analyzer.trace.tensors import show_specs
 from analyzer.trace.torch_internals.clues import TORCHSCRIPT_CAUSE, source_line
 from handles import TensorSpec
@@ -27,6 +28,12 @@ class Settings:
     assume_ones: bool = False  # the values of integer inputs on meta
     traced_sizes: bool = False  # the jit tracer gives sizes as tensors, and not as ints
     compiled_function: tuple[int, str] | None = None  # a module, and an autograd.Function in it that reads memory
+    device: str | None = None  # that the stand-ins are put on; by default each is where its original is
+    gpu: AssumedGpu = field(default_factory=AssumedGpu)
+    keeps_cpu_tensors: bool = False  # only meta tensors are put on the GPU, since the user has placed the others
+    fuses: bool = True  # on CUDA, autograd sees CUDA's kernels, and not the CPU's
+    weight_values: bool = False  # stand-ins have the values of the weights too: the real run for a pretended GPU
+    first_failure: Failed | None = None  # on a pretended GPU; a real run on the CPU may fail just for lack of one
     notes: list[Note] = field(default_factory=list)  # what the report must say of these settings
 
 
@@ -56,6 +63,14 @@ class NeedsValues(Obstacle):
 
 class NeedsAutograd(Obstacle):
     """The forward pass takes gradients itself."""
+
+
+@dataclass
+class NeedsCuda(Obstacle):
+    """The model asks for a GPU ``where``, or else a tensor is on one."""
+
+    where: str = ""
+    module: int = 0
 
 
 class WritesWeights(Obstacle):
@@ -92,6 +107,8 @@ class Outcome:
     can_assume_ones: bool = False  # an integer input is on meta
     may_differ: bool = False  # the model may have told stand-ins from its own tensors
     disturbed_by_import: bool = False
+    real_gpu: AssumedGpu | None = None  # the one that a tensor of the user's is on
+    has_weights_on_gpu: bool = False
 
 
 def summary(error: BaseException, operator_error: str = "") -> str:

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import bisect
+import os
 
 from analyzer.graph import Event, Kernel, Node
 from analyzer.notes import Note, NoteKind
-from analyzer.trace.outcomes import NeedsValues, Obstacle
+from analyzer.trace.outcomes import NeedsCuda, NeedsValues, Obstacle
 from analyzer.trace.scopes.calls import Scopes
 from analyzer.trace.storages import StorageTracker
-from analyzer.trace.torch_internals.clues import enclosing_function, stack
+from analyzer.trace.torch_internals.clues import enclosing_function, source_line, stack
 from handles import Op
 from handles.registry import Handle
 
@@ -58,6 +59,10 @@ class Recording:
             if isinstance(obstacle, NeedsValues):
                 obstacle.module = self.scopes.module
         return obstacle
+
+    def ask_for_cuda(self) -> Obstacle:
+        """The model's current line takes a GPU."""
+        return self.stop(NeedsCuda(os.path.basename(source_line()), self.scopes.module))
 
     def recover_from(self, error: BaseException) -> None:
         """Forget an error that the recorder has worked around."""

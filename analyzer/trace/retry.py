@@ -11,11 +11,13 @@ from analyzer.notes import Note, NoteKind
 from analyzer.trace.outcomes import (
     Failed,
     NeedsAutograd,
+    NeedsCuda,
     NeedsTracedSizes,
     NeedsValues,
     Outcome,
     Settings,
     WritesWeights,
+    summary,
 )
 from analyzer.trace.torch_internals import clues
 
@@ -31,7 +33,7 @@ def run_until_whole(run_pass: Callable[[Settings], Outcome], settings: Settings)
             spare -= 1
         elif outcome.obstacle is not None:
             _overcome(outcome, settings)
-        elif outcome.may_differ and outcome.can_run_for_real:
+        elif outcome.may_differ and outcome.can_run_for_real and not _is_pretended(outcome, settings):
             settings.real = True
         else:
             return outcome.result
@@ -48,6 +50,10 @@ def _overcome(outcome: Outcome, settings: Settings) -> None:
     elif (isinstance(obstacle, NeedsAutograd) or lacks_autograd) and not settings.autograd:
         settings.autograd = True
         settings.notes.append(Note(NoteKind.USES_AUTOGRAD))
+    elif isinstance(obstacle, NeedsCuda):
+        _move_to_cuda(obstacle, outcome, settings)
+    elif isinstance(obstacle, Failed) and settings.device is None and not settings.real and _wants_cuda(obstacle):
+        _move_to_cuda(NeedsCuda(summary(obstacle.error).rstrip("."), obstacle.module), outcome, settings)
     elif isinstance(obstacle, NeedsValues):
         _supply_values(obstacle, outcome, settings)
     else:
@@ -55,9 +61,33 @@ def _overcome(outcome: Outcome, settings: Settings) -> None:
         _rule_out_stand_ins(obstacle, outcome, settings)
 
 
+def _is_pretended(outcome: Outcome, settings: Settings) -> bool:
+    """Whether a real run would be on another device than this one was."""
+    return settings.device == "cuda" and not outcome.has_weights_on_gpu
+
+
+def _wants_cuda(failure: Failed) -> bool:
+    """By the error, or by the line that raised it, as in ``assert x.is_cuda``."""
+    lines = [frame.line for frame in traceback.extract_tb(failure.error.__traceback__)[-1:]]
+    return not isinstance(failure.error, AnalysisError) and bool(clues.WANTS_CUDA.search(f"{failure.error} {lines}"))
+
+
+def _move_to_cuda(request: NeedsCuda, outcome: Outcome, settings: Settings) -> None:
+    if settings.device == "cpu":
+        place = outcome.modules[request.module].place
+        raise AnalysisError(f'{place} asks for CUDA ({request.where}), but device="cpu" was given; leave that out')
+    settings.device, settings.keeps_cpu_tensors = "cuda", outcome.has_weights_on_gpu
+    settings.gpu = outcome.real_gpu or settings.gpu
+    if outcome.real_gpu is None:
+        settings.notes.append(Note(NoteKind.ASKS_FOR_CUDA, request.module, request.where))
+
+
 def _supply_values(request: NeedsValues, outcome: Outcome, settings: Settings) -> None:
     if outcome.can_run_for_real:
-        settings.real = True
+        if settings.device == "cuda" and not settings.weight_values and not request.raw_memory:
+            settings.weight_values = True
+        else:
+            _run_for_real(outcome, settings)
         settings.notes.append(Note(NoteKind.DEPENDS_ON_DATA, request.module, request.summary))
     elif request.yes_or_no and outcome.can_assume_ones and not settings.assume_ones:
         settings.assume_ones = True
@@ -71,6 +101,7 @@ def _supply_values(request: NeedsValues, outcome: Outcome, settings: Settings) -
 
 def _rule_out_stand_ins(failure: Failed, outcome: Outcome, settings: Settings) -> None:
     """The error may be the stand-ins' doing. Only a real run can tell."""
+    failure = settings.first_failure or failure
     error, where = failure.error, failure.explain(outcome.modules)
     if isinstance(error, AnalysisError):
         raise error
@@ -81,9 +112,16 @@ def _rule_out_stand_ins(failure: Failed, outcome: Outcome, settings: Settings) -
         if function := clues.enclosing_function(reversed(frames)):
             settings.compiled_function = failure.module, function
     if outcome.can_run_for_real:
-        settings.real = True
+        settings.first_failure = failure if _is_pretended(outcome, settings) else None
+        _run_for_real(outcome, settings)
         settings.notes.append(Note(NoteKind.RAN_FOR_REAL, failure.module, where.rstrip(".")))
     elif reads_memory:
         raise NeedsRealWeights(f"stand-ins failed in {where}; analyse it with real weights and inputs") from error
     else:
         raise ModelError(failure.stage, where) from error
+
+
+def _run_for_real(outcome: Outcome, settings: Settings) -> None:
+    settings.real = True
+    if _is_pretended(outcome, settings):
+        settings.notes.append(Note(NoteKind.NOT_AS_ON_CUDA))

@@ -136,6 +136,11 @@ def storages_of(tensor: Any) -> list[Any]:
 
 def footprint(tensors: Iterable[Any], whole: Container[Any] = ()) -> int:
     """Bytes behind the tensors, each storage once. A slice costs its elements, unless its storage is in ``whole``."""
+    return sum(footprints(tensors, whole))
+
+
+def footprints(tensors: Iterable[Any], whole: Container[Any] = ()) -> list[int]:
+    """The same, for each storage."""
     spans: dict[Any, int] = {}
     for tensor in tensors:
         if (layout := getattr(tensor, "standin_layout", None)) is not None:
@@ -145,4 +150,4 @@ def footprint(tensors: Iterable[Any], whole: Container[Any] = ()) -> int:
         for storage in storages_of(tensor):
             sliceable = is_dense(tensor) and not is_wrapper(tensor)
             spans[storage] = spans.get(storage, 0) + (tensor.nbytes if sliceable else storage.nbytes())
-    return sum(storage.nbytes() if storage in whole else min(span, storage.nbytes()) for storage, span in spans.items())
+    return [storage.nbytes() if storage in whole else min(span, storage.nbytes()) for storage, span in spans.items()]

@@ -21,6 +21,10 @@ class Device:
             except RuntimeError:
                 return False
 
+    def attention_choice(self, args: tuple, kwargs: dict[str, Any]) -> Hashable:
+        """All that decides how that call runs, besides its arguments."""
+        return self.fuses_attention(args, kwargs)
+
     def kernel_settings(self) -> Hashable:
         """The settings of the process that decide which kernels a convolution or a recurrent layer runs."""
         return None
@@ -33,7 +37,7 @@ class Device:
         """Torch's meta kernels describe CUDA's results. This gives the device's own, where they differ."""
         return result
 
-    def workspace(self, op: Op, contiguous: bool) -> int:
+    def workspace(self, op: Op, arguments: dict[str, Any], contiguous: bool) -> int:
         """Bytes that the kernel takes for itself while it runs. ``contiguous`` describes its result."""
         return 0
 

@@ -35,7 +35,7 @@ class Cpu(Device):
         shape = mean.shape if arguments.get("training", True) else (0,)
         return output, mean.new_empty(shape, dtype=dtype), deviation.new_empty(shape, dtype=dtype), *rest
 
-    def workspace(self, op: Op, contiguous: bool) -> int:
+    def workspace(self, op: Op, arguments: dict[str, Any], contiguous: bool) -> int:
         """oneDNN convolves in a layout of its own: it copies the input and weight in, and then the result out."""
         if op.name not in _CONVOLUTIONS:
             return 0

@@ -4,13 +4,34 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable
+from typing import Any
 
 import torch
 
+from analyzer.trace.devices.assumed import assumed_gpu
 from analyzer.trace.devices.base import Device
+from analyzer.trace.devices.cuda_attention import attention_kernel
+from analyzer.trace.devices.cuda_workspace import workspace_of
+from analyzer.trace.torch_internals.modes import no_function_modes
+from handles import Op
+
+_ATTENTION_PARAMETERS = ("query", "key", "value", "attn_mask", "dropout_p", "is_causal")
 
 
 class Cuda(Device):
+    def fuses_attention(self, args: tuple, kwargs: dict[str, Any]) -> bool:
+        if not hasattr(args[0], "standin_layout"):
+            return super().fuses_attention(args, kwargs)
+        return self.attention_choice(args, kwargs)[0] is not None
+
+    def attention_choice(self, args: tuple, kwargs: dict[str, Any]) -> tuple:
+        with no_function_modes():
+            kernel = attention_kernel(dict(zip(_ATTENTION_PARAMETERS, args), **kwargs))
+        return kernel, assumed_gpu().sms, torch.backends.cuda.math_sdp_enabled()
+
+    def workspace(self, op: Op, arguments: dict[str, Any], contiguous: bool) -> int:
+        return workspace_of(op, arguments)
+
     def kernel_settings(self) -> bool:
         return bool(torch.backends.cudnn.enabled)
 

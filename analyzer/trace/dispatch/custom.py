@@ -11,6 +11,7 @@ from typing import Any
 import torch
 
 from analyzer.graph import Node
+from analyzer.trace.devices.carriers import carried_by
 from analyzer.trace.operators import Operator
 from analyzer.trace.outcomes import NeedsValues
 from analyzer.trace.recording import Recording
@@ -60,8 +61,10 @@ class CustomOperators:
 
         A compiled body is not opened: its own loops would be missed, and it would read a stand-in's null pointer.
         """
-        device_type = next((tensor.device.type for tensor in tensors_in(args) if not tensor.is_cpu), "cpu")
+        device_type = next((carried_by(x.device).type for x in tensors_in(args) if not x.is_cpu), "cpu")
         body = None if operator.name in self._opaque else python_body(operator.func, device_type)
+        if body is None and self._recovers and device_type == "cuda" and operator.name not in self._opaque:
+            body = python_body(operator.func, "cpu")  # the counts are the same on every device
         if body is None:
             return self._record(operator, args, kwargs)
         recording = self._recording

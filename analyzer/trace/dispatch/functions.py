@@ -16,11 +16,13 @@ from torch.nn.parameter import is_lazy
 from torch.overrides import TorchFunctionMode
 
 from analyzer.notes import NoteKind
+from analyzer.trace.devices.carriers import carrier_of
 from analyzer.trace.dispatch.higher_order import run_higher_order
 from analyzer.trace.dispatch.recorder import Recorder
 from analyzer.trace.isolation.real_tensors import ESCAPES, EXPOSES_MEMORY, UNTRACKED_ALIASES
 from analyzer.trace.operators import operator_of
 from analyzer.trace.outcomes import NeedsAutograd, summary
+from analyzer.trace.pretence.moves import MOVES, rerouted
 from analyzer.trace.standins.tensor import StandIn
 from analyzer.trace.tensors import ATOMS, swap
 from analyzer.trace.torch_internals.clues import is_flex_device_check, is_library_code, stack
@@ -46,8 +48,11 @@ class Watch(TorchFunctionMode):
         self._recorder, self._recording, self._executor = recorder, recorder.recording, recorder.executor
         # Without autograd and real arithmetic, a tensor from outside is safe until it reaches the dispatcher.
         self._passes_through = not self._executor.is_real and not self._recording.autograd
+        self._is_on_cpu = not self._executor.is_real and not self._executor.is_on_gpu
 
     def __torch_function__(self, func: Any, types: Any, args: tuple = (), kwargs: Any = None) -> Any:
+        if self._is_on_cpu and (func in MOVES or (kwargs and "device" in kwargs)):
+            self._stop_if_on_gpu(func, args, kwargs or {})
         try:
             plain = self._passes_through and args and type(args[0]) in _NOT_THE_USERS
             if plain and type(func) in _ORDINARY and func not in _SPECIAL:
@@ -57,6 +62,10 @@ class Watch(TorchFunctionMode):
             if self._passes_through and type(func) is not MethodWrapperType:  # it matters only if the model goes on
                 self._recording.note(NoteKind.CAUGHT_ERROR, summary(error))
             raise
+
+    def _stop_if_on_gpu(self, func: Any, args: tuple, kwargs: dict[str, Any]) -> None:
+        if rerouted(func, args, kwargs, carrier_of):
+            raise self._recording.ask_for_cuda()
 
     def _call(self, func: Any, types: Any, args: tuple, kwargs: dict[str, Any]) -> Any:
         autograd = self._recording.autograd

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 import sys
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
@@ -12,24 +12,29 @@ from torch import Tensor, nn
 
 from analyzer.graph import Graph, Lifetimes, Node
 from analyzer.notes import Note, NoteKind
+from analyzer.trace.devices.assumed import AssumedGpu
+from analyzer.trace.dispatch import triton
 from analyzer.trace.dispatch.functions import Watch
 from analyzer.trace.dispatch.loss import scalar_loss
 from analyzer.trace.dispatch.module_handles import ModuleHandles
+from analyzer.trace.dispatch.on_cuda import GradientLog, as_on_cuda, tensors_for_host, until_cuda_is_asked_for
 from analyzer.trace.dispatch.real import RealExecutor
 from analyzer.trace.dispatch.recorder import Recorder
 from analyzer.trace.isolation.process import host_random_state, no_collection
 from analyzer.trace.isolation.real_tensors import RealTensors
 from analyzer.trace.isolation.sandbox import Sandbox, isolated
 from analyzer.trace.job import Job
-from analyzer.trace.outcomes import Obstacle, Outcome, Settings, WritesWeights
+from analyzer.trace.outcomes import NeedsCuda, Obstacle, Outcome, Settings, WritesWeights
+from analyzer.trace.pretence.running import Pretence
 from analyzer.trace.recording import Recording
 from analyzer.trace.scopes.backward import NodeOwners
+from analyzer.trace.scopes.blocks import apply_checkpoints
 from analyzer.trace.scopes.scripted import ScriptedOwners
 from analyzer.trace.scopes.tree import distinct_parameters
 from analyzer.trace.standins.exact_types import exact_type_test
 from analyzer.trace.standins.executor import StandInExecutor
 from analyzer.trace.standins.twins import StandInTensors
-from analyzer.trace.tensors import footprint, is_dense, parameters_among, spec_of, storages_of, tensors_in
+from analyzer.trace.tensors import footprint, footprints, is_dense, parameters_among, spec_of, storages_of, tensors_in
 from analyzer.trace.torch_internals.dispatcher import run_backward
 from analyzer.trace.torch_internals.modes import no_autocast, no_function_modes
 from analyzer.trace.torch_internals.objects import compiler
@@ -45,7 +50,7 @@ _PRODUCT = re.compile(r"mm$|convolution|attention")
 
 def run_pass(job: Job, settings: Settings, *, backward: bool) -> Outcome:
     """The outcome's result is a Graph."""
-    had_compiler, loaded = compiler() is not None, len(sys.modules)
+    had_compiler, had_triton, loaded = compiler() is not None, triton.is_loaded(), len(sys.modules)
     one_pass = _Pass(job, settings, backward)
     with nullcontext() if settings.real else no_collection:
         graph = one_pass.run()
@@ -55,13 +60,23 @@ def run_pass(job: Job, settings: Settings, *, backward: bool) -> Outcome:
     if not settings.real:
         outcome.can_run_for_real, outcome.can_assume_ones = not tensors.has_meta, tensors.has_meta_integers
         outcome.may_differ = NoteKind.MAY_DIFFER in recording.notes or NoteKind.CAUGHT_ERROR in recording.notes
+        if tensors.real_gpu is not None:
+            outcome.real_gpu, outcome.has_weights_on_gpu = AssumedGpu.like(tensors.real_gpu), tensors.has_weights_on_gpu
+            outcome.obstacle = NeedsCuda() if settings.device is None else outcome.obstacle
     elif tensors.wrote_weights and not settings.private_weights:
         outcome.obstacle = WritesWeights()
     # A module that is imported during the pass can hold on to its tensors, which raises the peak. The compiler, once
-    # imported there, is too late to be held off, and may run operators as it loads.
+    # imported there, is too late to be held off, and may run operators as it loads. Likewise Triton.
     kept_tensors = len(sys.modules) > loaded and recording.storages.any_alive()
-    outcome.disturbed_by_import = kept_tensors or (not had_compiler and compiler() is not None)
+    outcome.disturbed_by_import = kept_tensors or (had_compiler, had_triton) != (
+        compiler() is not None,
+        triton.is_loaded(),
+    )
     return outcome
+
+
+def _resident(kind: str, tensors: list[Tensor]) -> list[tuple[str, int]]:
+    return [(kind, nbytes) for nbytes in footprints(tensors)]
 
 
 class _Pass:
@@ -72,9 +87,15 @@ class _Pass:
         if settings.real:
             self.executor = RealExecutor(recording, RealTensors(job.tree, private=settings.private_weights))
         else:
-            self.executor = StandInExecutor(
-                recording, StandInTensors(recording, job.tree.offloaded, assume_ones=settings.assume_ones)
-            )
+            tensors = StandInTensors(recording, job.tree.offloaded, settings, tensors_for_host(job))
+            self.executor = StandInExecutor(recording, tensors, settings)
+        self._pretence: Pretence | None = None
+        if self.executor.is_on_gpu:
+            # Where the forward pass takes gradients itself, its counts come from the pieces, which must be the CPU's.
+            fuses = settings.fuses and not settings.autograd
+            self._pretence = Pretence(settings.gpu, fuses=fuses, computes_values=settings.weight_values)
+        self._gradients: GradientLog | None = None
+        self._settings = settings
         self._lifetimes = Lifetimes(nodes=recording.nodes)
         self._module_handles = ModuleHandles(job, recording)
         self._stage = "forward"
@@ -86,7 +107,8 @@ class _Pass:
         with isolated(job, self.executor.tensors) as sandbox:
             self._measure_inputs(sandbox)
             try:
-                self._record(sandbox)
+                if self._settings.device or self.executor.is_real or self.executor.tensors.real_gpu is None:
+                    self._record(sandbox)
             except Obstacle as obstacle:
                 recording.stop(obstacle)
             except Exception as error:
@@ -95,6 +117,7 @@ class _Pass:
             modules = job.modules(sandbox.modules, scopes)
         graph = Graph(job.tracer, modules, scopes.calls, recording.nodes[:], sandbox.input_specs, scopes.outputs)
         graph.notes, graph.lifetimes, graph.formulas = [*recording.notes.values()], self._lifetimes, recording.formulas
+        self._lifetimes.has_other_counts = self._pretence is not None and self._pretence.changed_counts
         self._report_escapes(graph)
         return graph
 
@@ -106,6 +129,8 @@ class _Pass:
         for index, (module, parent) in enumerate(zip(sandbox.modules, job.tree.parents) if has_script else ()):
             if is_scripted(module) and not (index and is_scripted(sandbox.modules[parent])):
                 self._hidden += [(index, name) for name in expose_hidden_work(module)]
+        if job.checkpointed:
+            apply_checkpoints(sandbox.modules, job.checkpointed, sandbox.kwargs)
         job.attach(sandbox.modules, scopes)
         if not self.executor.is_real and (name := exact_type_test(sandbox.modules, sandbox.functions)):
             recording.note(NoteKind.MAY_DIFFER, f"{name}() tests for the exact type of a tensor")
@@ -121,21 +146,37 @@ class _Pass:
             if scripted.has_children:
                 recording.note(NoteKind.SCRIPTED_CHILDREN)
         recorder = Recorder(recording, self.executor, job.handles, Watch, owners, scripted)
-        with unfused() if scripted else nullcontext(), recorder.active():
-            draws = host_random_state()
+        launches = triton.recording_launches(recorder)
+        with unfused() if scripted else nullcontext(), self._device(), launches, recorder.active():
+            self._call_model(sandbox, owners if self._backward else None)
+        if scripted:
+            scripted.assume_called()
+
+    def _device(self) -> AbstractContextManager[None]:
+        if self._pretence is not None:
+            return as_on_cuda(self._job, self._pretence, self.recording)
+        return nullcontext() if self.executor.is_real else until_cuda_is_asked_for(self.recording)
+
+    def _call_model(self, sandbox: Sandbox, owners: NodeOwners | None) -> None:
+        """With ``owners``, the backward pass follows."""
+        job, recording, draws = self._job, self.recording, host_random_state()
+        casts = job.autocast is not None and self._lifetimes.device == "cuda"
+        with torch.autocast("cuda", job.autocast) if casts else nullcontext():
             output = sandbox.run()
-            if host_random_state() != draws and len({call.module for call in scopes.calls}) < len(sandbox.modules):
+            skipped_modules = len({call.module for call in recording.scopes.calls}) < len(sandbox.modules)
+            if skipped_modules and host_random_state() != draws:
                 recording.note(NoteKind.RANDOM_BRANCH, "a number from Python or NumPy")
             with no_function_modes():
                 self._lifetimes.outputs = footprint(tensors_in(output, objects=True), whole=recording.storages)
-            if owners is not None and self._backward:
-                loss = self._loss(output)
-                del output
-                self._differentiate(loss, owners)
-            else:
-                self._lifetimes.events = recording.events()
-        if scripted:
-            scripted.assume_called()
+            loss = self._loss(output) if owners else None
+        if owners is None or loss is None:
+            self._lifetimes.events = recording.events()
+            return
+        del output
+        if self._lifetimes.device == "cuda":
+            with no_function_modes():
+                self._gradients = GradientLog(list(self._parameters(sandbox).values()), recording)
+        self._differentiate(loss, owners)
 
     def _loss(self, output: Any) -> Tensor:
         self._stage, start = "loss=", len(self.recording.nodes)
@@ -161,6 +202,8 @@ class _Pass:
         self._lifetimes.inputs = footprint(sandbox.given)
         devices = (tensor.device.type for tensor in (*sandbox.held[:1], *sandbox.held[-1:], *sandbox.given))
         self._lifetimes.device = next((device for device in devices if device not in ("cpu", "meta")), "cpu")
+        if self.executor.is_on_gpu or self._lifetimes.device == "cuda":
+            self._lifetimes.device, self._lifetimes.resident = "cuda", _resident("inputs", sandbox.given)
         # The model may replace what a cache holds, and that frees memory.
         if inner := [tensor for tensor in sandbox.release_inner_inputs() if is_dense(tensor)]:
             self.executor.tensors.release(inner)
@@ -168,10 +211,15 @@ class _Pass:
                 for storage in storages_of(tensor)[:1]:
                     self.recording.storages.number(storage, frees=footprint([tensor]))
 
+    def _parameters(self, sandbox: Sandbox) -> dict[int, Tensor]:
+        """By the id of what each module holds. A lazy layer holds a parameter that is not yet its twin."""
+        held = (p for _, _, p in distinct_parameters(self._job.tree, sandbox.modules))
+        return {id(p): self.executor.adopt(p) if type(p) is nn.Parameter else p for p in held}
+
     def _measure_weights(self, sandbox: Sandbox) -> None:
         lifetimes, modules, tree = self._lifetimes, sandbox.modules, self._job.tree
-        held = {id(p): p for _, _, p in distinct_parameters(tree, modules)}
-        twins = [self.executor.adopt(p) if type(p) is nn.Parameter else p for p in held.values()]  # a lazy layer's
+        held = self._parameters(sandbox)
+        twins = list(held.values())
         others = [tensor for tensor in sandbox.held if id(tensor) not in held]
         if parameters_among(others):
             # The pass may have put new parameters in place of registered ones, as accelerate's hooks do.
@@ -183,12 +231,15 @@ class _Pass:
                 self.recording.note(NoteKind.UNTIED_ON_DISK)
         hidden = [tensor for _, _, tensor in hidden_weights(tree.objects)]
         lifetimes.params, lifetimes.buffers = footprint([*twins, *hidden]), footprint(others)
+        if lifetimes.device == "cuda":
+            lifetimes.resident[:0] = (*_resident("parameters", [*twins, *hidden]), *_resident("buffers", others))
         for note in notes_on_parameters(modules, twins, others):
             self.recording.notes.setdefault(note.kind, note)
         if self._backward:
             trained = [p for p in twins if p.is_leaf and p.grad is not None]
             lifetimes.trained = [spec_of(p) for p in trained]
             lifetimes.gradients = footprint([p.grad for p in trained])
+            lifetimes.stored = self._gradients.of(trained) if self._gradients else []
 
     def _report_escapes(self, graph: Graph) -> None:
         """Code outside torch was handed a tensor's memory, and may have done any amount of work with it."""

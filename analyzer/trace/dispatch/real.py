@@ -18,7 +18,7 @@ from analyzer.trace.torch_internals.objects import is_transformed
 
 
 class RealExecutor:
-    is_real = True
+    is_real, is_on_gpu = True, False
 
     def __init__(self, recording: Recording, tensors: RealTensors) -> None:
         self.tensors, self._recording = tensors, recording
@@ -59,7 +59,9 @@ class RealExecutor:
             tracker.begin_unless_known(all_storages(result), all_storages((args, kwargs)))
             scratch, copied = pieces[:2] if pieces and operator.has_temporaries else (0, 0)
             if plain and len(tracker.log) > start and is_dense(first := tensors_in(result)[0]):
-                scratch += device_named(first.device.type).workspace(op, first.is_contiguous())
+                scratch += device_named(first.device.type).workspace(
+                    op, operator.bind(args, kwargs), first.is_contiguous()
+                )
                 copied = copied_by_view(op) if operator.is_view else copied
         if scratch:
             tracker.temporary(scratch)

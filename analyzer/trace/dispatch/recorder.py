@@ -38,6 +38,7 @@ _WOULD_BE_IN_PLACE = frozenset(f"aten::{name}" for name in ("add", "index_add", 
 
 class Executor(Protocol):
     is_real: bool
+    is_on_gpu: bool  # a pretended one
     tensors: Any  # the sandbox's
 
     def run(self, operator: Operator, args: tuple, kwargs: dict[str, Any]) -> tuple[Any, Work]:
@@ -185,7 +186,7 @@ class Recorder:
 
     def _run_attention(self, operator: Operator, args: tuple, kwargs: dict[str, Any]) -> Any:
         """With autograd only the pieces of attention are seen, and that softmax is a piece of the unfused kernel."""
-        device_type = args[0].device.type
+        device_type = "cuda" if args[0].is_cuda else args[0].device.type
         if operator.name != ATTENTION or not device_named(device_type).fuses_attention(args, kwargs):
             self.recording.note(NoteKind.UNFUSED_ATTENTION, device_type)
         return self._run(operator, args, kwargs)

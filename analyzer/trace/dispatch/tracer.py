@@ -1,18 +1,25 @@
-"""A whole graph from one pass, or for a training step from two.
+"""A whole graph from one pass, or for a training step from more.
 
 With autograd on, the dispatcher shows only the pieces of operators. So the forward counts come from a pass without it,
-and a second pass gives the other phases and the memory.
+and a second pass gives the other phases and the memory. Counts are the same on every device, so where CUDA's kernels
+in that pass differ from the CPU's, the other phases come from a third, which has the CPU's.
 """
 
 from __future__ import annotations
 
+import copy
 from collections import defaultdict
+from dataclasses import replace
+
+import torch
 
 from analyzer.graph import Call, Graph, Node
 from analyzer.notes import Note, NoteKind
+from analyzer.trace.devices.assumed import AssumedGpu
 from analyzer.trace.dispatch.one_pass import run_pass
 from analyzer.trace.job import Job
 from analyzer.trace.outcomes import Settings
+from analyzer.trace.pretence.autocast_blocks import dropped_autocast
 from analyzer.trace.retry import run_until_whole
 from handles.loss import early_gradients
 
@@ -20,21 +27,51 @@ _CHUNKED_LOSS = "torch_nn::_linear_cross_entropy_batch_chunked"
 
 
 def trace_dispatch(job: Job) -> Graph:
-    settings = Settings()
-    graph: Graph = run_until_whole(lambda now: run_pass(job, now, backward=False), settings)
+    job, settings = _first_settings(job)
+    graph = _run(job, settings, backward=False)
     if job.backward:
-        _add_backward(graph, run_until_whole(lambda now: run_pass(job, now, backward=True), settings))
+        device, step = settings.device, _run(job, settings, backward=True)
+        if settings.device != device:  # only the training pass asked for CUDA
+            graph = _run(job, settings, backward=False)
+        counted = _run(job, replace(settings, fuses=False), backward=True) if step.lifetimes.has_other_counts else step
+        _add_backward(graph, counted)
+        if counted is not step:
+            take_lifetimes(graph, step)
+        graph.notes += step.notes
     found, graph.notes = graph.notes, []
     for note in (*settings.notes, *found):
         graph.add_note(note)
     return graph
 
 
+def trace_memory(job: Job) -> Graph:
+    """The one pass that gives the memory. The graph's counts are not to be used."""
+    return _run(*_first_settings(job), backward=job.backward)
+
+
+def _first_settings(job: Job) -> tuple[Job, Settings]:
+    """A caller that asks for CUDA's autocast gets CUDA, and the job has that autocast if torch turned it off."""
+    settings = Settings(device=job.device, gpu=job.gpu or AssumedGpu())
+    is_dropped = job.autocast is None and dropped_autocast()
+    if is_dropped is None:
+        settings.notes.append(Note(NoteKind.DROPPED_AUTOCAST))
+    elif is_dropped and job.device == "cpu":
+        settings.notes.append(Note(NoteKind.OTHER_DEVICES_AUTOCAST, "CUDA"))
+    elif is_dropped:
+        settings.device, job = "cuda", copy.copy(job)
+        job.autocast = torch.get_autocast_dtype("cuda")
+        settings.notes.append(Note(NoteKind.RESTORED_AUTOCAST))
+    return job, settings
+
+
+def _run(job: Job, settings: Settings, *, backward: bool) -> Graph:
+    return run_until_whole(lambda now: run_pass(job, now, backward=backward), settings)
+
+
 def _add_backward(graph: Graph, step: Graph) -> None:
     forward_calls = len(graph.calls)
     take_lifetimes(graph, step)
     graph.formulas.update(step.formulas)
-    graph.notes += step.notes
     for node in graph.lifetimes.nodes:
         if node.phase != "forward":
             graph.nodes.append(node)

@@ -42,7 +42,7 @@ def uncompiled() -> AbstractContextManager:
     return _uncompiled if compiler_stance() else nullcontext()
 
 
-class _SharedByThreads:
+class SharedByThreads:
     """A process-wide context that threads overlap in. The first to come enters it, and the last to go leaves it."""
 
     def __init__(self, make: Callable[[], AbstractContextManager]) -> None:
@@ -219,8 +219,8 @@ def collected_warnings() -> Iterator[list[tuple[type[Warning], str]]]:
 
 
 _caught = _Caught()
-_process_settings = _SharedByThreads(_settings_restored)
-_uncompiled = _SharedByThreads(_EagerInTracingThreads)
-_warning_router = _SharedByThreads(_warnings_routed)
+_process_settings = SharedByThreads(_settings_restored)
+_uncompiled = SharedByThreads(_EagerInTracingThreads)
+_warning_router = SharedByThreads(_warnings_routed)
 # A run on stand-ins makes many small objects and nothing large. One collection would take longer than all of it.
-no_collection = _SharedByThreads(_collector_paused)
+no_collection = SharedByThreads(_collector_paused)

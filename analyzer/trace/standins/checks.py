@@ -11,7 +11,7 @@ from torch import Tensor
 
 from analyzer.trace.operators import Operator
 from analyzer.trace.standins.layout import miniature
-from analyzer.trace.tensors import swap, tensors_in
+from analyzer.trace.tensors import CPU, swap, tensors_in
 
 _CONVOLUTION = re.compile(r"aten::(conv(_transpose)?\dd|_?convolution)")
 _PRODUCT = re.compile(r"aten::(b?add)?b?m[mv]_?|aten::v?dot")
@@ -78,7 +78,7 @@ def _overlaps_itself(tensor: Any) -> bool:
 
 def _error_in_miniature(operator: Operator, args: tuple, kwargs: dict[str, Any], tidy: bool = False) -> Any:
     def shrink(tensor: Any) -> Tensor:
-        small = miniature(tensor.standin_layout, tensor.device)
+        small = miniature(tensor.standin_layout, CPU if tensor.is_cuda else tensor.device)
         small = small if small.is_floating_point() or small.dtype is torch.bool else small.zero_()  # a valid index
         return (small.float() if small.is_floating_point() else small).contiguous() if tidy else small
 

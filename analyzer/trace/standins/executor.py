@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import itertools
+import math
 import re
 from contextlib import suppress
 from operator import attrgetter
@@ -12,19 +14,31 @@ from torch import Tensor
 from torch.nn.parameter import UninitializedTensorMixin
 
 from analyzer.notes import NoteKind
+from analyzer.trace.devices.carriers import GPU
 from analyzer.trace.kernels import Work, run_whole
 from analyzer.trace.operators import Operator
-from analyzer.trace.outcomes import NeedsValues, summary
+from analyzer.trace.outcomes import NeedsValues, Settings, summary
 from analyzer.trace.recording import Recording
 from analyzer.trace.standins.checks import check_output_is_separate
 from analyzer.trace.standins.layout import Storage, layout_of
 from analyzer.trace.standins.meta import needs_values
 from analyzer.trace.standins.planner import NotAllStandIns, Planner
-from analyzer.trace.standins.plans import Plan
+from analyzer.trace.standins.plans import Plan, result_devices
 from analyzer.trace.standins.tensor import StandIn, stand_in
 from analyzer.trace.standins.twins import StandInTensors
-from analyzer.trace.standins.values import BYTE_LIMIT, DATA, DRAW, TooLarge, compute, defer, known, origins_of
-from analyzer.trace.tensors import is_dense, swap, tensors_in
+from analyzer.trace.standins.values import (
+    BYTE_LIMIT,
+    DATA,
+    DRAW,
+    TooLarge,
+    compute,
+    defer,
+    gpu_among,
+    known,
+    origins_of,
+    real_device,
+)
+from analyzer.trace.tensors import CPU, is_dense, swap, tensors_in
 from analyzer.trace.torch_internals.clues import harmless_answer
 from analyzer.trace.torch_internals.modes import unrecorded
 
@@ -40,8 +54,9 @@ _TESTS = ("aten::is_nonzero", "aten::equal", "aten::allclose")
 class StandInExecutor:
     is_real = False
 
-    def __init__(self, recording: Recording, tensors: StandInTensors) -> None:
-        self.tensors = tensors
+    def __init__(self, recording: Recording, tensors: StandInTensors, settings: Settings) -> None:
+        self.tensors, self.is_on_gpu = tensors, settings.device == "cuda"
+        self._byte_limit = math.inf if settings.weight_values else BYTE_LIMIT
         self.adopt, self.note_subclass, self.stop = tensors.adopt, tensors.note_subclass, recording.stop
         self._recording, self._planner = recording, Planner(detail=recording.detail)
         self._find_plan, self._begin = self._planner.find, recording.storages.begin
@@ -61,14 +76,14 @@ class StandInExecutor:
             check_output_is_separate(operator, args, kwargs)
         elif operator.name == "aten::multinomial" and inputs[0].nbytes <= BYTE_LIMIT and _value_of(inputs[0]):
             return self._run_for_real(operator, args, kwargs, False, decides=False)  # to refuse a wrong distribution
-        result = plan.apply(inputs, self._allocate)
+        result = plan.apply(inputs, self._allocate_on_host if self.is_on_gpu and plan.is_on_host else self._allocate)
         if plan.fresh or plan.written:
             self._after(plan, args, kwargs, inputs, result)
         return result, plan.work
 
     def _after(self, plan: Plan, args: tuple, kwargs: dict[str, Any], inputs: list[StandIn], result: Any) -> None:
         """Account for the operator's temporaries, and say how its values can be computed, if they can."""
-        if plan.scratch:
+        if plan.scratch and not (self.is_on_gpu and plan.is_on_host):
             self._recording.storages.temporary(plan.scratch)
         if plan.reads is not None and all(map(_value_of, inputs[: plan.reads])):
             step, made = defer(plan, args, kwargs, inputs), tensors_in(result)
@@ -84,6 +99,12 @@ class StandInExecutor:
         self._begin(storage, nbytes)
         return storage
 
+    def _allocate_on_host(self, nbytes: int) -> Storage:
+        """It takes none of the GPU's memory."""
+        storage = Storage(nbytes)
+        self._begin(storage, 0)
+        return storage
+
     def integers(self, tensor: Any) -> list[int] | None:
         tensor = self.adopt(tensor)
         return self.read(tensor, "tolist") if tensor.standin_storage.value else None
@@ -96,7 +117,7 @@ class StandInExecutor:
             self._recording.note_escape()
         real = self._value(tensor, f"{method.strip('_')}()", **request)
         with unrecorded():
-            return getattr(real, method)()
+            return getattr(real.cpu() if method == "numpy" else real, method)()
 
     def _value(self, tensor: StandIn, what: str, *, decides: bool = True, **request: bool) -> Tensor:
         """The real tensor, which must not be written. It ``decides`` nothing if it is only fed to a kernel."""
@@ -105,7 +126,7 @@ class StandInExecutor:
             raise self.stop(NeedsValues(what, **request))
         try:
             with unrecorded():
-                real, used_rng = compute(tensor.standin_layout, value)
+                real, used_rng = compute(tensor.standin_layout, value, self._byte_limit)
         except TooLarge:
             raise self.stop(NeedsValues(what, raw_memory=request.get("raw_memory", False))) from None
         if used_rng:
@@ -133,7 +154,7 @@ class StandInExecutor:
             values = {id(tensor): self._value(tensor, operator.name) for tensor in indices}
             with suppress(Exception):
                 with unrecorded():
-                    values = {key: value.clone() for key, value in values.items()}
+                    values = {key: value.to(CPU, copy=True) for key, value in values.items()}
                 plan, trial = self._planner.make(operator, args, kwargs, inputs, values)
                 result = plan.apply(inputs, self._allocate)
                 self._after(plan, args, kwargs, inputs, result)
@@ -181,26 +202,32 @@ class StandInExecutor:
             real = self._value(tensor, operator.name, decides=decides, yes_or_no=yes_or_no) if value else None
             with unrecorded():
                 if real is None:
-                    real = torch.zeros(layout.nbytes, dtype=torch.uint8, device=layout.device)
+                    real = torch.zeros(layout.nbytes, dtype=torch.uint8, device=real_device(layout.device, CPU))
                 reals[id(tensor)] = layout.view(real.untyped_storage().clone())
         if operator.is_random:
             self.tensors.note_draw()
         origins = origins_of(operator, values)
-        sources = {id(reals[id(tensor)]): tensor for tensor in stand_ins}
         with unrecorded():
-            result = run_whole(operator, *swap((args, kwargs), StandIn, lambda tensor: reals[id(tensor)]))
+            gpu = gpu_among([*reals.values(), *(tensor for tensor in tensors if type(tensor) is not StandIn)])
+            reals = {id(tensor): reals[id(tensor)].to(real_device(tensor.device, gpu)) for tensor in stand_ins}
+            sources = {id(reals[id(tensor)]): tensor for tensor in stand_ins}
+            call = swap((args, kwargs), StandIn, lambda tensor: reals[id(tensor)])
+            result = run_whole(operator, *swap(call, torch.device, lambda device: real_device(device, gpu)))
             work = Work(operator.describe(args, kwargs, result))
-            return swap(result, Tensor, lambda t: self._wrap(t, sources.get(id(t)), has_value, origins)), work
+            homes = result_devices(operator, args, kwargs, stand_ins) if self.is_on_gpu else itertools.repeat(None)
+            return swap(
+                result, Tensor, lambda t: self._wrap(t, sources.get(id(t)), has_value, origins, next(homes))
+            ), work
 
     def take_in(self, result: Tensor) -> Tensor:
-        return self._wrap(result, None, has_value=False, origins=0)
+        return self._wrap(result, None, has_value=False, origins=0, device=GPU if self.is_on_gpu else None)
 
-    def _wrap(self, real: Tensor, source: StandIn | None, has_value: bool, origins: int) -> Tensor:
+    def _wrap(self, real: Tensor, source: StandIn | None, has_value: bool, origins: int, device: Any) -> Tensor:
         if not is_dense(real):
             if not has_value:
                 self._from_zeros[id(real)] = real
             return real
-        layout = layout_of(real)
+        layout = layout_of(real, device)
         tensor = stand_in(layout, self._allocate(layout.nbytes)) if source is None else source
         tensor.standin_storage.value = known(real.untyped_storage(), origins) if has_value else None
         return tensor

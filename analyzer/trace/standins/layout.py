@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from analyzer.trace.devices.carriers import carried_by, carrier_of
 from analyzer.trace.tensors import CPU, META, torch_name, view_of
 from handles import TensorSpec
 
@@ -22,6 +23,7 @@ class Layout:
     """Layouts are interned, so that they hash and compare by identity."""
 
     __slots__ = (
+        "carrier",
         "device",
         "device_type",
         "dtype",
@@ -42,7 +44,8 @@ class Layout:
         self.offset, self.dtype, self.device = offset, dtype, device
         self.device_type = _type_of(device)
         self.spec = TensorSpec(self.shape, torch_name(dtype))
-        self.wrapper = (self.shape, strides, offset, None, dtype, torch.strided, device, False)  # torch's arguments
+        self.carrier = carrier = carrier_of(device) if self.device_type == "cuda" else device
+        self.wrapper = (self.shape, strides, offset, None, dtype, torch.strided, carrier, False)  # torch's arguments
         self.own_bytes = math.prod(shape) * dtype.itemsize
         last = offset + sum(map(operator.mul, shape, strides)) - sum(strides)
         self.nbytes = (last + 1) * dtype.itemsize if self.own_bytes else 0  # of storage, up to the last element
@@ -85,8 +88,8 @@ def _intern(key: tuple) -> Layout:
     if len(layouts) >= _LAYOUTS_KEPT:
         layouts.clear()
     # Meta tensors pass for CPU ones, so that fused kernels are chosen as in a real run.
-    on_cpu = (*key[:4], CPU)
-    layouts[key] = layout = (layouts.get(on_cpu) or _intern(on_cpu)) if key[4] == META else Layout(*key)
+    usual = (*key[:4], CPU if key[4] == META else key[4] if key[4] == CPU else carried_by(key[4]))
+    layouts[key] = layout = Layout(*key) if usual == key else layouts.get(usual) or _intern(usual)
     return layout
 
 

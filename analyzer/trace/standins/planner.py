@@ -15,6 +15,7 @@ from analyzer.trace.devices import device_named
 from analyzer.trace.kernels import run_in_pieces
 from analyzer.trace.operators import Operator
 from analyzer.trace.standins.checks import check_call
+from analyzer.trace.standins.cuda_rules import by_cuda_rule
 from analyzer.trace.standins.layout import Storage
 from analyzer.trace.standins.meta import check_host_arguments, needs_values, run_on_meta
 from analyzer.trace.standins.plans import Plan, Trial
@@ -89,7 +90,8 @@ class Planner:
         """A new plan, and the run that it was read from. ``known`` has real tensors to use, by a stand-in's ``id``."""
         autocast = _autocast(operator, given)
         with no_function_modes():
-            ruled = by_rule(operator, args, kwargs, autocast=bool(autocast))
+            fused = by_cuda_rule(operator, args, kwargs, given)
+            ruled = fused or by_rule(operator, args, kwargs, autocast=bool(autocast))
             trial = ruled and Trial(given, *ruled)
             if trial is None and operator.has_temporaries:
                 trial = self._in_pieces(operator, args, kwargs, known)
@@ -98,7 +100,7 @@ class Planner:
                 trial = trial._replace(result=trial.result.to(autocast[1]))
             if not ruled or operator.written:
                 check_call(operator, args, kwargs, given)
-            if self._detail and operator.is_composite and trial.pieces is None:
+            if self._detail and operator.is_composite and trial.pieces is None and not fused:
                 opened = self._in_pieces(operator, args, kwargs, known)
                 trial = trial._replace(pieces=opened and opened.pieces)
             return Plan(operator, args, kwargs, given, trial, autocast), trial
@@ -137,7 +139,7 @@ def _circumstances(operator: Operator, args: tuple, kwargs: dict[str, Any], tens
     if not operator.has_temporaries:
         return device.kernel_settings()
     if operator.name == ATTENTION:
-        choice: Any = device.fuses_attention(args, kwargs)
+        choice: Any = device.attention_choice(args, kwargs)
     else:
         choice = operator.name in RECURRENT and device.kernel_settings()
     return choice, _autocast(operator, tensors), *[tensor.requires_grad for tensor in tensors]

@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import itertools
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from analyzer.trace.devices import device_named
+from analyzer.trace.devices.carriers import carried_by
 from analyzer.trace.kernels import Pieces, Work, copied_by_view
 from analyzer.trace.operators import Operator
 from analyzer.trace.standins.layout import Layout, Storage, layout_of
@@ -47,13 +49,15 @@ class Plan:
         self.operator, self.autocast, self.scratch = operator, autocast, trial.scratch
         self.result, outputs = _read_result(operator, args, kwargs, given, trial)  # with an Output for each tensor
         self.fresh = [(position, output.layout) for position, output in enumerate(outputs) if output.source < 0]
+        self.is_on_host = all(layout.device_type == "cpu" for _, layout in self.fresh)
         self.written = _inputs_written(operator, args, kwargs, given)
         self.reads = _inputs_read(operator, given, trial, self.written) if self.fresh or self.written else None
         self._constants: Any = None
         op, copied = operator.describe(args, kwargs, [output.layout.spec for output in outputs]), trial.copied
         if self.fresh and self.reads is not None:
             first = outputs[0].layout
-            self.scratch += device_named(first.device_type).workspace(op, first.strides[-1:] == (1,))
+            device = device_named(first.device_type)
+            self.scratch += device.workspace(op, operator.bind(args, kwargs), first.strides[-1:] == (1,))
             copied = copied_by_view(op) if operator.is_view else copied
         self.work = Work(op, copied, trial.pieces)
 
@@ -98,10 +102,10 @@ def _read_result(
     if given and trial.result is given[0]:  # from a shape rule, for an operator that works in place or not at all
         return (output := Output(given[0].standin_layout, 0, True)), [output]
     outputs: list[Output] = []
-    device, moves = _result_device(operator, args, kwargs, given)
+    devices, moves = result_devices(operator, args, kwargs, given), bool(_devices_asked(operator, args, kwargs, given))
 
     def read(made: Tensor | Layout) -> Output:
-        outputs.append(_output_for(made, trial.operands, given, device, moves))
+        outputs.append(_output_for(made, trial.operands, given, next(devices), moves))
         return outputs[-1]
 
     return swap(trial.result, (Layout, Tensor), read), outputs
@@ -122,11 +126,11 @@ def _output_for(made: Any, operands: list[Any], given: list[StandIn], device: to
     sources: Any
     sources, wanted = (ids, id(made)) if itself else (list(map(storages_of, operands)), storages_of(made))
     if wanted not in sources or _is_lazy_view(made):
-        return Output(layout_of(made, device if made.is_meta else None))
+        return Output(layout_of(made, None if type(made) is StandIn else device))
     source = sources.index(wanted)
     home = given[source].standin_layout.device
     if moves and home != device:
-        return Output(layout_of(torch.empty_like(made), device))
+        return Output(layout_of(torch.empty_like(layout_of(made).on_meta()), device))
     return Output(layout_of(made, home), source, itself)
 
 
@@ -150,15 +154,21 @@ def _inputs_written(operator: Operator, args: tuple, kwargs: dict[str, Any], giv
     return [index for index, name in enumerate(owners) if name in targets]
 
 
-def _result_device(
-    operator: Operator, args: tuple, kwargs: dict[str, Any], given: list[StandIn]
-) -> tuple[torch.device, bool]:
-    """Where the results are, and whether the call asked for that device."""
+def _devices_asked(operator: Operator, args: tuple, kwargs: dict[str, Any], given: list[StandIn]) -> list[torch.device]:
     asked = [value for value in (*args, *kwargs.values()) if type(value) is torch.device]
-    if operator.name in ("aten::to", "aten::type_as") and len(given) == 2:
-        asked.append(given[1].standin_layout.device)
-    if not asked:
-        return next((device for tensor in given if (device := tensor.standin_layout.device) != CPU), CPU), False
-    if asked[0].type in ("cpu", "meta"):
-        return CPU, True
-    return asked[0] if asked[0].index is not None else torch.empty(0, device=asked[0]).device, True
+    is_like_another = operator.name in ("aten::to", "aten::type_as") and len(given) == 2
+    return [*asked, given[1].standin_layout.device] if is_like_another else asked
+
+
+def result_devices(
+    operator: Operator, args: tuple, kwargs: dict[str, Any], given: list[StandIn]
+) -> Iterator[torch.device]:
+    """Where each result of a call is."""
+    if asked := _devices_asked(operator, args, kwargs, given):
+        device = CPU if asked[0].type == "meta" else carried_by(asked[0])
+        device = device if device == CPU or device.index is not None else torch.empty(0, device=device).device
+    else:
+        device = next((device for tensor in given if (device := tensor.standin_layout.device) != CPU), CPU)
+    # The second result of each is a list of lengths.
+    packs = operator.name in ("aten::_pack_padded_sequence", "aten::_pad_packed_sequence")
+    return iter((device, CPU)) if packs else itertools.repeat(device)

@@ -34,7 +34,7 @@ def by_rule(operator: Operator, args: tuple, kwargs: Arguments, *, autocast: boo
     name = operator.name
     if name == ATTENTION:
         fused = device_named(args[0].standin_layout.device_type).fuses_attention(args, kwargs)
-        return _fused_attention(operator.bind(args, kwargs)) if fused else None
+        return fused_attention(operator.bind(args, kwargs)) if fused else None
     if name in RECURRENT:
         return _recurrent(operator.bind(args, kwargs), autocast)
     if "out" in kwargs:
@@ -44,7 +44,7 @@ def by_rule(operator: Operator, args: tuple, kwargs: Arguments, *, autocast: boo
     return None if result is None else (result, 0)
 
 
-def _new(shape: Sequence[int], like: Any, order: Sequence[int] = ()) -> Layout:
+def new_like(shape: Sequence[int], like: Any, order: Sequence[int] = ()) -> Layout:
     return dense_layout(shape, like.standin_layout.dtype, like.standin_layout.device, order)
 
 
@@ -77,7 +77,7 @@ def _pointwise(operator: Operator, args: tuple, kwargs: Arguments) -> Any:
         return None
     plain = bare in _KEEP_FLOATS and len(tensors) == len(args) and not kwargs and _alike(*tensors)
     if plain and all(tensor.is_contiguous() and tensor.device == args[0].device for tensor in tensors):
-        return args[0] if operator.written else _new(shape, args[0])
+        return args[0] if operator.written else new_like(shape, args[0])
     if operator.is_structured or operator.is_random or operator.is_view or len(shape) > _MINIATURE_RANK:
         return None
     try:  # the real kernel, run on miniatures, gives the dtype and the memory order
@@ -96,7 +96,7 @@ def _linear(a: Arguments) -> Any:
     x, weight, bias = a["input"], a["weight"], a.get("bias")
     plain = x.dim() and weight.dim() == 2 and (x.dim() == 2 or x.is_contiguous())  # else the input may be copied
     if plain and x.shape[-1] == weight.shape[1] and _alike(x, weight, bias) and _fit(weight.shape[:1], bias):
-        return _new((*x.shape[:-1], weight.shape[0]), x)
+        return new_like((*x.shape[:-1], weight.shape[0]), x)
     return None
 
 
@@ -119,14 +119,14 @@ def _conv2d(a: Arguments) -> Any:
         return None
     # Either operand can make the result channels-last.
     last = any(t.stride(1) < t.stride(3) and suggest_memory_format(t) == torch.channels_last for t in (x, weight))
-    return _new((batch, width, *positions), x, (0, 2, 3, 1) if last else ())
+    return new_like((batch, width, *positions), x, (0, 2, 3, 1) if last else ())
 
 
 def _batch_norm(a: Arguments) -> Any:
     x = a["input"]
     others = (a["weight"], a["bias"], a["running_mean"], a["running_var"])
     plain = x.dim() > 1 and x.is_contiguous() and (a["training"] or a["running_mean"] is not None)
-    return _new(x.shape, x) if plain and _alike(x, *others) and _fit(x.shape[1:2], *others) else None
+    return new_like(x.shape, x) if plain and _alike(x, *others) and _fit(x.shape[1:2], *others) else None
 
 
 def _group_norm(a: Arguments) -> Any:
@@ -134,13 +134,13 @@ def _group_norm(a: Arguments) -> Any:
     plain = (
         x.dim() > 1 and x.is_contiguous() and x.numel() and a["num_groups"] > 0 and x.shape[1] % a["num_groups"] == 0
     )
-    return _new(x.shape, x) if plain and _alike(x, *others) and _fit(x.shape[1:2], *others) else None
+    return new_like(x.shape, x) if plain and _alike(x, *others) and _fit(x.shape[1:2], *others) else None
 
 
 def _layer_norm(a: Arguments) -> Any:
     x, shape, others = a["input"], tuple(a["normalized_shape"]), (a.get("weight"), a.get("bias"))
     plain = shape and x.shape[-len(shape) :] == shape
-    return _new(x.shape, x) if plain and _alike(x, *others) and _fit(shape, *others) else None
+    return new_like(x.shape, x) if plain and _alike(x, *others) and _fit(shape, *others) else None
 
 
 def _dropout(a: Arguments) -> Any:
@@ -150,25 +150,25 @@ def _dropout(a: Arguments) -> Any:
 def _softmax(a: Arguments) -> Any:
     x = a["self"]
     plain = x.is_floating_point() and a.get("dtype") is None and -x.dim() <= a["dim"] < x.dim()
-    return _new(x.shape, x) if plain else None
+    return new_like(x.shape, x) if plain else None
 
 
 def _roll(a: Arguments) -> Any:
     x, dims = a["self"], a.get("dims", ())
     plain = 0 < len(dims) == len(a["shifts"]) and all(-x.dim() <= dim < x.dim() for dim in dims)
-    return _new(x.shape, x) if plain and x.is_contiguous() else None
+    return new_like(x.shape, x) if plain and x.is_contiguous() else None
 
 
 def _adaptive_avg_pool2d(a: Arguments) -> Any:
     x, size = a["self"], a["output_size"]
     plain = x.dim() == 4 and x.is_contiguous() and x.numel() and len(size) == 2 and min(size) > 0
-    return _new((*x.shape[:2], *size), x) if plain and x.is_floating_point() else None
+    return new_like((*x.shape[:2], *size), x) if plain and x.is_floating_point() else None
 
 
 def _embedding(a: Arguments) -> Any:
     weight, indices = a["weight"], a["indices"]
     plain = weight.dim() == 2 and indices.dtype in (torch.int64, torch.int32)
-    return _new((*indices.shape, weight.shape[1]), weight) if plain else None
+    return new_like((*indices.shape, weight.shape[1]), weight) if plain else None
 
 
 def _inverse_stft(a: Arguments) -> Any:
@@ -192,7 +192,7 @@ def _int4_product(a: Arguments) -> Any:
     # [rows, in] x [out, in / 2] -> [rows, out]
     x, packed = a["self"], a["mat2"]
     plain = x.dim() == packed.dim() == 2 and x.shape[1] == 2 * packed.shape[1] and packed.dtype is torch.uint8
-    return _new((x.shape[0], packed.shape[0]), x) if plain and x.is_floating_point() else None
+    return new_like((x.shape[0], packed.shape[0]), x) if plain and x.is_floating_point() else None
 
 
 def _int8_rows(a: Arguments) -> Any:
@@ -206,13 +206,14 @@ def _int8_rows(a: Arguments) -> Any:
 def _int8_product(a: Arguments) -> Any:
     # [rows, in] x [out, in] -> [rows, out], and the outliers' columns of the input
     x = a["A"]
-    return _new((*x.shape[:-1], a["CB"].shape[0]), x), _new((0,), x)
+    return new_like((*x.shape[:-1], a["CB"].shape[0]), x), new_like((0,), x)
 
 
 def _recurrent(a: Arguments, autocast: bool) -> Any:
     """Torch would unroll every time step, and read a packed batch's lengths."""
     x, states, weights = a["data"] if "data" in a else a["input"], tensors_in(a["hx"]), a["params"]
-    dtype = device_named(x.device.type).recurrent_dtype_under_autocast(x.dtype) if autocast else x.dtype
+    device = device_named(x.standin_layout.device_type)
+    dtype = device.recurrent_dtype_under_autocast(x.dtype) if autocast else x.dtype
     if dtype is None or x.shape[-1] != weights[0].shape[1] or not (autocast or _alike(x, *states, *weights)):
         return None
     shape = (*x.shape[:-1], states[0].shape[-1] * (2 if a["bidirectional"] else 1))
@@ -230,7 +231,7 @@ def _onednn_lstm(a: Arguments) -> Any:
     # Two rows each of states and their gradients, for every step and one more; then each step's gates.
     elements = 2 * (steps + 1) * batch * (3 * max(width, hidden) + 2 * hidden) + steps * batch * 5 * hidden
     workspace = dense_layout((elements * x.itemsize,), torch.uint8, CPU)
-    return _new((steps, batch, hidden), x), _new(state.shape, state), _new(state.shape, state), workspace
+    return new_like((steps, batch, hidden), x), new_like(state.shape, state), new_like(state.shape, state), workspace
 
 
 def _grouped_mm(a: Arguments) -> Any:
@@ -241,10 +242,10 @@ def _grouped_mm(a: Arguments) -> Any:
     if (offsets is None) != (left.dim() == right.dim() == 3):
         return None
     groups = () if left.dim() != right.dim() else left.shape[:1] if offsets is None else offsets.shape
-    return _new((*groups, left.shape[-2], right.shape[-1]), left)
+    return new_like((*groups, left.shape[-2], right.shape[-1]), left)
 
 
-def _fused_attention(a: Arguments) -> Any:
+def fused_attention(a: Arguments) -> Any:
     """The result lies in memory like the query. A boolean mask is first made into one that can be added."""
     query, key, value, mask = a["query"], a["key"], a["value"], a.get("attn_mask")
     scores = [*query.shape[:-1], key.shape[-2]]
@@ -253,7 +254,7 @@ def _fused_attention(a: Arguments) -> Any:
     if mask is not None and _broadcast([mask.shape, scores]) != scores:
         return None
     added = mask.numel() * query.itemsize if mask is not None and mask.dtype == torch.bool else 0
-    return _new((*query.shape[:-1], value.shape[-1]), query, query.standin_layout.memory_order), added
+    return new_like((*query.shape[:-1], value.shape[-1]), query, query.standin_layout.memory_order), added
 
 
 _RULES: dict[str, Callable[[Arguments], Any]] = {

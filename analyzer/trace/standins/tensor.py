@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from analyzer.errors import AnalysisError
+from analyzer.trace.devices.carriers import showing
 from analyzer.trace.outcomes import NeedsValues
 from analyzer.trace.standins.layout import Layout, Storage
 from analyzer.trace.standins.values import keep
@@ -96,7 +97,29 @@ class StandIn(Tensor):
     # Models ask these all the time, and torch's own would each take a trip through the function mode.
     shape: Any = property(attrgetter("standin_layout.size"))
     dtype: Any = property(attrgetter("standin_layout.dtype"))
-    device: Any = property(attrgetter("standin_layout.device"))
+
+    @property
+    def device(self) -> torch.device:  # type: ignore[override]
+        layout = self.standin_layout
+        return layout.carrier if layout.device_type == "cuda" and showing.carriers else layout.device
+
+    @property
+    def is_cuda(self) -> bool:  # type: ignore[override]
+        return self.standin_layout.device_type == "cuda"
+
+    @property
+    def is_cpu(self) -> bool:  # type: ignore[override]
+        return self.standin_layout.device_type == "cpu"
+
+    def get_device(self) -> int:
+        return -1 if self.is_cpu else self.standin_layout.device.index
+
+    def type(self, *args: Any, **kwargs: Any) -> Any:
+        result = super().type(*args, **kwargs)
+        return result.replace("torch.", "torch.cuda.") if self.is_cuda and isinstance(result, str) else result
+
+    def record_stream(self, stream: Any) -> None:
+        """There is one stream."""
 
     def dim(self) -> int:
         return len(self.standin_layout.shape)
@@ -153,7 +176,7 @@ class StandIn(Tensor):
         storage.data_ptr = _need_memory  # type: ignore[method-assign]
         return storage
 
-    def as_subclass(self, cls: type) -> Any:
+    def as_subclass(self, cls: Any) -> Any:
         if cls is not Tensor:
             _running.executor.note_subclass(cls)
         return self

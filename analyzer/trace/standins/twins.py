@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from typing import Any
 
 import torch
@@ -10,6 +10,8 @@ from torch import Tensor, nn
 from torch.nn.parameter import UninitializedTensorMixin
 
 from analyzer.notes import NoteKind
+from analyzer.trace.devices.carriers import GPU
+from analyzer.trace.outcomes import Settings
 from analyzer.trace.recording import Recording
 from analyzer.trace.standins.layout import Layout, Storage, layout_of
 from analyzer.trace.standins.tensor import StandIn, become, stand_in
@@ -24,18 +26,23 @@ _SNAPSHOT_LIMIT = 1 << 20
 
 
 class StandInTensors:
-    """Parameters and meta tensors have no values. Any other twin's value is the user's tensor, which is only read."""
+    """A twin's value is the user's tensor, which is only read. Meta tensors have none, nor by default parameters."""
 
-    def __init__(self, recording: Recording, offloaded: Mapping[int, Place], *, assume_ones: bool = False) -> None:
-        self._offloaded = offloaded
+    def __init__(
+        self, recording: Recording, offloaded: Mapping[int, Place], settings: Settings, on_host: Container[int] = ()
+    ) -> None:
+        """``on_host`` has the ids of the tensors that stay on the CPU, wherever the others go."""
+        self._offloaded, self._settings, self._on_host = offloaded, settings, on_host
+        self.real_gpu: torch.device | None = None  # one that a tensor of the user's is on
+        self.has_weights_on_gpu = False
         self._loaded: dict[Place, StandIn] = {}  # the twins of offloaded weights, so that tied ones get the same
-        self.assume_ones = assume_ones
+        self.assume_ones = settings.assume_ones
         self.has_meta = self.has_meta_integers = self.used_rng = False
         self._recording = recording
         self._twins: dict[int, tuple[Tensor, Tensor]] = {}  # by the id of the user's tensor
         self._storages: dict[Any, Storage] = {}  # by the user's storage
 
-    def twin(self, tensor: Tensor, is_input: bool = False) -> Tensor:
+    def twin(self, tensor: Tensor, is_input: bool = False, *, is_outsider: bool = False) -> Tensor:
         cls = type(tensor)
         is_plain = cls is nn.Parameter or cls is Tensor
         if cls is StandIn:  # left behind by an earlier analysis
@@ -44,6 +51,11 @@ class StandInTensors:
             return own_copy(tensor)
         layout = layout_of(tensor)
         is_parameter = cls is nn.Parameter or (not is_plain and isinstance(tensor, nn.Parameter))
+        if layout.device_type == "cuda":
+            self.real_gpu, self.has_weights_on_gpu = layout.device, self.has_weights_on_gpu or is_parameter
+            layout = layout_of(tensor, CPU) if self._settings.device == "cpu" else layout
+        elif self._settings.device == "cuda" and self._goes_to_gpu(tensor, is_outsider and not is_parameter):
+            layout = layout_of(tensor, GPU)
         if is_plain or not is_wrapper(tensor):
             storage = self._storage_of_dense(tensor, layout, is_parameter, is_input)
             if not is_plain and not is_bitsandbytes(cls):  # whose layers look at the attributes, and not at the class
@@ -58,6 +70,11 @@ class StandInTensors:
         self._twins[id(tensor)] = tensor, twin
         return twin
 
+    def _goes_to_gpu(self, tensor: Tensor, may_be_temporary: bool) -> bool:
+        if id(tensor) in self._on_host:
+            return False
+        return tensor.is_meta or not (may_be_temporary or self._settings.keeps_cpu_tensors)
+
     def _storage_of_dense(self, tensor: Tensor, layout: Layout, is_parameter: bool, is_input: bool) -> Storage:
         real = tensor.untyped_storage()
         if real in self._storages:
@@ -70,8 +87,8 @@ class StandInTensors:
                 if self.assume_ones:
                     ones = torch.ones(storage.size // layout.dtype.itemsize, dtype=layout.dtype, device=CPU)
                     storage.value = known(ones.untyped_storage(), DATA)
-        elif not (is_parameter or tensor.is_conj() or tensor.is_neg()):
-            storage.value = known(real, DATA if is_input and layout.dtype.is_floating_point else 0)
+        elif (self._settings.weight_values or not is_parameter) and not (tensor.is_conj() or tensor.is_neg()):
+            storage.value = known(real, DATA if is_parameter or (is_input and layout.dtype.is_floating_point) else 0)
         return storage
 
     def _storage_of_wrapper(self, tensor: Tensor, layout: Layout) -> Storage:
@@ -98,7 +115,7 @@ class StandInTensors:
         if id(tensor) in self._twins:
             return self._twins[id(tensor)][1]
         with unrecorded():
-            twin: Any = self.twin(tensor)
+            twin: Any = self.twin(tensor, is_outsider=True)
             value = twin.standin_storage.value
             if value and value[0].results and value[0].results[0].nbytes() <= _SNAPSHOT_LIMIT:
                 value[0].results[0] = value[0].results[0].clone()  # it may be a NumPy array that is about to change
@@ -108,6 +125,7 @@ class StandInTensors:
         """``tensor.data = new``. A lazy layer does this to a parameter that is no stand-in, and only needs a shape."""
         layout = new.standin_layout
         if isinstance(tensor, UninitializedTensorMixin):
+            layout = layout_of(new, GPU) if self._settings.device == "cuda" else layout
             with unrecorded():
                 tensor.data = torch.zeros((), dtype=layout.dtype, device=tensor.device).expand(layout.shape)
                 self._twins[id(tensor)] = tensor, stand_in(layout, Storage(layout.nbytes), tensor.requires_grad)

@@ -7,13 +7,14 @@ which starts from a copy of the old result.
 from __future__ import annotations
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import nullcontext
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from analyzer.trace.devices.carriers import carried_by
 from analyzer.trace.standins.layout import Layout, Storage
 from analyzer.trace.tensors import CPU, swap, tensors_in
 from analyzer.trace.torch_internals.modes import no_autocast
@@ -61,12 +62,12 @@ def defer(plan: Any, args: tuple, kwargs: dict[str, Any], inputs: list[Any]) -> 
     return step
 
 
-def compute(layout: Layout, value: tuple[Step, int]) -> tuple[Tensor, bool]:
+def compute(layout: Layout, value: tuple[Step, int], limit: float = BYTE_LIMIT) -> tuple[Tensor, bool]:
     """The real tensor, which must not be written, and whether making it drew random numbers. Run it unrecorded."""
     used_rng, pending = False, [value[0]]
     while pending:
         step = pending[-1]
-        if step.results is None and any(made.nbytes > BYTE_LIMIT for _, made in step.plan.fresh):
+        if step.results is None and any(made.nbytes > limit for _, made in step.plan.fresh):
             raise TooLarge
         if waiting := [source[0] for _, source in step.sources if source is not None and source[0].results is None]:
             pending += waiting
@@ -87,24 +88,41 @@ def keep(layout: Layout, storage: Storage) -> Tensor:
 
 def _real(layout: Layout, value: Any, storage: Any = None) -> Tensor:
     if value is None:
-        return torch.zeros((), dtype=layout.dtype, device=layout.device).expand(layout.shape)
+        return torch.zeros((), dtype=layout.dtype, device=real_device(layout.device, CPU)).expand(layout.shape)
     return layout.view(value[0].results[value[1]] if storage is None else storage)
+
+
+def real_device(device: torch.device, for_gpu: torch.device) -> torch.device:
+    """Where the values of a stand-in on ``device`` are computed."""
+    return for_gpu if carried_by(device).type == "cuda" else CPU if device.type == "meta" else device
+
+
+def gpu_among(tensors: Iterable[Tensor]) -> torch.device:
+    """What stands in for a GPU in a call on these real tensors: one that any of them is really on, or else the CPU."""
+    return next((tensor.device for tensor in tensors if tensor.is_cuda), CPU)
 
 
 def _run(step: Step) -> None:
     plan = step.plan
     written: list[Any] = [step.sources[position][1] for position in plan.written]
     copies = {value: value[0].results[value[1]].clone() for value in written}
-    inputs = (_real(layout, value, copies.get(value)) for layout, value in step.sources)
+    reals = [_real(layout, value, copies.get(value)) for layout, value in step.sources]
+    gpu = gpu_among(reals)
+    if gpu.type == "cuda":  # what was computed so far from no tensor of the GPU's is on the host
+        copies = {value: copy.to(device=gpu) for value, copy in copies.items()}
+        reals = [_real(layout, value, copies.get(value)) for layout, value in step.sources]
+        reals = [real.to(real_device(layout.device, gpu)) for real, (layout, _) in zip(reals, step.sources)]
+    inputs = iter(reals)
     args, kwargs = swap(step.arguments, type(...), lambda _: next(inputs))
-    args, kwargs = swap((args, kwargs), torch.device, lambda device: CPU if device.type == "meta" else device)
-    with torch.autocast(*plan.autocast) if plan.autocast else nullcontext():
+    args, kwargs = swap((args, kwargs), torch.device, lambda device: real_device(device, gpu))
+    autocast = plan.autocast and (gpu.type if plan.autocast[0] == "cuda" else plan.autocast[0], plan.autocast[1])
+    with torch.autocast(*autocast) if autocast else nullcontext():
         returned = tensors_in(plan.operator.func(*args, **kwargs))
     results = []
     for position, layout in plan.fresh:
         tensor = returned[position].resolve_conj().resolve_neg()
-        if tensor.stride() != layout.strides or tensor.storage_offset() != layout.offset:
-            tensor = layout.view(torch.UntypedStorage(layout.nbytes, device=layout.device)).copy_(tensor)
+        if (tensor.stride(), tensor.storage_offset(), tensor.dtype) != (layout.strides, layout.offset, layout.dtype):
+            tensor = layout.view(torch.UntypedStorage(layout.nbytes, device=tensor.device)).copy_(tensor)
         results.append(tensor.untyped_storage())
     step.results = results + [copies[value] for value in written]
     step.sources, step.arguments = (), None

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import inspect
+import itertools
 import os
 import re
 import sys
@@ -23,6 +24,7 @@ ABOUT_DEVICES = re.compile(r"meta\b|device|data pointer|not allocated", re.I)
 ABOUT_SHAPES = re.compile(r"shape|size|dim|channel|height|width|expect", re.I)
 BATCH_OF_ONE = re.compile(r"more than 1 value per channel")
 NO_BATCH_DIMENSION = re.compile(r"expected 4D input \(got 3D|not enough values to unpack \(expected 4, got 3")
+WANTS_CUDA = re.compile(r"\b(is_)?cuda\b|\bgpus?\b|nvidia|active drivers", re.I)
 # The interpreter's error is a listing of source code, and its cause comes last.
 TORCHSCRIPT_CAUSE = re.compile(
     r"failed in the TorchScript interpreter.*<--- HERE.*?^(\w+\.)*(?P<kind>\w+): \s*(?P<text>.*)", re.S | re.M
@@ -65,6 +67,12 @@ def is_library_code(frame: FrameType) -> bool:
 
 def is_checkpoint(frame: FrameType) -> bool:
     return frame.f_globals.get("__name__") == "torch.utils.checkpoint"
+
+
+def decorated_by_autocast() -> Any:
+    """The function whose ``@torch.autocast`` decorator is being entered now, if one is."""
+    frames = itertools.takewhile(is_library_code, stack())
+    return next((frame.f_locals["func"] for frame in frames if frame.f_code.co_name == "decorate_autocast"), None)
 
 
 def is_flex_device_check(frame: FrameType) -> bool:

@@ -12,6 +12,8 @@ import torch
 from torch import _C, Tensor
 from torch._ops import HigherOrderOperator, OpOverload, OpOverloadPacket
 
+from analyzer.trace.torch_internals import interception
+
 __all__ = ["HigherOrderOperator", "OpOverload", "OpOverloadPacket"]
 
 COMPOSITE = _C.DispatchKey.CompositeImplicitAutograd
@@ -44,7 +46,7 @@ def call_kernel(func: Any, key: Any, args: Any, kwargs: dict[str, Any]) -> Any:
 
 def autocast_keys_except(device_types: Container[str]) -> Any:
     keys = (_C.DispatchKeySet(key) for name, key in AUTOCAST_KEYS.items() if name not in device_types)
-    return functools.reduce(or_, keys, _C.DispatchKeySet(_C.DispatchKey.Undefined))
+    return functools.reduce(or_, keys, _C.DispatchKeySet(interception.KEY))  # where a pretended GPU's autocast runs
 
 
 def python_body(func: Any, device_type: str) -> Any:

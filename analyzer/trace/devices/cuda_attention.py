@@ -1,0 +1,57 @@
+"""Which kernel ``scaled_dot_product_attention`` takes on CUDA. Torch can tell only where there is a GPU."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch.backends import cuda as flags
+
+from analyzer.trace.devices.assumed import assumed_gpu
+
+FLASH, EFFICIENT = "flash", "efficient"
+HEAD_ALIGNMENT = 8  # flash attention pads its heads to a multiple of this, and efficient attention its mask's rows
+_HALVES = (torch.float16, torch.bfloat16)
+_LITTLE_SHARED_MEMORY = ((8, 6), (8, 7), (8, 9), (12, 0), (12, 1))
+
+
+def attention_kernel(a: dict[str, Any]) -> str | None:
+    """FLASH or EFFICIENT for these arguments, or None for the unfused form."""
+    # (batch, heads, length, width)
+    query, key, value = operands = a["query"], a["key"], a["value"]
+    if any(x.dim() != 4 or x.dtype != query.dtype or x.shape[0] != query.shape[0] or not x.numel() for x in operands):
+        return None
+    if key.shape[1] != value.shape[1] or query.shape[3] != key.shape[3]:
+        return None
+    if flags.flash_sdp_enabled() and _flash_takes(a):
+        return FLASH
+    return EFFICIENT if flags.mem_efficient_sdp_enabled() and _efficient_takes(a) else None
+
+
+def _flash_takes(a: dict[str, Any]) -> bool:
+    query, key, value = operands = a["query"], a["key"], a["value"]
+    capability, width = assumed_gpu().capability, query.shape[3]
+    if capability < (8, 0) or query.dtype not in _HALVES or a.get("attn_mask") is not None:
+        return False
+    if width > 256 or value.shape[3] != width or (width > 1 and any(x.stride(3) != 1 for x in operands)):
+        return False
+    is_too_wide_to_train = width > 192 and (width <= 224 or a.get("dropout_p", 0) > 0)
+    if is_too_wide_to_train and capability in _LITTLE_SHARED_MEMORY and any(x.requires_grad for x in operands):
+        return False
+    return _heads_match(a) and not (a.get("is_causal") and query.shape[2] != key.shape[2])
+
+
+def _efficient_takes(a: dict[str, Any]) -> bool:
+    query, _, value = operands = a["query"], a["key"], a["value"]
+    is_ampere, mask = assumed_gpu().capability >= (8, 0), a.get("attn_mask")
+    if query.dtype not in (torch.float32, *_HALVES[: 1 + is_ampere]):
+        return False
+    alignment = 8 if query.dtype in _HALVES else 4 if is_ampere else 1
+    if query.shape[3] % alignment or value.shape[3] % alignment:
+        return False
+    return query.shape[1] == value.shape[1] and all(x is None or x.stride(-1) == 1 for x in (*operands, mask))
+
+
+def _heads_match(a: dict[str, Any]) -> bool:
+    heads, key_heads = a["query"].shape[1], a["key"].shape[1]
+    return heads % key_heads == 0 if a.get("enable_gqa") else heads == key_heads

@@ -1,0 +1,115 @@
+"""Answers for the functions of ``torch.cuda`` that models call. None of them starts CUDA."""
+
+from __future__ import annotations
+
+import sysconfig
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager
+from types import FrameType, SimpleNamespace
+from typing import Any, NamedTuple
+
+import torch
+
+from analyzer.trace.devices.assumed import assumed_gpu
+from analyzer.trace.devices.carriers import GPU
+from analyzer.trace.pretence.patches import Patch, PatchSet
+from analyzer.trace.torch_internals.clues import stack
+
+# These remember the answer, or load compiled code on the strength of it, and would be wrong ever after.
+_TOLD_THE_TRUTH = frozenset("torch transformers diffusers accelerate peft bitsandbytes torchao triton xformers".split())
+_INSTALLED = (sysconfig.get_path("purelib"), sysconfig.get_path("platlib"))
+_DO_NOTHING = """
+    init synchronize set_device set_stream empty_cache ipc_collect set_rng_state set_rng_state_all
+    reset_peak_memory_stats reset_max_memory_allocated set_per_process_memory_fraction
+""".split()
+_ZERO = "current_device memory_allocated max_memory_allocated memory_reserved max_memory_reserved".split()
+
+
+class _Asker(NamedTuple):
+    is_available: bool  # what the user's code is told
+    on_request: Callable[[], None]  # called when it does what takes a GPU
+
+
+class _Inert:
+    """A stream or an event."""
+
+    device, cuda_stream = GPU, 0
+
+    def __enter__(self) -> _Inert:
+        return self
+
+    def _nothing(self, *_: Any, **__: Any) -> None:
+        return None
+
+    __exit__ = record = wait = wait_event = wait_stream = synchronize = _nothing
+
+    def record_event(self, event: Any = None) -> _Inert:
+        return self
+
+    def query(self) -> bool:
+        return True
+
+    def elapsed_time(self, end: Any) -> float:
+        return 0.0
+
+
+def answering_for_cuda(*, available: bool, on_request: Callable[[], None]) -> AbstractContextManager[None]:
+    return _PATCHES.applied(_Asker(available, on_request))
+
+
+def _patches() -> Iterator[Patch]:
+    cuda = torch.cuda
+    yield cuda, "is_available", _claiming(True)
+    yield cuda, "device_count", _claiming(1)
+    yield cuda, "is_current_stream_capturing", lambda *_: False
+    yield cuda, "is_bf16_supported", lambda *_, **__: True
+    yield cuda, "get_device_name", _answering(lambda: assumed_gpu().name)
+    yield cuda, "get_device_capability", _answering(lambda: assumed_gpu().capability)
+    yield cuda, "get_device_properties", _answering(_properties)
+    yield cuda, "mem_get_info", _answering(lambda: (assumed_gpu().memory,) * 2)
+    yield cuda, "get_rng_state", _answering(torch.get_rng_state)
+    yield cuda, "get_rng_state_all", _answering(lambda: [torch.get_rng_state()])
+    yield from ((cuda, name, _answering(lambda: None)) for name in _DO_NOTHING)
+    yield from ((cuda, name, _answering(lambda: 0)) for name in _ZERO)
+    yield from ((cuda, name, _answering(_Inert)) for name in ("current_stream", "default_stream", "stream"))
+    yield from ((cls, "__new__", _answering(_Inert)) for cls in (cuda.Stream, cuda.Event))
+    yield from ((cuda.device, name, lambda *_, **__: None) for name in ("__init__", "__enter__", "__exit__"))
+    yield from ((cuda.nvtx, name, lambda *_, **__: None) for name in ("range_push", "range_pop", "mark"))
+
+
+def _answering(answer: Callable[[], Any]) -> Callable[..., Any]:
+    def replacement(asker: _Asker, original: Any, *args: Any, **kwargs: Any) -> Any:
+        asker.on_request()
+        return answer()
+
+    return replacement
+
+
+def _claiming(claim: Any) -> Callable[..., Any]:
+    def replacement(asker: _Asker, original: Any) -> Any:
+        frames = [frame for frame in stack() if _package_of(frame) != "analyzer"]
+        if frames[0].f_globals.get("__name__", "").startswith(("torch.amp", "torch.cuda.amp")):
+            return claim  # or autocast would turn itself off
+        return claim if asker.is_available and not _needs_the_truth(frames) else original()
+
+    return replacement
+
+
+def _needs_the_truth(frames: list[FrameType]) -> bool:
+    loading = next((frame.f_code.co_filename for frame in frames if frame.f_code.co_name == "<module>"), "")
+    is_import = any(_package_of(frame) in ("importlib", "_frozen_importlib") for frame in frames)
+    return _package_of(frames[0]) in _TOLD_THE_TRUTH or (is_import and loading.startswith(_INSTALLED))
+
+
+def _package_of(frame: FrameType) -> str:
+    return str(frame.f_globals.get("__name__")).partition(".")[0]
+
+
+def _properties() -> SimpleNamespace:
+    name, (major, minor), memory, sms = assumed_gpu()
+    return SimpleNamespace(
+        name=name, major=major, minor=minor, total_memory=memory, multi_processor_count=sms, warp_size=32
+    )
+
+
+_PATCHES = PatchSet(_patches)

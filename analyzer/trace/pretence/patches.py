@@ -1,0 +1,62 @@
+"""Replace attributes of torch, or of another library, for the threads that are inside a block."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import threading
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from analyzer.trace.isolation.process import SharedByThreads
+
+# An owner, the name of a function or method of it, and what to call with the block's context, the original and the
+# arguments.
+Patch = tuple[Any, str, Callable[..., Any]]
+_INHERITED = object()
+
+
+class PatchSet:
+    """The attributes are replaced while any thread needs that. Other threads are handed on to the originals."""
+
+    def __init__(self, list_patches: Callable[[], Iterable[Patch]]) -> None:
+        self._list_patches = list_patches
+        self._thread = threading.local()
+        self._installed = SharedByThreads(self._install)
+
+    @contextmanager
+    def applied(self, context: Any) -> Iterator[None]:
+        outer, self._thread.context = getattr(self._thread, "context", None), context
+        try:
+            with self._installed:
+                yield
+        finally:
+            self._thread.context = outer
+
+    @contextmanager
+    def _install(self) -> Iterator[None]:
+        patches = [patch for patch in self._list_patches() if hasattr(patch[0], patch[1])]
+        before = [vars(owner).get(name, _INHERITED) for owner, name, _ in patches]
+        for owner, name, replacement in patches:
+            patched = self._patched(getattr(owner, name), replacement)
+            is_static = isinstance(inspect.getattr_static(owner, name), staticmethod)
+            setattr(owner, name, staticmethod(patched) if is_static else patched)
+        try:
+            yield
+        finally:
+            for (owner, name, _), original in zip(patches, before):
+                if original is _INHERITED:
+                    delattr(owner, name)
+                else:
+                    setattr(owner, name, original)
+
+    def _patched(self, original: Any, replacement: Callable[..., Any]) -> Any:
+        """Code that imports the name meanwhile keeps this function, which is the original again after the block."""
+
+        @functools.wraps(original, updated=())
+        def patched(*args: Any, **kwargs: Any) -> Any:
+            context = getattr(self._thread, "context", None)
+            return original(*args, **kwargs) if context is None else replacement(context, original, *args, **kwargs)
+
+        return patched

@@ -1,0 +1,29 @@
+"""What torch's Python side remembers of the default device, and of an autocast block."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch.utils import _device
+
+
+def default_device_for(func: Any) -> torch.device | None:
+    """The device that ``torch.set_default_device`` or ``with torch.device(...)`` would give this function's result."""
+    device = _device.CURRENT_DEVICE
+    return device if device is not None and func in _device._device_constructors() else None
+
+
+def is_enabled(autocast: Any) -> bool:
+    """False too where the user asked for CUDA's autocast, and torch turned it off for want of a GPU."""
+    return bool(autocast._enabled)
+
+
+def open_autocast_blocks() -> int:
+    """How many blocks this thread is inside, enabled or not."""
+    torch.autocast_increment_nesting()
+    return torch.autocast_decrement_nesting()
+
+
+def is_view(tensor: torch.Tensor) -> bool:
+    return tensor._is_view()
