@@ -28,7 +28,11 @@ if TYPE_CHECKING:
         parameter_count_table,
     )
     from analyzer.errors import AnalysisError
+    from analyzer.estimates import Estimate
+    from analyzer.estimator import estimate, largest_batch
     from analyzer.measure import dump_activations, filter_modules, profile
+    from analyzer.predict.gpu import Gpu
+    from analyzer.predict.training import Training
     from analyzer.report import Report
     from analyzer.scaling import scale
 
@@ -36,21 +40,26 @@ __all__ = [
     "ActivationAnalyzer",
     "ActivationCountAnalysis",
     "AnalysisError",
+    "Estimate",
     "FlopAnalyzer",
     "FlopCountAnalysis",
+    "Gpu",
     "JitModelAnalysis",
     "Report",
+    "Training",
     "activation_count",
     "analyze",
     "compare",
     "complexity_stats_str",
     "complexity_stats_table",
     "dump_activations",
+    "estimate",
     "filter_modules",
     "flop_count",
     "flop_count_str",
     "flop_count_table",
     "get_model_complexity_info",
+    "largest_batch",
     "parameter_count",
     "parameter_count_table",
     "profile",
@@ -59,11 +68,16 @@ __all__ = [
 
 _HOMES = {
     "AnalysisError": "errors",
+    "Estimate": "estimates",
+    "Gpu": "predict.gpu",
     "Report": "report",
+    "Training": "predict.training",
     "analyze": "api",
     "compare": "comparison",
     "dump_activations": "measure",
+    "estimate": "estimator",
     "filter_modules": "measure",
+    "largest_batch": "estimator",
     "profile": "measure",
     "scale": "scaling",
 }

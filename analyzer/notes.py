@@ -31,6 +31,9 @@ class NoteKind(Enum):
         "GPU; put it inside the model, or pass autocast= to estimate."
     )
     OTHER_DEVICES_AUTOCAST = "Autocast is on for {detail}, and has no effect on the device of this analysis."
+    TRAINED_IN_EVAL_MODE = "The model is in eval mode, so dropout keeps no masks. Call model.train() if training does."
+    NO_MASTER_WEIGHTS = "No master weights are added, since no trained parameter is narrower than float32."
+    NO_BFLOAT16 = "The GPU {detail} has no bfloat16 hardware, and no fused attention for it; float16 has both."
     MAY_DIFFER = "A real run may differ from this one on stand-ins: {detail}."
     CAUGHT_ERROR = "The model caught an error that real tensors might not raise: {detail}"
     MEMORY_ESCAPES = (

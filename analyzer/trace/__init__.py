@@ -7,6 +7,7 @@ from torch.fx import GraphModule
 
 from analyzer.errors import AnalysisError, JitCannotTrace, ModelError, unknown_name
 from analyzer.graph import Graph
+from analyzer.trace.devices.assumed import AssumedGpu
 from analyzer.trace.dispatch.tracer import trace_dispatch
 from analyzer.trace.fx import trace_fx
 from analyzer.trace.hints import hint_about_inputs
@@ -17,7 +18,16 @@ from analyzer.trace.job import Job, as_arguments
 from analyzer.trace.operators import check_operator_names
 from analyzer.trace.scopes.tree import list_modules, mode_of
 
-__all__ = ["TRACERS", "Job", "as_arguments", "guarded_interrupts", "list_modules", "no_collection", "trace"]
+__all__ = [
+    "TRACERS",
+    "AssumedGpu",
+    "Job",
+    "as_arguments",
+    "guarded_interrupts",
+    "list_modules",
+    "no_collection",
+    "trace",
+]
 
 TRACERS = ("auto", "dispatch", "fx", "jit")
 

@@ -7,10 +7,6 @@ a GPU's, to new tensors and to gradients. Python sees ``cuda:0``.
 
 from __future__ import annotations
 
-import threading
-from collections.abc import Iterator
-from contextlib import contextmanager
-
 import torch
 
 _FIRST = 64
@@ -27,20 +23,3 @@ def carried_by(device: torch.device) -> torch.device:
     if device.type == "cpu":
         return torch.device("cuda", device.index - _FIRST) if (device.index or 0) >= _FIRST else torch.device("cpu")
     return GPU if device.type == "cuda" and device.index is None else device
-
-
-class _Showing(threading.local):
-    carriers = False
-
-
-showing = _Showing()
-
-
-@contextmanager
-def showing_carriers() -> Iterator[None]:
-    """In this block a stand-in on a GPU gives its carrier for its ``device``."""
-    outer, showing.carriers = showing.carriers, True
-    try:
-        yield
-    finally:
-        showing.carriers = outer

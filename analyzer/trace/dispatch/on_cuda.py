@@ -8,24 +8,17 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn.utils.rnn import PackedSequence
 
 from analyzer.graph import Gradient
 from analyzer.notes import NoteKind
-from analyzer.trace.job import Job
 from analyzer.trace.pretence.autocast_blocks import watching_autocast
 from analyzer.trace.pretence.running import Pretence
 from analyzer.trace.recording import Recording
 from analyzer.trace.tensors import spec_of, storages_of
 
 
-def tensors_for_host(job: Job) -> set[int]:
-    """The ids of the inputs that torch insists on having on the CPU."""
-    return {id(value.batch_sizes) for value in (*job.args, *job.kwargs.values()) if isinstance(value, PackedSequence)}
-
-
 @contextmanager
-def as_on_cuda(job: Job, pretence: Pretence, recording: Recording) -> Iterator[None]:
+def as_on_cuda(pretence: Pretence, recording: Recording) -> Iterator[None]:
     with ExitStack() as stack:
         stack.enter_context(pretence.active())
         stack.enter_context(watching_autocast(lambda: None))

@@ -17,7 +17,7 @@ from analyzer.trace.dispatch import triton
 from analyzer.trace.dispatch.functions import Watch
 from analyzer.trace.dispatch.loss import scalar_loss
 from analyzer.trace.dispatch.module_handles import ModuleHandles
-from analyzer.trace.dispatch.on_cuda import GradientLog, as_on_cuda, tensors_for_host, until_cuda_is_asked_for
+from analyzer.trace.dispatch.on_cuda import GradientLog, as_on_cuda, until_cuda_is_asked_for
 from analyzer.trace.dispatch.real import RealExecutor
 from analyzer.trace.dispatch.recorder import Recorder
 from analyzer.trace.isolation.process import host_random_state, no_collection
@@ -34,7 +34,16 @@ from analyzer.trace.scopes.tree import distinct_parameters
 from analyzer.trace.standins.exact_types import exact_type_test
 from analyzer.trace.standins.executor import StandInExecutor
 from analyzer.trace.standins.twins import StandInTensors
-from analyzer.trace.tensors import footprint, footprints, is_dense, parameters_among, spec_of, storages_of, tensors_in
+from analyzer.trace.tensors import (
+    footprint,
+    footprints,
+    is_dense,
+    parameters_among,
+    spec_of,
+    storages_of,
+    tensors_in,
+    torch_name,
+)
 from analyzer.trace.torch_internals.dispatcher import run_backward
 from analyzer.trace.torch_internals.modes import no_autocast, no_function_modes
 from analyzer.trace.torch_internals.objects import compiler
@@ -87,8 +96,7 @@ class _Pass:
         if settings.real:
             self.executor = RealExecutor(recording, RealTensors(job.tree, private=settings.private_weights))
         else:
-            tensors = StandInTensors(recording, job.tree.offloaded, settings, tensors_for_host(job))
-            self.executor = StandInExecutor(recording, tensors, settings)
+            self.executor = StandInExecutor(recording, StandInTensors(recording, settings, job), settings)
         self._pretence: Pretence | None = None
         if self.executor.is_on_gpu:
             # Where the forward pass takes gradients itself, its counts come from the pieces, which must be the CPU's.
@@ -154,7 +162,7 @@ class _Pass:
 
     def _device(self) -> AbstractContextManager[None]:
         if self._pretence is not None:
-            return as_on_cuda(self._job, self._pretence, self.recording)
+            return as_on_cuda(self._pretence, self.recording)
         return nullcontext() if self.executor.is_real else until_cuda_is_asked_for(self.recording)
 
     def _call_model(self, sandbox: Sandbox, owners: NodeOwners | None) -> None:
@@ -162,6 +170,8 @@ class _Pass:
         job, recording, draws = self._job, self.recording, host_random_state()
         casts = job.autocast is not None and self._lifetimes.device == "cuda"
         with torch.autocast("cuda", job.autocast) if casts else nullcontext():
+            if torch.is_autocast_enabled("cuda"):
+                self._lifetimes.autocast = torch_name(torch.get_autocast_dtype("cuda"))
             output = sandbox.run()
             skipped_modules = len({call.module for call in recording.scopes.calls}) < len(sandbox.modules)
             if skipped_modules and host_random_state() != draws:

@@ -56,7 +56,7 @@ def _first_settings(job: Job) -> tuple[Job, Settings]:
     if is_dropped is None:
         settings.notes.append(Note(NoteKind.DROPPED_AUTOCAST))
     elif is_dropped and job.device == "cpu":
-        settings.notes.append(Note(NoteKind.OTHER_DEVICES_AUTOCAST, "CUDA"))
+        settings.notes.append(Note(NoteKind.OTHER_DEVICES_AUTOCAST, detail="CUDA"))
     elif is_dropped:
         settings.device, job = "cuda", copy.copy(job)
         job.autocast = torch.get_autocast_dtype("cuda")

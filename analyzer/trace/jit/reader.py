@@ -16,7 +16,7 @@ from analyzer.trace.dispatch.custom import only_allocates
 from analyzer.trace.dispatch.functions import Watch
 from analyzer.trace.dispatch.recorder import Recorder
 from analyzer.trace.operators import Operator, operator_of
-from analyzer.trace.outcomes import Obstacle
+from analyzer.trace.outcomes import Obstacle, Settings
 from analyzer.trace.recording import Recording
 from analyzer.trace.standins.executor import StandInExecutor
 from analyzer.trace.standins.twins import StandInTensors
@@ -226,14 +226,14 @@ class GraphReader:
     def _open(self, operator: Operator, args: list[Any]) -> list[Node] | None:
         """The pieces of an operator that has no handle, from running it on stand-ins now that tracing is over."""
         recording = Recording()
-        tensors = StandInTensors(recording, {})
+        tensors = StandInTensors(recording, Settings())
 
         def stand_in(spec: TensorSpec) -> Tensor:
             return tensors.twin(torch.empty(spec.shape, dtype=getattr(torch, spec.dtype), device=META))
 
         args = swap(args, TensorSpec, stand_in)
         try:
-            with Recorder(recording, StandInExecutor(recording, tensors), self._handles, Watch).active():
+            with Recorder(recording, StandInExecutor(recording, tensors, Settings()), self._handles, Watch).active():
                 _call(operator, args)
         except (Exception, Obstacle):
             return None

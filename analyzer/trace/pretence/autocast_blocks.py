@@ -97,7 +97,7 @@ def _switch_in(expressions: Iterable[ast.expr], names: dict[str, Any]) -> bool |
             continue
         is_old_form = "cuda.amp" in called or names.get(called) is torch.cuda.amp.autocast
         order = ("enabled",) if is_old_form else ("device_type", "dtype", "enabled")
-        given = {**dict(zip(order, call.args)), **{keyword.arg: keyword.value for keyword in call.keywords}}
+        given = {**dict(zip(order, call.args)), **{str(keyword.arg): keyword.value for keyword in call.keywords}}
         device = "cuda" if is_old_form else _value_of(given.get("device_type"), names)
         if device == "cuda":
             switch = _value_of(given["enabled"], names) if "enabled" in given else True

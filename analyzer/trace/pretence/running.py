@@ -6,7 +6,6 @@ import functools
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from types import FunctionType
 from typing import Any
 
 import torch
@@ -15,7 +14,7 @@ from torch.overrides import TorchFunctionMode
 
 from analyzer.trace.devices import DEVICES
 from analyzer.trace.devices.assumed import AssumedGpu, assuming
-from analyzer.trace.devices.carriers import carrier_of, showing_carriers
+from analyzer.trace.devices.carriers import carrier_of
 from analyzer.trace.devices.cuda_attention import HEAD_ALIGNMENT, attention_kernel
 from analyzer.trace.operators import operator_of
 from analyzer.trace.pretence.autocast import RULES, Autocast
@@ -116,10 +115,7 @@ class _ToCarriers(TorchFunctionMode):
         if func in _FROM_DATA and (gpu := _gpu_for_data(*call)):
             return _from_data(*call, gpu)
         func, args, kwargs = rerouted(*call, carrier_of) or call
-        if type(func) is not FunctionType:
-            return func(*args, **kwargs)
-        with showing_carriers():  # this mode is off inside torch's own Python, which may pass x.device on
-            return func(*args, **kwargs)
+        return func(*args, **kwargs)
 
 
 def _gpu_for_data(func: Any, args: tuple, kwargs: dict[str, Any]) -> torch.device | None:

@@ -92,7 +92,7 @@ def apply_checkpoints(copies: Sequence[nn.Module], indices: Sequence[int], kwarg
         module.__dict__["forward"] = functools.update_wrapper(functools.partial(run, module.forward), module.forward)
     # A block that runs twice would add to a key-value cache twice. transformers turns the cache off likewise.
     for module in copies:
-        if getattr(config := module.__dict__.get("config"), "use_cache", False):
-            config.use_cache = False
+        if getattr(module.__dict__.get("config"), "use_cache", False):
+            module.__dict__["config"].use_cache = False
     if kwargs.get("use_cache"):
         kwargs["use_cache"] = False

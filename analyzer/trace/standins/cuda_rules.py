@@ -53,8 +53,7 @@ def _attention(a: Arguments) -> Any:
         return None
     (output, added_mask), query, mask = ruled, a["query"], a.get("attn_mask")
     if kernel != FLASH:
-        is_padded = mask is not None and (mask.shape[-1] % HEAD_ALIGNMENT or not mask.is_contiguous())
-        padded_mask = mask.numel() * query.itemsize if is_padded and not cuda_kernels.is_aligned(mask) else 0
+        padded_mask = 0 if mask is None or cuda_kernels.is_aligned(mask) else mask.numel() * query.itemsize
         return new_like(output.shape, query, _HEADS_INSIDE), added_mask + padded_mask
     if not (padding := -query.shape[3] % HEAD_ALIGNMENT):
         return output, flash_forward(a)

@@ -13,12 +13,12 @@ import torch
 from torch import Tensor
 
 from analyzer.errors import AnalysisError
-from analyzer.trace.devices.carriers import showing
 from analyzer.trace.outcomes import NeedsValues
 from analyzer.trace.standins.layout import Layout, Storage
 from analyzer.trace.standins.values import keep
 from analyzer.trace.standins.views import ITSELF, VIEW_METHODS, view_layout
 from analyzer.trace.tensors import show_specs, swap
+from analyzer.trace.torch_internals.clues import is_asked_past_function_modes
 from analyzer.trace.torch_internals.modes import is_below_autograd, no_function_modes, no_python_dispatch
 from analyzer.trace.torch_internals.objects import (
     NO_TORCH_FUNCTION,
@@ -100,8 +100,9 @@ class StandIn(Tensor):
 
     @property
     def device(self) -> torch.device:  # type: ignore[override]
+        """A GPU's name must not reach torch's C++. Where no function mode can replace it, this gives its carrier."""
         layout = self.standin_layout
-        return layout.carrier if layout.device_type == "cuda" and showing.carriers else layout.device
+        return layout.carrier if layout.device_type == "cuda" and is_asked_past_function_modes() else layout.device
 
     @property
     def is_cuda(self) -> bool:  # type: ignore[override]

@@ -2,18 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Container, Mapping
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn.parameter import UninitializedTensorMixin
+from torch.nn.utils.rnn import PackedSequence
 
 from analyzer.notes import NoteKind
 from analyzer.trace.devices.carriers import GPU
+from analyzer.trace.job import Job
 from analyzer.trace.outcomes import Settings
 from analyzer.trace.recording import Recording
-from analyzer.trace.standins.layout import Layout, Storage, layout_of
+from analyzer.trace.standins.layout import Layout, Storage, dense_layout, layout_of
 from analyzer.trace.standins.tensor import StandIn, become, stand_in
 from analyzer.trace.standins.values import DATA, known
 from analyzer.trace.tensors import CPU, META, is_dense, is_wrapper, own_copy, storages_of
@@ -28,11 +29,11 @@ _SNAPSHOT_LIMIT = 1 << 20
 class StandInTensors:
     """A twin's value is the user's tensor, which is only read. Meta tensors have none, nor by default parameters."""
 
-    def __init__(
-        self, recording: Recording, offloaded: Mapping[int, Place], settings: Settings, on_host: Container[int] = ()
-    ) -> None:
-        """``on_host`` has the ids of the tensors that stay on the CPU, wherever the others go."""
-        self._offloaded, self._settings, self._on_host = offloaded, settings, on_host
+    def __init__(self, recording: Recording, settings: Settings, job: Job | None = None) -> None:
+        self._settings, self._narrowed = settings, job and job.narrowed
+        self._offloaded = job.tree.offloaded if job else {}
+        given = (*job.args, *job.kwargs.values()) if job else ()
+        self._on_host = {id(value.batch_sizes) for value in given if isinstance(value, PackedSequence)}  # torch insists
         self.real_gpu: torch.device | None = None  # one that a tensor of the user's is on
         self.has_weights_on_gpu = False
         self._loaded: dict[Place, StandIn] = {}  # the twins of offloaded weights, so that tied ones get the same
@@ -56,7 +57,10 @@ class StandInTensors:
             layout = layout_of(tensor, CPU) if self._settings.device == "cpu" else layout
         elif self._settings.device == "cuda" and self._goes_to_gpu(tensor, is_outsider and not is_parameter):
             layout = layout_of(tensor, GPU)
-        if is_plain or not is_wrapper(tensor):
+        if self._narrowed and is_plain and layout.dtype is torch.float32 and not is_outsider:
+            layout = dense_layout(layout.shape, self._narrowed, layout.device, layout.memory_order)
+            storage, self.has_meta = Storage(layout.nbytes), True  # a real run would be of another model
+        elif is_plain or not is_wrapper(tensor):
             storage = self._storage_of_dense(tensor, layout, is_parameter, is_input)
             if not is_plain and not is_bitsandbytes(cls):  # whose layers look at the attributes, and not at the class
                 self.note_subclass(cls)

@@ -15,6 +15,9 @@ import torch
 
 _TORCH = os.path.dirname(torch.__file__) + os.sep
 _OURS = os.path.dirname(os.path.dirname(os.path.dirname(__file__))) + os.sep
+_OVERRIDABLE_MODULES = frozenset(
+    f"torch.{name}" for name in "nn.functional nn.init functional _tensor _lowrank _lobpcg _linalg_utils".split()
+)
 
 # Errors, as patterns to search their text for.
 WANTS_AUTOGRAD = re.compile(r"requires?[ _]grad|grad_fn")
@@ -73,6 +76,11 @@ def decorated_by_autocast() -> Any:
     """The function whose ``@torch.autocast`` decorator is being entered now, if one is."""
     frames = itertools.takewhile(is_library_code, stack())
     return next((frame.f_locals["func"] for frame in frames if frame.f_code.co_name == "decorate_autocast"), None)
+
+
+def is_asked_past_function_modes() -> bool:
+    """Whether the caller's caller is one of the Python functions inside which torch has the function modes off."""
+    return sys._getframe(2).f_globals.get("__name__") in _OVERRIDABLE_MODULES
 
 
 def is_flex_device_check(frame: FrameType) -> bool:

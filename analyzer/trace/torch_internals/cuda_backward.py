@@ -49,7 +49,7 @@ def recurrent(
     wanted = [needed[0], needed[1], count == 2 and needed[2], any(needed[1 + count :])]
     tensors = x, weights, len(weights) // (layers * (1 + two_way)), None, *(*states, None)[:2], output
     sizes = _CUDNN_MODES[kind], hidden, first if first != hidden else 0, layers, options.get("batch_first", False)
-    rest = options["dropout"], options["train"], two_way, [], None, reserve, wanted
+    rest: tuple = options["dropout"], options["train"], two_way, [], None, reserve, wanted
     grad_x, *grad_states, grad_weights = aten._cudnn_rnn_backward(*tensors, *(*grads, None)[:3], *sizes, *rest)
     return grad_x, *grad_states[:count], *(grad_weights or [None] * len(weights))
 

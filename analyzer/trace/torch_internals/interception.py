@@ -15,7 +15,7 @@ from torch import _C
 
 # Torch sets this key aside for an outside library that defers initialisation, and has no kernels under it.
 _KEY_NAME = "DeferredInit"
-KEY = _C._parse_dispatch_key(_KEY_NAME)
+KEY: Any = _C._parse_dispatch_key(_KEY_NAME)
 
 
 class Interception:

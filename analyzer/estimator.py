@@ -1,0 +1,170 @@
+"""``estimate``: a model, its inputs and a GPU to an Estimate."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Iterator, Mapping
+from contextvars import ContextVar
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import nn
+
+from analyzer.api import report_of, split_handles
+from analyzer.errors import AnalysisError
+from analyzer.estimates import Estimate, as_gpu
+from analyzer.graph import Graph
+from analyzer.notes import Note, NoteKind
+from analyzer.predict.gpu import Gpu
+from analyzer.predict.loop import loop_memory
+from analyzer.predict.optimizers import master_copies, plain_name
+from analyzer.predict.training import Training
+from analyzer.remedies import remedies_for
+from analyzer.trace import AssumedGpu, Job, as_arguments, guarded_interrupts, no_collection, trace
+from analyzer.trace.scopes.blocks import chosen_blocks, repeated_blocks
+from analyzer.trace.torch_internals.clues import BATCH_OF_ONE
+from handles.registry import Handle
+
+LARGEST_BATCH = 2**24
+_AUTOCAST_DTYPES = {
+    **dict.fromkeys(("bfloat16", "bf16"), torch.bfloat16),
+    **dict.fromkeys(("float16", "fp16", "half"), torch.float16),
+}
+_searching = ContextVar("searching", default=False)  # for a batch size, which has no use for remedies
+
+
+def estimate(
+    model: Any,
+    inputs: Any = (),
+    kwargs: Mapping[str, Any] | None = None,
+    *,
+    gpu: Gpu | str | os.PathLike[str],
+    autocast: torch.dtype | str | None = None,
+    training: Training | None = None,
+    method: str | None = None,
+    handles: Mapping[Any, Handle] | None = None,
+) -> Estimate:
+    """Predict whether a loop of inference or training fits on a GPU. It takes no GPU, and no weights.
+
+    >>> import torch
+    >>> layer = torch.nn.Linear(65536, 65536, device="meta")
+    >>> x = torch.empty(8, 65536, device="meta")
+    >>> estimate(layer, x, gpu="rtx4090").fits, estimate(layer, x, gpu="rtx4090", training=Training("adamw")).fits
+    (True, False)
+
+    Args:
+        model, inputs, kwargs, method, handles: as for ``analyze``. In training, the inputs are one micro-batch.
+        gpu: the name of a built-in GPU, the path of a GPU's file, or a ``Gpu``.
+        autocast: ``torch.bfloat16`` or ``torch.float16``, to run the forward pass and the loss under autocast.
+        training: the training loop. Without it, the loop is inference under ``torch.no_grad()``.
+    """
+    gpu = as_gpu(gpu)
+    if training is not None and not isinstance(training, Training):
+        raise AnalysisError(f'training= takes a Training, such as Training("adamw"), or None; got {training!r}')
+    handle_set, module_handles = split_handles(handles)
+    job = Job(model, *as_arguments(inputs, kwargs), handle_set, method, module_handles)
+    job.device, job.autocast = "cuda", _autocast_dtype(autocast)
+    job.gpu = AssumedGpu(gpu.name, gpu.capability, gpu.memory, gpu.sms or AssumedGpu().sms)
+    if training is not None:
+        job.backward, job.loss, job.checkpointed = True, training.loss, _checkpointed(job, training)
+        kinds = dict.fromkeys(type(job.tree.objects[index]).__name__ for index in job.checkpointed)
+        training = replace(training, loss=None, checkpoint=tuple(kinds))  # plain data
+    with guarded_interrupts():
+        graph = trace(job)
+        if graph.lifetimes.device != "cuda":
+            cause = " ".join(graph.worded_notes())
+            raise AnalysisError(f"the model cannot be traced as on CUDA, so there is no estimate for it. {cause}")
+        report = report_of(graph, handle_set, plain_name(training.optimizer) if training else None)
+        with no_collection:
+            memory = loop_memory(graph, gpu, training)
+        needs_remedies = memory.reserved > gpu.memory and not _searching.get()
+        remedies = remedies_for(job, graph, gpu, training) if needs_remedies else ()
+    notes = (*report.notes, *(note.text("") for note in _notes_on_loop(graph, gpu, training)))
+    cast = graph.lifetimes.autocast
+    return Estimate(
+        report=report, gpu=gpu, memory=memory, training=training, autocast=cast, remedies=remedies, notes=notes
+    )
+
+
+def largest_batch(run: Callable[[int], Estimate]) -> int:
+    """The largest batch that fits, or 0. ``run(batch)`` gives the estimate for a batch.
+
+    >>> import torch
+    >>> layer = torch.nn.Linear(4096, 4096, device="meta")
+    >>> batch = largest_batch(lambda n: estimate(layer, torch.empty(n, 4096, 4096, device="meta"), gpu="t4"))
+    >>> 100 < batch < 15 * 2**30 / (2 * 4 * 4096**2)
+    True
+
+    The batch that it gives fits, and the next one does not.
+    """
+    token = _searching.set(True)
+    try:
+        return _search(run)
+    finally:
+        _searching.reset(token)
+
+
+def _search(run: Callable[[int], Estimate]) -> int:
+    """Memory is nearly a straight line in the batch, so a line through two estimates says where to look next."""
+    fits, misses = 0, None  # the largest batch known to fit, and the smallest known not to
+    tried: list[tuple[int, int]] = []  # (batch, bytes to spare)
+    batch = 1
+    while True:
+        try:
+            found = run(batch)
+        except AnalysisError as error:
+            if batch > 1 or not BATCH_OF_ONE.search(str(error)):  # a batch norm cannot train on one sample
+                raise
+            fits, batch = 1, 2
+            continue
+        if not isinstance(found, Estimate):
+            raise AnalysisError(f"run(batch) must return an Estimate, but it returned a {type(found).__name__}")
+        if not found.fits and not tried:
+            return 0
+        fits, misses = (batch, misses) if found.fits else (fits, batch)
+        if misses == fits + 1:
+            return fits
+        if fits >= LARGEST_BATCH:
+            raise AnalysisError(f"a batch of {fits:,} still fits; does run(batch) make its inputs for that batch?")
+        tried.append((batch, found.gpu.memory - found.gpu.context - found.memory.peak))
+        batch = _next_batch(tried, fits, misses)
+
+
+def _next_batch(tried: list[tuple[int, int]], fits: int, misses: int | None) -> int:
+    (first, room_then), (last, room) = tried[-2:] if len(tried) > 1 else tried * 2
+    slope = (room_then - room) / (last - first) if last != first else 0
+    full_at = int(last + room / slope) if slope > 0 else None  # where the allocated bytes alone would fill the GPU
+    if misses is None:
+        return min(max(full_at or 8 * fits, fits + 1 + fits // 16), 64 * fits, LARGEST_BATCH)
+    # The allocator's own share is no straight line, so from here on the gap is halved, but for one guess just below.
+    guess = misses - 1 - misses // 8
+    return guess if fits < guess and 2 * guess > fits + misses and last == misses else (fits + misses) // 2
+
+
+def _autocast_dtype(given: torch.dtype | str | None) -> torch.dtype | None:
+    dtype = _AUTOCAST_DTYPES.get(str(given).strip().lower().removeprefix("torch."))
+    if dtype is None and given is not None:
+        raise AnalysisError(f"autocast= takes torch.bfloat16, torch.float16 or None, not {given!r}")
+    return dtype
+
+
+def _checkpointed(job: Job, training: Training) -> list[int]:
+    if not training.checkpoint:
+        return []
+    if not isinstance(job.model, nn.Module) or isinstance(job.model, torch.fx.GraphModule):
+        raise AnalysisError("a graph has no modules to checkpoint; pass the model that it was made from")
+    if isinstance(training.checkpoint, tuple):
+        return chosen_blocks(job.tree, training.checkpoint)
+    if blocks := repeated_blocks(job.tree):
+        return blocks
+    raise AnalysisError("the model has no repeated blocks to checkpoint; name the modules, or their classes")
+
+
+def _notes_on_loop(graph: Graph, gpu: Gpu, training: Training | None) -> Iterator[Note]:
+    if training is not None and graph.mode == "eval":
+        yield Note(NoteKind.TRAINED_IN_EVAL_MODE)
+    if training is not None and training.master_weights and not master_copies(graph.lifetimes.trained):
+        yield Note(NoteKind.NO_MASTER_WEIGHTS)
+    if gpu.capability < (8, 0) and any(spec.dtype == "bfloat16" for node in graph.nodes for spec in node.op.inputs):
+        yield Note(NoteKind.NO_BFLOAT16, detail=gpu.name)
