@@ -13,6 +13,7 @@ FLASH, EFFICIENT = "flash", "efficient"
 HEAD_ALIGNMENT = 8  # flash attention pads its heads to a multiple of this, and efficient attention its mask's rows
 _HALVES = (torch.float16, torch.bfloat16)
 _LITTLE_SHARED_MEMORY = ((8, 6), (8, 7), (8, 9), (12, 0), (12, 1))
+_EFFICIENT_GROUPS_HEADS = torch.__version__ >= (2, 14)  # without a GPU, nothing but the version tells
 
 
 def attention_kernel(a: dict[str, Any]) -> str | None:
@@ -49,7 +50,8 @@ def _efficient_takes(a: dict[str, Any]) -> bool:
     alignment = 8 if query.dtype in _HALVES else 4 if is_ampere else 1
     if query.shape[3] % alignment or value.shape[3] % alignment:
         return False
-    return query.shape[1] == value.shape[1] and all(x is None or x.stride(-1) == 1 for x in (*operands, mask))
+    heads_match = _heads_match(a) if _EFFICIENT_GROUPS_HEADS else query.shape[1] == value.shape[1]
+    return heads_match and all(x is None or x.stride(-1) == 1 for x in (*operands, mask))
 
 
 def _heads_match(a: dict[str, Any]) -> bool:

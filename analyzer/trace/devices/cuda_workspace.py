@@ -17,6 +17,8 @@ from handles import Op
 Arguments = dict[str, Any]
 Rule = Callable[[Op, Arguments], int]
 _FLOAT32 = 4  # bytes
+_REDUCTIONS = "sum mean linalg_vector_norm"
+DEPEND_ON_SIZE_OF_GPU = frozenset(f"aten::{name}" for name in _REDUCTIONS.split())
 
 
 def workspace_of(op: Op, arguments: Arguments) -> int:
@@ -72,12 +74,17 @@ def _is_dense_in_order(x: Tensor, order: Any) -> bool:
     return True
 
 
+def _ungrouped(a: Arguments) -> int:
+    """With grouped heads, the gradients of keys and values are first made for each query head."""
+    groups = a["query"].shape[1] // a["key"].shape[1]
+    return groups * (_bytes(a["key"]) + _bytes(a["value"])) if groups > 1 else 0
+
+
 def _flash_backward(op: Op, a: Arguments) -> int:
-    """It sums the queries' gradient in float32, and for grouped heads first makes a gradient for each query head."""
-    (batch, heads, queries, width), key = a["query"].shape, a["key"]
+    """It sums the queries' gradient in float32."""
+    batch, heads, queries, width = a["query"].shape
     sums = _FLOAT32 * batch * heads * _round_up(queries, 128) * (1 + _flash_width(width))
-    groups = heads // key.shape[1]
-    return sums + (2 * groups * _bytes(key) if groups > 1 else 0) + _heads_moved_inside(a["grad_out"], a["out"])
+    return sums + _ungrouped(a) + _heads_moved_inside(a["grad_out"], a["out"])
 
 
 def _efficient_backward(op: Op, a: Arguments) -> int:
@@ -86,13 +93,35 @@ def _efficient_backward(op: Op, a: Arguments) -> int:
     sums = _FLOAT32 * batch * heads * _round_up(queries, 64) * (1 + _round_up(width, 64))
     if a["query"].itemsize == 2 and width > 128:
         sums += _FLOAT32 * batch * heads * 2 * 64 * _round_up(width, 128) * -(-keys // 64)
-    products = _FLOAT32 * a["out"].numel() if a["query"].itemsize == 4 else 0  # of the output and its gradient
-    return max(sums, products) + _heads_moved_inside(a["grad_out_"])
+    return sums + _ungrouped(a) + _heads_moved_inside(a["grad_out_"])
 
 
 def _contiguous(*names: str) -> Rule:
     """For a kernel that copies these arguments unless they are contiguous."""
-    return lambda op, a: sum(_bytes(a[name]) for name in names if not a[name].is_contiguous())
+    return lambda op, a: sum(_bytes(a[name]) for name in names if a[name] is not None and not a[name].is_contiguous())
+
+
+def _in_one_format(*names: str) -> Rule:
+    """For a kernel that takes these arguments all contiguous, or all channels-last if an input or weight is."""
+
+    def rule(op: Op, a: Arguments) -> int:
+        tensors = [a[name] for name in names]
+        is_last = any(x.dim() in (4, 5) and x.stride(1) < x.stride(-1) for x in tensors[:2] if x.shape[1] > 1)
+        last = (0, *range(2, tensors[0].dim()), 1)
+        return sum(_bytes(x) for x in tensors if not _is_dense_in_order(x, last if is_last else range(x.dim())))
+
+    return lambda op, a: rule(op, a) if len({a[name].dim() for name in names}) == 1 < a[names[0]].dim() else 0
+
+
+def _matrices(*names: str) -> Rule:
+    """cuBLAS reads rows or columns that lie in one piece. Any other matrix is copied, as a sum's gradient is."""
+
+    def is_readable(x: Tensor) -> bool:
+        (rows, columns), (row_step, column_step) = x.shape[-2:], x.stride()[-2:]
+        by_rows = (column_step == 1 or columns == 1) and (row_step >= columns or rows == 1)
+        return by_rows or ((row_step == 1 or rows == 1) and (column_step >= rows or columns == 1))
+
+    return lambda op, a: sum(_bytes(a[name]) for name in names if not is_readable(a[name]))
 
 
 def _softmax_backward(op: Op, a: Arguments) -> int:
@@ -100,8 +129,62 @@ def _softmax_backward(op: Op, a: Arguments) -> int:
     return _bytes(a["output"]) * (1 if a["grad_output"].is_contiguous() else 2)
 
 
+def _roll(op: Op, a: Arguments) -> int:
+    """It rolls one dimension at a time."""
+    x = a["self"]
+    return _bytes(x) * min(len(op.args["dims"] or (0,)) - x.is_contiguous(), 2)
+
+
+def _embedding_backward(op: Op, a: Arguments) -> int:
+    """Beyond 3,072 indices it sorts them, and sums each run of at most ten in float32."""
+    indices, width = a["indices"].numel(), a["grad_output"].shape[-1]
+    runs = indices // 10 + min(indices, a["num_weights"]) if indices > 3072 else 0
+    return _FLOAT32 * runs * width + _contiguous("grad_output")(op, a)
+
+
+def _reduction(op: Op, a: Arguments) -> int:
+    """A long sum over outer dimensions, as for a bias's gradient, is shared among blocks that each keep their part."""
+    x, dims, outputs = a["self"], op.args.get("dim"), op.outputs[0].numel
+    if not dims or outputs < 2 or not x.numel():
+        return 0
+    innermost = min((dim for dim in range(x.dim()) if x.shape[dim] > 1), key=x.stride)
+    if innermost in [dim % x.dim() for dim in dims]:
+        return 0
+    vector = next(n for n in (4, 2, 1) if x.shape[innermost] % n == 0) if x.stride(innermost) == 1 else 1
+    threads, terms = 512 // vector, x.numel() // outputs
+    columns, rows = (min(1 << size.bit_length() - 1, threads) for size in (outputs // vector, terms))
+    height = min(rows, threads // min(columns, 32))
+    width = min(columns, threads // height)
+    each, blocks = -(-terms // height), -(-outputs // (vector * width))
+    wanted = assumed_gpu().sms * (2048 // (width * height))  # the blocks that fill the GPU
+    if each < 256 or blocks > wanted:
+        return 0
+    parts = max(min(-(-wanted // blocks), -(-each // 16)), -(-each // 256))
+    return max(x.itemsize, _FLOAT32) * outputs * parts * width * vector if parts > 1 else 0
+
+
+def _named(names: str, rule: Rule) -> dict[str, Rule]:
+    return dict.fromkeys(names.split(), rule)
+
+
 _RULES: dict[str, Rule] = {
     "_scaled_dot_product_flash_attention_backward": _flash_backward,
     "_scaled_dot_product_efficient_attention_backward": _efficient_backward,
+    **_named("mm bmm", _matrices("self", "mat2")),
+    "addmm": _matrices("mat1", "mat2"),
+    "baddbmm": _matrices("batch1", "batch2"),
+    **_named("conv1d conv2d conv3d convolution", _in_one_format("input", "weight")),
+    "convolution_backward": _in_one_format("input", "weight", "grad_output"),
+    "native_batch_norm_backward": lambda op, a: (
+        0 if a["grad_out"].stride() == a["input"].stride() else op.inputs[0].nbytes
+    ),
+    **_named("layer_norm native_layer_norm native_group_norm rms_norm", _contiguous("input")),
+    **_named("native_layer_norm_backward native_group_norm_backward", _contiguous("grad_out", "input")),
+    "_fused_rms_norm_backward": _contiguous("grad_out", "input"),
+    **_named("softmax _softmax _log_softmax", _contiguous("self")),
     "_softmax_backward_data": _softmax_backward,
+    "_log_softmax_backward_data": _contiguous("grad_output"),
+    "roll": _roll,
+    "embedding_dense_backward": _embedding_backward,
+    **_named(_REDUCTIONS, _reduction),
 }

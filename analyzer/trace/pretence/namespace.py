@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import functools
+import itertools
 import sysconfig
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager
+from contextlib import contextmanager
 from types import FrameType, SimpleNamespace
 from typing import Any, NamedTuple
 
@@ -18,6 +20,7 @@ from analyzer.trace.torch_internals.clues import stack
 # These remember the answer, or load compiled code on the strength of it, and would be wrong ever after.
 _TOLD_THE_TRUTH = frozenset("torch transformers diffusers accelerate peft bitsandbytes torchao triton xformers".split())
 _INSTALLED = (sysconfig.get_path("purelib"), sysconfig.get_path("platlib"))
+_CACHED, _CALLERS_SEARCHED = type(functools.cache(len)), 8
 _DO_NOTHING = """
     init synchronize set_device set_stream empty_cache ipc_collect set_rng_state set_rng_state_all
     reset_peak_memory_stats reset_max_memory_allocated set_per_process_memory_fraction
@@ -28,6 +31,12 @@ _ZERO = "current_device memory_allocated max_memory_allocated memory_reserved ma
 class _Asker(NamedTuple):
     is_available: bool  # what the user's code is told
     on_request: Callable[[], None]  # called when it does what takes a GPU
+    caches: set[Any]  # the functions under ``functools.lru_cache`` that may have kept one of our answers
+
+    def note_caches(self) -> None:
+        callers = itertools.islice(stack(), _CALLERS_SEARCHED)
+        functions = (frame.f_globals.get(frame.f_code.co_name) for frame in callers)
+        self.caches.update(function for function in functions if isinstance(function, _CACHED))
 
 
 class _Inert:
@@ -53,8 +62,15 @@ class _Inert:
         return 0.0
 
 
-def answering_for_cuda(*, available: bool, on_request: Callable[[], None]) -> AbstractContextManager[None]:
-    return _PATCHES.applied(_Asker(available, on_request))
+@contextmanager
+def answering_for_cuda(*, available: bool, on_request: Callable[[], None]) -> Iterator[None]:
+    asker = _Asker(available, on_request, set())
+    try:
+        with _PATCHES.applied(asker):
+            yield
+    finally:
+        for function in asker.caches:
+            function.cache_clear()
 
 
 def _patches() -> Iterator[Patch]:
@@ -80,6 +96,7 @@ def _patches() -> Iterator[Patch]:
 def _answering(answer: Callable[[], Any]) -> Callable[..., Any]:
     def replacement(asker: _Asker, original: Any, *args: Any, **kwargs: Any) -> Any:
         asker.on_request()
+        asker.note_caches()
         return answer()
 
     return replacement
@@ -90,7 +107,10 @@ def _claiming(claim: Any) -> Callable[..., Any]:
         frames = [frame for frame in stack() if _package_of(frame) != "analyzer"]
         if frames[0].f_globals.get("__name__", "").startswith(("torch.amp", "torch.cuda.amp")):
             return claim  # or autocast would turn itself off
-        return claim if asker.is_available and not _needs_the_truth(frames) else original()
+        if not asker.is_available or _needs_the_truth(frames):
+            return original()
+        asker.note_caches()
+        return claim
 
     return replacement
 
@@ -107,9 +127,13 @@ def _package_of(frame: FrameType) -> str:
 
 def _properties() -> SimpleNamespace:
     name, (major, minor), memory, sms = assumed_gpu()
-    return SimpleNamespace(
-        name=name, major=major, minor=minor, total_memory=memory, multi_processor_count=sms, warp_size=32
+    known = {"name": name, "major": major, "minor": minor, "total_memory": memory, "multi_processor_count": sms}
+    usual = {"warp_size": 32, "max_threads_per_multi_processor": 2048, "shared_memory_per_block": 48 * 2**10}
+    # Zero is how a driver says that it does not know. Code that picks kernels by speed then takes its default.
+    unknown = dict.fromkeys(
+        ("clock_rate", "memory_clock_rate", "memory_bus_width", "L2_cache_size", "is_integrated"), 0
     )
+    return SimpleNamespace(**known, **usual, **unknown)
 
 
 _PATCHES = PatchSet(_patches)

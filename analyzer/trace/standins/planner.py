@@ -12,6 +12,8 @@ import torch
 from torch import Tensor
 
 from analyzer.trace.devices import device_named
+from analyzer.trace.devices.assumed import assumed_gpu
+from analyzer.trace.devices.cuda_workspace import DEPEND_ON_SIZE_OF_GPU
 from analyzer.trace.kernels import run_in_pieces
 from analyzer.trace.operators import Operator
 from analyzer.trace.standins.checks import check_call
@@ -75,6 +77,8 @@ class Planner:
             key += (self._detail, _circumstances(operator, args, kwargs, tensors))
         elif operator.ends_in_matmul:
             key += (_autocast(operator, tensors),)
+        elif operator.name in DEPEND_ON_SIZE_OF_GPU:
+            key += (assumed_gpu().sms,)
         table = plans if operator.is_builtin else self._custom_plans
         plan = table.get(key)
         if plan is None:
