@@ -53,8 +53,11 @@ def test_peak_beside_the_cpu_profiler(name, mode, show):
     assert ours == pytest.approx(real, rel=0.05)
 
 
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
-@pytest.mark.parametrize(("name", "mode"), CASES)
+# Llama chooses its attention by the values of its positions, which the mock GPU does not compute.
+CUDA_CASES = [pytest.param(*case, marks=pytest.mark.real_gpu if "llama" in case else pytest.mark.gpu) for case in CASES]
+
+
+@pytest.mark.parametrize(("name", "mode"), CUDA_CASES)
 def test_peak_beside_the_cuda_allocator(name, mode, show):
     (model, inputs), training = build(name, mode), mode != "inference"
     model, inputs = model.cuda(), {key: item.cuda() if torch.is_tensor(item) else item for key, item in inputs.items()}

@@ -174,7 +174,7 @@ def test_a_failed_write_is_reported_though_the_model_catches_errors(tmp_path, mo
     assert (index["complete"], [entry["module"] for entry in index["entries"]]) == (False, ["0"])
 
 
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+@pytest.mark.gpu
 def test_files_from_a_gpu_load_without_one(tmp_path):
     (entry,) = dump_activations(nn.Linear(7, 5).cuda(), X.cuda(), tmp_path)["entries"]
     assert load(tmp_path, entry).device.type == "cpu"

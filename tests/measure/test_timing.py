@@ -13,7 +13,6 @@ from tests.measure.virtual import ROOF, Timed, spend, virtual_profile
 from tests.nets import torchscript
 
 QUICK = {"warmup": 0, "repeats": 1, **ROOF}
-needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 
 
 def by_name(result, field, **options):
@@ -202,7 +201,7 @@ def test_bad_models_and_inputs():
         profile(nn.Linear, torch.ones(3, 7))
 
 
-@needs_cuda
+@pytest.mark.real_gpu
 def test_cuda_time_goes_to_the_layer_that_queued_the_work():
     model = nn.Sequential(nn.Linear(4096, 8192), nn.Identity(), nn.Linear(8192, 1))
     result = profile(model, torch.ones(8192, 4096), device="cuda", repeats=3)
@@ -212,7 +211,7 @@ def test_cuda_time_goes_to_the_layer_that_queued_the_work():
     assert result["module_list"][0] is model[0]
 
 
-@needs_cuda
+@pytest.mark.gpu
 def test_a_model_on_a_gpu_is_timed_there():
     model, x = nn.Sequential(nn.Linear(7, 5), nn.Dropout()).cuda(), torch.ones(3, 7, device="cuda")
     state = torch.cuda.get_rng_state()

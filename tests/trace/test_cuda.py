@@ -11,7 +11,7 @@ from tests.trace.test_detours import MACS, RUNS
 from tests.trace.test_kernels import COMPOSITES
 
 pytestmark = [
-    pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device"),
+    pytest.mark.gpu,
     pytest.mark.filterwarnings("ignore"),
 ]
 
