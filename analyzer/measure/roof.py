@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Callable
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -19,6 +21,7 @@ _BUFFER_BYTES = 1 << 27  # each of two, to be beyond the caches
 _TRIES = 5
 
 _Work = Callable[[], object]
+_Form = Callable[[Tensor], tuple[_Work, int]]  # from a square matrix to a product of its size, and that one's MACs
 
 
 def find_roof(
@@ -30,20 +33,36 @@ def find_roof(
     For a model that ``convolves``, the product is run in that form too.
     """
     measured = tuple(name for name, given in (("peak_flops", peak_flops), ("bandwidth", bandwidth)) if given is None)
-    forms = (_as_product, _as_convolution) if convolves else (_as_product,)
+    forms: list[_Form] = [_as_product, _as_convolution] if convolves else [_as_product]
     try:
         with torch.autocast(device.type, enabled=False):
-            peak_flops = peak_flops or max(_matmul_rate(device, dtype, form) for form in forms)
+            if peak_flops is None:
+                rates = {form: _matmul_rate(device, dtype, form) for form in forms}
+                peak_flops, forms = max(rates.values()), [max(rates, key=rates.__getitem__)]
             bandwidth = bandwidth or _bandwidth(device)
     except RuntimeError as error:
         raise AnalysisError(
             f"the roof of {device} could not be measured in {torch_name(dtype)}; pass peak_flops= and bandwidth=. "
             f"{type(error).__name__}: {error}"
         ) from error
-    return Roof(float(peak_flops), float(bandwidth), torch_name(dtype), measured)
+    in_tf32 = dtype is torch.float32 and any(_uses_tf32(device, form) for form in forms)
+    return Roof(float(peak_flops), float(bandwidth), "tf32" if in_tf32 else torch_name(dtype), measured)
 
 
-def _matmul_rate(device: torch.device, dtype: torch.dtype, form: Callable[[Tensor], tuple[_Work, int]]) -> float:
+def _uses_tf32(device: torch.device, form: _Form) -> bool:
+    """Whether float32 runs on tensor cores. By default torch allows that for convolutions, and not for products."""
+    if device.type != "cuda" or not torch.version.cuda or torch.cuda.get_device_capability(device) < (8, 0):
+        return False
+    if os.environ.get("NVIDIA_TF32_OVERRIDE") == "0":
+        return False
+    flags: Any = torch.backends.cuda.matmul
+    if form is _as_convolution and torch.backends.cudnn.enabled:  # without cuDNN, a convolution is a product
+        flags = getattr(torch.backends.cudnn, "conv", torch.backends.cudnn)
+    # Where torch has both, reading allow_tf32 raises once fp32_precision has been set.
+    return flags.fp32_precision == "tf32" if hasattr(flags, "fp32_precision") else flags.allow_tf32
+
+
+def _matmul_rate(device: torch.device, dtype: torch.dtype, form: _Form) -> float:
     # Random values, since a GPU clocks higher on constant ones than on a model's.
     clock, generator, best = clock_for(device), torch.Generator(device).manual_seed(0), 0.0
     for side in _SIDES[device.type]:

@@ -5,28 +5,29 @@ from __future__ import annotations
 import re
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext, suppress
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 from torch.nn.parameter import is_lazy
 
 from analyzer.errors import AnalysisError, ModelError
+from analyzer.measure.moving import Mover
 from analyzer.trace.fx import runnable
-from analyzer.trace.isolation.copying import Copier
 from analyzer.trace.isolation.real_tensors import Guard, OperatorGuard, RealTensors
-from analyzer.trace.isolation.sandbox import Sandbox, isolated
+from analyzer.trace.isolation.sandbox import isolated
 from analyzer.trace.isolation.sharded import refuse_sharded
 from analyzer.trace.job import Job, as_arguments
 from analyzer.trace.outcomes import Failed, Outcome, Settings, WritesWeights
 from analyzer.trace.retry import run_until_whole
 from analyzer.trace.scopes.calls import Listener, Scopes
 from analyzer.trace.scopes.tree import describe_modules
-from analyzer.trace.tensors import own_copy, tensors_in
+from analyzer.trace.tensors import tensors_in
 from analyzer.trace.torch_internals.dispatcher import HigherOrderOperator
 from analyzer.trace.torch_internals.modes import dispatch_mode, no_dispatch_modes
 from analyzer.trace.torch_internals.objects import children_of, is_compiled, own_tensors, parameters_of
+from analyzer.trace.torch_internals.placement import WANTS_CPU_TENSOR
 from analyzer.trace.torch_internals.torchscript import is_scripted
 from analyzer.trace.weights.bitsandbytes import unpacked_spec
 from analyzer.trace.weights.packed import hidden_weights
@@ -54,9 +55,10 @@ class Stage:
         self.originals = job.tree.objects
         self.modules = describe_modules(job.tree, self.originals)
         self.devices = _devices_of(job)
+        self._mover = None
         if device is not None and self.devices != {device}:
-            job, self.devices = _moved(job, device), {device}
-        self._job, self.model, self.args, self.kwargs = job, job.model, job.args, job.kwargs
+            self._mover, self.devices = Mover(job, device), {device}
+        self._use(self._mover.moved() if self._mover else job)
         self.dtype: torch.dtype | None = None  # of most of the floating-point products
         self.params: list[int] = []  # elements of each module's own parameters, once lazy ones have a size
         self._settings = Settings(real=True)
@@ -64,6 +66,21 @@ class Stage:
 
     def rehearse(self, listen: Listen | None = None) -> None:
         """A pass that watches each torch function, to learn how little the later ones must do to stay isolated."""
+        try:
+            self._rehearse_in_place(listen)
+        except ModelError as error:
+            if not (self._mover and WANTS_CPU_TENSOR.search(str(error.__cause__))):
+                raise
+            for job in self._mover.alternatives():
+                self._use(job)
+                with suppress(ModelError):
+                    return self._rehearse_in_place(listen)
+            raise
+
+    def _use(self, job: Job) -> None:
+        self._job, self.model, self.args, self.kwargs = job, job.model, job.args, job.kwargs
+
+    def _rehearse_in_place(self, listen: Listen | None) -> None:
         guard = run_until_whole(lambda _: self._rehearse_once(listen), self._settings)
         self._guarded = guard.tensors.strayed
         self.dtype = max(guard.products, key=guard.products.__getitem__, default=None)
@@ -153,27 +170,6 @@ def _devices_of(job: Job) -> set[torch.device]:
     if any(tensor.is_meta for tensor in given):
         raise AnalysisError("the model has to run for real, but an input is on the meta device and has no values")
     return {tensor.device for tensor in (*given, *(tensor for _, tensor in held)) if not tensor.is_meta}
-
-
-def _moved(job: Job, device: torch.device) -> Job:
-    """The job with copies of its model and inputs on ``device``."""
-    if job.tree.offloaded:
-        raise AnalysisError(f"an offloaded model cannot be moved to {device}; leave out device=, or load it whole")
-
-    def move(tensor: Tensor, is_input: bool) -> Tensor:
-        if is_lazy(tensor):
-            return own_copy(tensor)
-        twin = tensor.detach().to(device)
-        if isinstance(tensor, nn.Parameter):
-            return nn.Parameter(twin, tensor.requires_grad)
-        return twin.requires_grad_(tensor.requires_grad)
-
-    with torch.inference_mode(False):
-        copy = Sandbox(job, Copier(move))
-        for module in copy.modules:
-            if isinstance(module, nn.RNNBase):  # cuDNN wants the weights in one block, as Module.to leaves them
-                type(module).flatten_parameters(module)
-    return Job(copy.modules[0], copy.args, copy.kwargs)
 
 
 class _Rehearsal(Guard):

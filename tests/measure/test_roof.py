@@ -34,3 +34,32 @@ def test_only_what_is_not_given_is_measured_and_no_random_state_is_used():
 def test_a_dtype_without_a_product_asks_for_the_figures():
     with pytest.raises(AnalysisError, match="in bool; pass peak_flops="):
         roof.find_roof(CPU, torch.bool, None, 5e9, convolves=False)
+
+
+@pytest.fixture
+def tf32_restored():
+    before = torch.backends.cuda.matmul.allow_tf32, torch.backends.cudnn.allow_tf32
+    yield
+    torch.backends.cuda.matmul.allow_tf32, torch.backends.cudnn.allow_tf32 = before
+
+
+@pytest.mark.gpu
+@pytest.mark.usefixtures("tf32_restored")
+@pytest.mark.parametrize(
+    ("allowed", "fastest", "capability", "dtype", "label"),
+    [
+        ("cudnn", roof._as_convolution, (8, 0), torch.float32, "tf32"),
+        ("cudnn", roof._as_product, (8, 0), torch.float32, "float32"),
+        ("matmul", roof._as_product, (8, 0), torch.float32, "tf32"),
+        ("matmul", roof._as_convolution, (8, 0), torch.float32, "float32"),
+        ("matmul", roof._as_product, (7, 5), torch.float32, "float32"),
+        ("matmul", roof._as_product, (8, 0), torch.float16, "float16"),
+    ],
+)
+def test_the_roof_is_named_for_the_precision_that_set_it(monkeypatch, allowed, fastest, capability, dtype, label):
+    torch.backends.cuda.matmul.allow_tf32, torch.backends.cudnn.allow_tf32 = allowed == "matmul", allowed == "cudnn"
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: capability)
+    monkeypatch.setattr(roof, "_matmul_rate", lambda device, dtype, form: 2e12 if form is fastest else 1e12)
+    found = roof.find_roof(torch.device("cuda", 0), dtype, None, 5e9, convolves=True)
+    assert (found.peak_flops, found.dtype) == (2e12, label)
+    assert roof.find_roof(CPU, dtype, None, 5e9, convolves=True).dtype != "tf32"
