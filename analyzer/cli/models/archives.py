@@ -7,14 +7,17 @@ import io
 import json
 import pickletools
 import re
+import tempfile
 import warnings
 import zipfile
 from collections.abc import Iterator
 from pathlib import Path, PurePosixPath
+from typing import IO
 
 import torch
 
 from analyzer.cli.models.factory import examples_of
+from analyzer.cli.models.relocation import absent_devices, write_for_cpu
 from analyzer.cli.models.source import GIVEN_VALUES, Built, Source
 from analyzer.cli.options import Request
 from analyzer.errors import AnalysisError
@@ -105,16 +108,27 @@ class Exported(_Stored):
     advice = "An exported program takes only the shapes that it was exported for; export it again with dynamic_shapes"
 
     def read(self) -> Built:
-        with zipfile.ZipFile(self._path) as contents:
-            for member in _risky_members(contents):
+        with self._path.open("rb") as file, zipfile.ZipFile(file) as contents:
+            pickles = list(_risky_members(contents))
+            for member in pickles:
                 if not _only_tensors(contents.read(member)):
                     raise AnalysisError(
                         f"{self.name} holds pickled objects or compiled code ({member}), which loading it would run; "
                         "if you trust it, return torch.export.load(...) from a function, and pass file.py:function"
                     )
-        with self._path.open("rb") as file:  # given a path, torch insists on its suffix
-            program = torch.export.load(file)
-        return Built(program, examples_of(program))
+            if absent := absent_devices(contents):
+                self.note(f"was exported on {' and '.join(absent)}, which this machine lacks, and is loaded on the CPU")
+                with tempfile.TemporaryFile() as rewritten:
+                    write_for_cpu(contents, pickles, rewritten)
+                    return _loaded(rewritten)
+            return _loaded(file)
+
+
+def _loaded(file: IO[bytes]) -> Built:
+    """From a file, since torch insists on the suffix of a path."""
+    file.seek(0)
+    program = torch.export.load(file)
+    return Built(program, examples_of(program))
 
 
 def _risky_members(contents: zipfile.ZipFile) -> Iterator[str]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import itertools
 import math
 import re
 from collections.abc import Callable, Sequence
@@ -39,21 +40,38 @@ class Arguments(NamedTuple):
 
 
 class Maker:
-    """Floating tensors are on meta unless ``real``. Masks and integers have values, since models look at them."""
+    """Floating tensors are on meta unless ``real``. Masks and integers have values, since models look at them.
+
+    A tensor with values goes where the model's first weight is.
+    """
 
     def __init__(self, model: Any, dtype: str | None, *, real: bool) -> None:
         self.real = real
         floating = (weight.dtype for weight in model.parameters() if weight.is_floating_point())
         self._cast = getattr(torch, dtype) if dtype else None
         self._dtype = self._cast or next(floating, torch.float32)
-        modules = model.modules() if isinstance(model, nn.Module) else ()
+        self._device = _device_of(model)
+        modules = list(model.modules()) if isinstance(model, nn.Module) else []
+        self._recurrent = any(isinstance(module, nn.RNNBase) for module in modules)
         self._tables = [module.num_embeddings for module in modules if isinstance(module, nn.Embedding)]
         self._random = torch.Generator().manual_seed(0)
 
     def arguments(self, specs: Sequence[InputSpec]) -> Arguments:
         return Arguments.of([(spec.name, self.tensor(spec)) for spec in specs])
 
-    def tensor(self, spec: InputSpec) -> Tensor:
+    def tensor(self, spec: InputSpec, device: torch.device | None = None) -> Tensor:
+        tensor = self._unplaced(spec)
+        if tensor.is_meta or (device is None and self._may_be_lengths(spec, tensor)):
+            return tensor
+        return tensor.to(device or self._device)
+
+    def _may_be_lengths(self, spec: InputSpec, tensor: Tensor) -> bool:
+        """Torch takes the lengths of the sequences that a recurrent model packs only on the CPU."""
+        named_so = not spec.name or "len" in spec.name
+        return self._recurrent and named_so and tensor.dim() == 1 and not tensor.is_floating_point()
+
+    def _unplaced(self, spec: InputSpec) -> Tensor:
+        """Values are made on the CPU, so that they are the same for a model on any device."""
         name, shape = spec.name or "", spec.shape
         default = torch.int64 if _INTEGER_NAME.search(name) else self._dtype
         dtype = getattr(torch, spec.dtype) if spec.dtype else default
@@ -83,7 +101,7 @@ class Maker:
         for index, old, new in zip(places, specs, resized(specs, request)):
             name, value = items[index]
             if new != old:
-                value = self.tensor(new).requires_grad_(value.requires_grad)
+                value = self.tensor(new, None if value.is_meta else value.device).requires_grad_(value.requires_grad)
             items[index] = name, value.to(self._cast) if self._cast and value.is_floating_point() else value
         return Arguments.of(items)
 
@@ -119,6 +137,12 @@ def swapped(value: Any, kind: type, swap: Callable[[Any], Any]) -> Any:
         value = copy.copy(value)
         vars(value).update(swapped(vars(value), kind, swap))
     return value
+
+
+def _device_of(model: Any) -> torch.device:
+    devices = (weight.device for weight in itertools.chain(model.parameters(), model.buffers()))
+    first = next(devices, None)
+    return torch.device("cpu") if first is None or first.type == "meta" else first
 
 
 def _spec_of(name: str | None, tensor: Tensor) -> InputSpec:
