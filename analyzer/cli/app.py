@@ -17,9 +17,11 @@ from analyzer.cli.terminal import BAD_INPUT, PROGRAM, tell
 from analyzer.errors import AnalysisError, AnalysisWarning
 
 _COMMANDS = {
+    "estimate": "whether a model fits in a GPU's memory, and what would make it",
+    "gpus": "the GPUs that estimate knows by name",
     "diff": "what changed between two models or saved reports",
     "scale": "how the cost grows with sequence length, batch or resolution",
-    "check": "hold a model to a budget or a baseline, by exit status",
+    "check": "hold a model to a budget, a baseline or a GPU, by exit status",
     "profile": "run a model, and show where its time goes",
 }
 # The library's advice names its own arguments.
@@ -28,6 +30,8 @@ _SPELLINGS = {
     r"\bbackward=True": "--train",
     "pass peak_flops= and bandwidth=": "pass --peak-flops and --bandwidth",
     "pass device= ": "pass --device ",
+    r"""\bdevice=["'](\w+)["'] was given""": r"--device \1 was given",
+    "name the modules, or their classes": "name the modules or their classes with --checkpoint-modules",
 }
 _INTERRUPTED, _BROKEN_PIPE = 130, 141  # what a shell reports for SIGINT and SIGPIPE
 

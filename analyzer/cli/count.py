@@ -11,11 +11,11 @@ from __future__ import annotations
 import argparse
 from typing import Any
 
-from analyzer.cli import options, profile, terminal
+from analyzer.cli import estimate, options, profile, terminal
 from analyzer.cli.outputs import check_outputs
 from analyzer.cli.results import refuse_for_saved, reports_of, saved_format, strict_status
 from analyzer.errors import AnalysisError
-from analyzer.files import profile_json
+from analyzer.files import estimate_json, profile_json
 from analyzer.render.table import GROUPINGS
 from analyzer.report import FORMATS
 
@@ -33,8 +33,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    if saved_format(args.model) == profile_json.FORMAT:
+    saved = saved_format(args.model)
+    if saved == profile_json.FORMAT:
         return _show_profile(args)
+    if saved == estimate_json.FORMAT and not (args.by or args.convention or args.memory or "depth" in args):
+        return _show_estimate(args)  # those options ask for rows, which are its report's
     check_outputs(args.output, FORMATS, [args.model], args.arg)
     [(report, heading)] = reports_of([args.model], options.Request.of(args))
     view: dict[str, Any] = {"by": args.by or "module", "convention": args.convention or "macs", "memory": args.memory}
@@ -44,6 +47,14 @@ def run(args: argparse.Namespace) -> int:
         report.save(path, **view)
     print(*filter(None, [heading, report.table(**view, width=terminal.width())]), sep="\n\n")
     return strict_status(args.strict, [report])
+
+
+def _show_estimate(args: argparse.Namespace) -> int:
+    refuse_for_saved(options.Request.of(args).given(), args.model)
+    parser = argparse.ArgumentParser()
+    estimate.add_arguments(parser)
+    shown = argparse.Namespace(output=args.output, strict=args.strict)
+    return estimate.run(parser.parse_args(["--", args.model], shown))
 
 
 def _show_profile(args: argparse.Namespace) -> int:

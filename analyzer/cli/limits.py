@@ -12,7 +12,7 @@ MOST_TOKENS = 2**24  # in one sequence; the longest contexts have ten million
 MOST_TOKENS_IN_A_BATCH = 2**27
 MOST_LAYERS = 10_000
 MOST_PARTS = 250_000  # modules, or parameter tensors; a trillion parameters in separate experts take about half of it
-_SIZES = {"batch": 2**24, "seq": MOST_TOKENS, "past": MOST_TOKENS, "resolution": 2**16}
+_SIZES = {"batch": 2**24, "seq": MOST_TOKENS, "past": MOST_TOKENS, "resolution": 2**16, "lora": 2**16}
 # Settings that a builder loops over, by how they are named.
 _COUNTS = (
     (re.compile(r"^(?!max_)(\w+_)?(layers|depths?|blocks|stages|(n|num)_?layers?)$"), MOST_LAYERS, "layers"),

@@ -27,6 +27,8 @@ MODEL_HELP = (
     "a TorchScript file, a .pt2, or a saved .json"
 )
 SIZES = ("batch", "seq", "past", "resolution")
+LARGEST = "max"  # for --batch
+COUNTED_OPTIMIZERS = ("sgd", "sgd-momentum", "adam", "adamw")  # those whose state a report can hold
 
 
 @dataclass(frozen=True)
@@ -45,9 +47,14 @@ class Request:
     real_weights: bool = False
     optimizer: str | None = None
     tracer: str | None = None
+    device: str | None = None
+    gpu: str | None = None
+    lora: int | None = None
+    lora_targets: tuple[str, ...] = ()
+    lora_dropout: float | None = None
 
     def __post_init__(self) -> None:
-        for option in SIZES:
+        for option in (*SIZES, "lora"):
             size = getattr(self, option) or 0
             check_size(option, max(size) if isinstance(size, tuple) else size)
         check_counts(dict(self.arg))
@@ -55,7 +62,8 @@ class Request:
     @classmethod
     def of(cls, args: argparse.Namespace) -> Request:
         values = {field.name: getattr(args, field.name, field.default) for field in fields(cls)}
-        request = cls(**{**values, "input": tuple(args.input or ()), "arg": tuple(args.arg or ())})  # type: ignore[arg-type]
+        lists = {name: tuple(getattr(args, name, None) or ()) for name in ("input", "arg", "lora_targets")}
+        request = cls(**{**values, **lists})  # type: ignore[arg-type]
         for option in ("input", "arg"):
             names = [item.name for item in getattr(request, option) if item.name]
             if twice := [name for name in names if names.count(name) > 1]:
@@ -91,7 +99,7 @@ def add_model_arguments(parser: argparse.ArgumentParser) -> None:
     add_input_arguments(parser)
 
 
-def add_input_arguments(parser: argparse.ArgumentParser) -> None:
+def add_input_arguments(parser: argparse.ArgumentParser, *, searches_batch: bool = False) -> None:
     add = parser.add_argument_group("the model").add_argument
     add(
         "--arg",
@@ -109,7 +117,11 @@ def add_input_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="[NAME=]SHAPE[:DTYPE]",
         help="one tensor, such as 1x3x224x224 or input_ids=1x128:int64; repeat it for more",
     )
-    add("--batch", type=reader(parse_whole), metavar="N", help="the batch size (default: 1)")
+    if searches_batch:
+        described = f"the batch size (default: 1); {LARGEST} finds the largest that fits"
+        add("--batch", type=reader(_batch_or_largest), metavar=f"N|{LARGEST}", help=described)
+    else:
+        add("--batch", type=reader(parse_whole), metavar="N", help="the batch size (default: 1)")
     add("--seq", type=reader(parse_whole), metavar="N", help="the number of tokens (default: 128)")
     add(
         "--past",
@@ -121,17 +133,30 @@ def add_input_arguments(parser: argparse.ArgumentParser) -> None:
     add("--dtype", type=reader(_float_dtype), help=f"of weights and inputs: {', '.join(FLOAT_DTYPES)}")
 
 
-def add_analysis_arguments(parser: argparse.ArgumentParser) -> None:
-    add = parser.add_argument_group("the analysis").add_argument
-    add("--train", action="store_true", help="a training step: train mode, with the backward pass")
-    add(
-        "--optimizer",
-        type=lambda text: text.lower().replace("_", "-"),
-        choices=("sgd", "sgd-momentum", "adam", "adamw"),
-        help="add its state to the memory of --train",
-    )
+def add_analysis_arguments(parser: argparse.ArgumentParser, *, optimizer: bool = True) -> None:
+    """A command that takes a training loop has that loop's --optimizer, and not this one."""
+    group = parser.add_argument_group("the analysis")
+    add = group.add_argument
+    add_train_argument(group)
+    if optimizer:
+        add(
+            "--optimizer",
+            type=lambda text: text.lower().replace("_", "-"),
+            choices=COUNTED_OPTIMIZERS,
+            help="add its state to the memory of --train",
+        )
+    described = "whose kernels and memory; cuda needs no GPU (default: cpu, unless the model asks for cuda)"
+    add("--device", type=str.lower, choices=("cpu", "cuda"), help=described)
     add("--tracer", type=str.lower, choices=("auto", "dispatch", "fx", "jit"), help="default: auto")
-    add("--real-weights", action="store_true", help="allocate the weights, however large they are")
+    add_real_weights_argument(group)
+
+
+def add_train_argument(parser: Any) -> None:
+    parser.add_argument("--train", action="store_true", help="a training step: train mode, with the backward pass")
+
+
+def add_real_weights_argument(parser: Any) -> None:
+    parser.add_argument("--real-weights", action="store_true", help="allocate the weights, however large they are")
 
 
 def add_convention_argument(parser: Any) -> None:
@@ -150,6 +175,10 @@ def add_output_argument(parser: Any, formats: str) -> None:
 
 def add_strict_argument(parser: Any) -> None:
     parser.add_argument("--strict", action="store_true", help="exit with status 1 if an operator is unknown")
+
+
+def _batch_or_largest(text: str) -> int | str:
+    return LARGEST if text.strip().lower() == LARGEST else parse_whole(text)
 
 
 def _float_dtype(text: str) -> str:

@@ -20,7 +20,12 @@ _LARGEST_CONFIG = 2**24  # bytes
 
 
 def check_outputs(
-    paths: Iterable[str], formats: Collection[str], models: Sequence[str], settings: Sequence[Setting] | None
+    paths: Iterable[str],
+    formats: Collection[str],
+    models: Sequence[str],
+    settings: Sequence[Setting] | None,
+    *,
+    gpu: str | None = None,
 ) -> None:
     for path in paths:
         if format_among(path, formats) in IMAGES:
@@ -29,6 +34,13 @@ def check_outputs(
         if folder and not os.path.isdir(folder):
             raise AnalysisError(f"cannot write {path!r}: the directory {folder!r} does not exist; create it first")
         protect_models(path, models, settings)
+        protect_gpu(path, gpu)
+
+
+def protect_gpu(path: str, gpu: str | None) -> None:
+    target = os.path.expanduser(path)
+    if gpu and os.path.isfile(target) and _same(os.path.expanduser(gpu), target):
+        raise AnalysisError(f"cannot write {path!r}: that would overwrite the file of --gpu; choose another name")
 
 
 def protect_models(path: str, models: Sequence[str], settings: Sequence[Setting] | None) -> None:

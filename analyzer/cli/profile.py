@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import argparse
 import contextlib
+import re
 import sys
+from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
@@ -89,11 +91,32 @@ def _measure(args: argparse.Namespace, options: dict[str, Any], only: list[str])
 
     device = None if args.device is None else find_device(args.device)  # before a large model is built
     request = Request.of(args)
-    loader = Loader(args.model, request, timed=True)
-    with loader.running(request, device) as (model, inputs, kwargs, heading):
+    with _explaining_absences():
+        loader = Loader(args.model, request, timed=True)
+    with _explaining_absences(), loader.running(request, device) as (model, inputs, kwargs, heading):
         if only and isinstance(model, nn.Module):  # before a long run
             kinds = (record.kind for record in list_modules(model)[0])
             split_targets(only, map(class_names, model.modules(), kinds))
         with contextlib.redirect_stdout(sys.stderr):  # what a model prints is no part of the result
             result = profile(model, inputs, kwargs, **options)
     return Profile(loader.annotated(result.report), result.timings), heading
+
+
+@contextlib.contextmanager
+def _explaining_absences() -> Iterator[None]:
+    """The other commands stand in for a GPU and for flash_attn, so say why this one does not."""
+    import torch
+
+    try:
+        yield
+    except AnalysisError as error:
+        said = str(error).rstrip(". ")
+        if "No module named 'flash_attn'" in said:
+            absent = "flash_attn is not installed"
+        elif re.search("CUDA|NVIDIA", said) and not torch.cuda.is_available():
+            absent = "torch finds no GPU here"
+        else:
+            raise
+        raise AnalysisError(
+            f"{said}. profile runs the model for real, and {absent}; it can still be counted, or estimated"
+        ) from error

@@ -8,7 +8,8 @@ from typing import Any
 from analyzer.cli.options import Request, flag
 from analyzer.cli.terminal import FAILED, tell
 from analyzer.errors import AnalysisError
-from analyzer.files import document
+from analyzer.estimates import Estimate
+from analyzer.files import document, estimate_json
 from analyzer.render.summary import caveats
 from analyzer.report import Report
 
@@ -32,13 +33,17 @@ def refuse_for_saved(given: Sequence[str], name: str) -> None:
 
 def reports_of(names: Sequence[str], request: Request) -> list[tuple[Report, str | None]]:
     """The report of each MODEL, with its heading unless it was saved. Files go first, since they fail soonest."""
-    saved = {name: Report.load(name) for name in names if saved_format(name)}
+    saved = {name: _saved_report(name) for name in names if saved_format(name)}
     if saved.keys() == set(names):
         refuse_for_saved(request.given(), names[0])
         return [(saved[name], None) for name in names]
     from analyzer.cli.models import Loader
 
     return [(saved[name], None) if name in saved else Loader(name, request).analyze(request) for name in names]
+
+
+def _saved_report(name: str) -> Report:
+    return Estimate.load(name).report if saved_format(name) == estimate_json.FORMAT else Report.load(name)
 
 
 def strict_status(strict: bool, reports: Iterable[Report]) -> int:

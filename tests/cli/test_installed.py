@@ -25,18 +25,20 @@ def run(line, *, start=None, stdout=subprocess.PIPE, **env):
 @pytest.mark.parametrize(
     "line",
     [
-        *(f"{command} --help" for command in ("", "diff", "scale", "check", "profile")),
+        *(f"{command} --help" for command in ("", "diff", "scale", "check", "profile", "estimate", "gpus")),
         "--version",
         "last.json -o a.md -o a.html",
         "profile.json -o a.html",
         "profile profile.json --sort",
         "diff last.json last.json",
         "check last.json --macs 1K --baseline last.json",
+        "estimate.json -o a.html",
     ],
 )
 def test_help_and_saved_reports_need_no_torch(cli, line):
     cli.report("models.py:mlp")
     shutil.copy(PROFILE, "profile.json")
+    shutil.copy(PROFILE.with_name("samples") / "estimate-v1.json", "estimate.json")
     done = run(line, PYTHONPROFILEIMPORTTIME="1")
     imported = {entry.rpartition("|")[2].strip() for entry in done.stderr.splitlines()}
     assert done.returncode == 0 and done.stdout, done.stderr[-500:]

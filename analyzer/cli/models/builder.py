@@ -11,6 +11,7 @@ from torch import nn
 
 from analyzer.cli.limits import MOST_PARTS
 from analyzer.cli.models import memory, weights
+from analyzer.cli.models.lora import add_adapters
 from analyzer.cli.models.modes import set_mode
 from analyzer.cli.models.source import Built, Source
 from analyzer.cli.options import Request
@@ -119,11 +120,14 @@ class Builder:
             raise AnalysisError(f"cannot build {source.name}: {type(error).__name__}: {error}") from error
         if not isinstance(built.model, nn.Module):
             source.refuse(request, "dtype", why="an exported program keeps the dtypes it was exported with")
+            source.refuse(request, "lora", why="an exported program has no layers to adapt")
             return built
         for name in set_mode(built.model, request.train):
             source.note(f"had its mode set without {name}.train, which does not look like torch's mode switch")
         if request.dtype:
             source.cast(built.model, getattr(torch, request.dtype))
+        if request.lora:  # after the cast, since peft keeps adapters in float32
+            add_adapters(source, built.model, request)
         return built
 
     def _allocated(self, built: Built) -> Built:

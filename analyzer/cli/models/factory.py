@@ -3,16 +3,19 @@
 from __future__ import annotations
 
 import copy
+import math
 import sys
 from collections.abc import Hashable, Iterator, Mapping
-from contextlib import contextmanager, redirect_stdout
+from contextlib import contextmanager, redirect_stdout, suppress
 from dataclasses import replace
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 from torch import nn
 from torch.export import ExportedProgram
 
+from analyzer.cli.models import memory, weights
 from analyzer.cli.models.flash.imports import flash_attn_provided
 from analyzer.cli.models.flash.uses import Use
 from analyzer.cli.models.hf_dtypes import keep_in_float32
@@ -23,19 +26,21 @@ from analyzer.cli.models.tensors import Arguments, Maker
 from analyzer.cli.options import SIZES, Request
 from analyzer.cli.shapes import InputSpec
 from analyzer.errors import AnalysisError, unknown_name
+from analyzer.render.units import format_bytes
 from analyzer.trace import as_arguments
+from analyzer.trace.pretence.building import building_without_gpu
 
 _MODELS = (nn.Module, ExportedProgram)
 _DEFAULT_RESOLUTION = (224, 224)
 
 
 class Factory(Source):
-    """Code that is only counted finds a flash_attn whether or not there is one. Code that is ``timed`` does not."""
+    """Code that is counted can use a GPU and flash_attn, whether or not they are here. ``timed`` code cannot."""
 
     users_code = True
     values_note = GIVEN_VALUES
 
-    def __init__(self, name: str, *, timed: bool) -> None:
+    def __init__(self, name: str, request: Request, *, timed: bool) -> None:
         super().__init__(name)
         self._timed = timed
         where, _, attribute = name.removesuffix("()").rpartition(":")
@@ -44,7 +49,7 @@ class Factory(Source):
         if name.endswith(".py") and (not where or Path(name).is_file()):
             raise AnalysisError(f"name the function in {name} that returns the model, such as {name}:build")
         with redirect_stdout(sys.stderr), self.confined():
-            self._factory: Any = import_module(where)
+            self._factory: Any = self._import(where, request)
         for part in attribute.split("."):
             if not hasattr(self._factory, part):
                 public = [key for key, value in vars(self._factory).items() if callable(value) and key[0] != "_"]
@@ -55,6 +60,29 @@ class Factory(Source):
         self.stored = isinstance(self._factory, _MODELS) or not callable(self._factory)
         self.takes = () if self.stored else ("arg",)
         self._sizes = [] if self.stored else [key for key in parameters_of(self._factory) if key in SIZES]
+
+    def _import(self, where: str, request: Request) -> ModuleType:
+        """A model that is made on import cannot be made again, so it keeps its weights unless they are large."""
+        wants_weights = self._timed or request.real_weights or request.tracer == "jit"
+        limit = math.inf if wants_weights else min(weights.UNASKED_LIMIT, memory.free_memory())
+        with suppress(weights.TooLarge), weights.at_most(limit), self._as_if_on_a_gpu(request):
+            return import_module(where)
+        self.note(
+            f"makes over {format_bytes(int(limit))} of weights on import, so it is imported again without them; "
+            "--real-weights keeps them"
+        )
+        with weights.weightless(), self._as_if_on_a_gpu(request):
+            return import_module(where)
+
+    @contextmanager
+    def _as_if_on_a_gpu(self, request: Request) -> Iterator[None]:
+        if self._timed:
+            yield
+            return
+        with building_without_gpu(available=request.device == "cuda" or request.gpu is not None) as requests:
+            yield
+        if requests.asked:
+            self.cuda_reason = "asks for CUDA"
 
     @contextmanager
     def confined(self) -> Iterator[None]:
@@ -67,6 +95,8 @@ class Factory(Source):
         for use in Use:
             if use in uses:
                 self.note(use.value)
+        if uses and not self.cuda_reason:
+            self.cuda_reason = "calls flash_attn"
 
     def variant(self, request: Request) -> Hashable:
         return tuple(self._settings(request).items())
@@ -98,7 +128,8 @@ class Factory(Source):
         if not self.stored:
             arguments = self._arguments(request)
             try:
-                result = self._factory(**copy.deepcopy(arguments))  # it may change a list, and be called again
+                with self._as_if_on_a_gpu(request):
+                    result = self._factory(**copy.deepcopy(arguments))  # it may change a list, and be called again
             except (Exception, SystemExit) as error:
                 raise AnalysisError(f"{self.name} raised {explain(error)}") from error
         model, *rest = result if isinstance(result, (tuple, list)) and result else (result,)

@@ -21,6 +21,8 @@ _AUDIO_SAMPLES = 160_000  # ten seconds at 16 kHz
 _AUDIO_FRAMES = 1000  # the same, as frames of 10 ms
 _CLAP_FRAMES = 1001  # its processor pads or cuts every clip to this
 _LANGUAGE_HEADS = ("ForCausalLM", "ForMaskedLM", "LMHeadModel", "ForConditionalGeneration")
+_CLASSIFIERS = ("SequenceClassification", "ImageClassification", "AudioClassification", "VideoClassification")
+_ONE_LABEL = "single_label_classification"
 
 
 def is_transformers(model: Any) -> bool:
@@ -63,12 +65,27 @@ def inputs_for(source: Source, model: Any, request: Request, maker: Maker) -> Ar
     if request.train:
         if ids is not None and (generates or type(model).__name__.endswith(_LANGUAGE_HEADS)):
             kwargs.setdefault("labels", ids)
+        elif request.gpu:
+            kwargs = {**kwargs, **_answers(model, specs[0].shape), **kwargs}
         if "return_loss" in accepted:
             kwargs["return_loss"] = True
     # Training keeps no cache, and torch.export cannot return one.
     if generates and request.past is None and (request.train or request.tracer == "fx"):
         kwargs["use_cache"] = False
     return Arguments((), kwargs)
+
+
+def _answers(model: Any, shape: tuple[int, ...]) -> dict[str, Tensor]:
+    """What a Trainer gives a classifier, for its own loss. ``shape`` is that of its first input."""
+    task, config = type(model).__name__.rpartition("For")[2], model.config
+    for_each_example = torch.zeros(shape[:1], dtype=torch.int64)
+    if task == "QuestionAnswering" and "start_positions" in inspect.signature(model.forward).parameters:
+        return {"start_positions": for_each_example, "end_positions": for_each_example.clone()}
+    if task == "TokenClassification":
+        return {"labels": torch.zeros(shape[:2], dtype=torch.int64)}
+    if task in _CLASSIFIERS and (config.num_labels == 1 or config.problem_type not in (None, _ONE_LABEL)):
+        return {"labels": torch.zeros(*shape[:1], config.num_labels)}  # numbers to regress on, or several labels
+    return {"labels": for_each_example} if task in (*_CLASSIFIERS, "MultipleChoice") else {}
 
 
 def _given(model: Any, request: Request) -> list[InputSpec]:

@@ -5,21 +5,23 @@ from __future__ import annotations
 import contextlib
 import re
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import nn
 
 from analyzer.analysis.counts import depends_on_data
 from analyzer.api import analyze
+from analyzer.cli.loop import Loop
 from analyzer.cli.models.archives import archive
 from analyzer.cli.models.builder import Builder, values_may_help
 from analyzer.cli.models.factory import Factory
 from analyzer.cli.models.hf import Transformers
 from analyzer.cli.models.hf_hub import HUB_PAGE
+from analyzer.cli.models.hf_inputs import is_transformers
 from analyzer.cli.models.source import Built, Fit, Source
 from analyzer.cli.models.targets import empty_target
 from analyzer.cli.models.tensors import Arguments, Maker, swapped
@@ -28,6 +30,8 @@ from analyzer.cli.names import public_name, public_settings
 from analyzer.cli.options import Request
 from analyzer.cli.terminal import width
 from analyzer.errors import AnalysisError, ModelError
+from analyzer.estimates import Estimate
+from analyzer.estimator import estimate
 from analyzer.render.sheet import text_paragraph
 from analyzer.render.units import format_bytes
 from analyzer.report import Report
@@ -35,6 +39,8 @@ from analyzer.trace.torch_internals import clues
 
 _PREFIXES = {"hf": Transformers, "timm": Timm, "torchvision": Torchvision}
 _ADVICE = {clues.BATCH_OF_ONE: "Try --batch 2", clues.NO_BATCH_DIMENSION: "A shape starts with the batch size"}
+
+T = TypeVar("T")
 
 
 class Call(NamedTuple):
@@ -64,18 +70,25 @@ class Loader:
 
     def analyze(self, request: Request) -> tuple[Report, str]:
         """The report and its heading."""
+        return self._with_weights_if_needed(request, lambda real: self._analyze(request, real=real))
+
+    def estimate(self, request: Request, loop: Loop) -> tuple[Estimate, str]:
+        """The estimate and its heading."""
+        return self._with_weights_if_needed(request, lambda real: self._estimate(request, loop, real=real))
+
+    def _with_weights_if_needed(self, request: Request, attempt: Callable[[bool], T]) -> T:
         builder = self._builder
         self._choose_fit(request)
         real = builder.real or request.real_weights or request.tracer == "jit"
         try:
-            return self._analyze(request, real=real)
+            return attempt(real)
         except AnalysisError as error:
             if real or builder.real or not values_may_help(error):
                 raise
             if refusal := builder.refusal(request):
                 raise AnalysisError(f"{error}. {refusal}") from error
         builder.real = True
-        return self._analyze(request, real=True)
+        return attempt(True)
 
     @contextlib.contextmanager
     def running(self, request: Request, device: torch.device | None) -> Iterator[Call]:
@@ -103,7 +116,7 @@ class Loader:
         source.fit = fits[0]
         if len(fits) == 1:
             return
-        trial = replace(request, train=False, optimizer=None, tracer=None, real_weights=False)
+        trial = replace(request, train=False, optimizer=None, tracer=None, real_weights=False, lora=None)
         undecided = []
         for source.fit in fits:
             try:
@@ -123,8 +136,10 @@ class Loader:
             arguments = self._inputs(built, request, real=real or self._builder.real)
         if source.fit is not Fit.AS_IT_IS:
             source.note(source.fit.value)
+        # A factory's own inputs are taken to be meant, but a loss of transformers is too large to go missing unsaid.
         own_inputs = built.examples is not None and not request.input
-        if request.train and not own_inputs and (target := empty_target(built.model, arguments)):
+        is_meant = own_inputs and not (request.gpu and is_transformers(built.model))
+        if request.train and not is_meant and (target := empty_target(built.model, arguments)):
             source.note(
                 f"is given no {target}, so its own loss and any work that it does only with them are not counted; "
                 "pass them with --input, or return them from a factory"
@@ -145,29 +160,57 @@ class Loader:
         if tracer == "fx" and not real and isinstance(model, nn.Module):
             model.to("meta")  # torch.export wants all tensors on one device
             args, kwargs = swapped((args, kwargs), torch.Tensor, lambda tensor: tensor.to("meta"))
+
+        def count(device: str | None) -> Report:
+            with self._advised(), self._model_code():
+                settings: dict[str, Any] = {"backward": request.train, "optimizer": request.optimizer}
+                return analyze(model, args, kwargs, tracer=tracer, device=device, **settings)
+
+        report = count(device := self._device(request))
+        if self._device(request) != device:  # only the pass showed that the model calls flash_attn
+            report = count(self._device(request))
+        return self.annotated(report, real=real), heading
+
+    def _device(self, request: Request) -> str | None:
+        """None leaves the choice to ``analyze``, which sees what forward asks for."""
+        source = self._source
+        if request.device or not source.cuda_reason:
+            return request.device
+        source.note(f"{source.cuda_reason}, so it is counted as with --device cuda")
+        return "cuda"
+
+    def _estimate(self, request: Request, loop: Loop, *, real: bool) -> tuple[Estimate, str]:
+        model, args, kwargs, heading = self._call(request, real=real)
+        with self._advised(), self._model_code():
+            result = estimate(model, args, kwargs, gpu=loop.gpu, autocast=loop.autocast, training=loop.training)
+        report = self.annotated(result.report, real=real or self._builder.real)
+        added = report.notes[len(result.report.notes) :]
+        return replace(result, report=report, notes=(*result.notes, *added)), heading
+
+    @contextlib.contextmanager
+    def _advised(self) -> Iterator[None]:
+        """Add to the error of a forward pass which option may mend it."""
         try:
-            with self._model_code():
-                report = analyze(
-                    model, args, kwargs, tracer=tracer, backward=request.train, optimizer=request.optimizer
-                )
+            yield
         except AnalysisError as error:
             advice = next((text for sign, text in _ADVICE.items() if sign.search(str(error))), self._source.advice)
             if not advice or not (isinstance(error, ModelError) and error.in_forward):
                 raise
             raise AnalysisError(f"{str(error).rstrip('. ')}. {advice}") from error
-        return self.annotated(report, real=real), heading
 
     def _run_bytes(self, built: Built, request: Request, device: torch.device | None) -> int:
         """What a pass takes of the machine's own memory, or zero if that cannot be told without running it."""
         passes = [request]
         if request.past and not request.input:  # a pass over the whole prompt fills the cache first
             passes.append(replace(request, past=None, seq=request.past))
+        kind = "cuda" if device is not None and device.type == "cuda" else None
         try:
             with self._source.muted():
-                peak = max(analyze(built.model, *self._inputs(built, each, real=False)).memory.peak for each in passes)
+                inputs = (self._inputs(built, each, real=False) for each in passes)
+                peak = max(analyze(built.model, *each, device=kind).memory.peak for each in inputs)
         except AnalysisError:
             return 0
-        if device is None or device.type != "cuda":
+        if kind is None:
             return peak
         if peak > (free := torch.cuda.mem_get_info(device)[0]):
             raise AnalysisError(
@@ -198,7 +241,7 @@ def _source_of(name: str, request: Request, timed: bool) -> Source:
     if path.is_file() and path.suffix != ".py":
         return archive(name, path)
     if path.suffix == ".py" or (re.fullmatch(r"[\w.]+(\(.*\))?", name.rpartition(":")[2]) and colon):
-        return Factory(name, timed=timed)
+        return Factory(name, request, timed=timed)
     if re.fullmatch(r"[\w-]+", name):
         return Torchvision(name, name, request)
     if path.is_dir():

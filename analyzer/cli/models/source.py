@@ -44,6 +44,7 @@ class Source:
     users_code = False  # so it is not called more often than need be
     needs_values = False
     values_note = "The weights are random and the input is made up; a trained model on real data may cost more or less."
+    cuda_reason = ""  # what the model has done that shows it is meant for a GPU
     advice = ""  # added to the error of a forward pass that fails
 
     def __init__(self, name: str) -> None:

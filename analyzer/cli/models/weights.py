@@ -39,7 +39,16 @@ class Weightless(TorchFunctionMode):
         kwargs = kwargs or {}
         if not self.loads and kwargs.get("out") is None and _is_large(func, args, kwargs):
             kwargs = {**kwargs, "device": "meta"}
+        elif not self.loads and func in (torch.Tensor.to, torch.Tensor.cpu) and args[0].is_meta:
+            # model.to(device) on a machine without a GPU would need the weights only to leave them where they are.
+            func, args = torch.Tensor.to, tuple(map(_meta_for_cpu, args))
+            kwargs = {name: _meta_for_cpu(value) for name, value in kwargs.items()}
         return func(*args, **kwargs)
+
+
+def _meta_for_cpu(argument: Any) -> Any:
+    is_cpu = isinstance(argument, (str, torch.device)) and torch.device(argument).type == "cpu"
+    return torch.device("meta") if is_cpu else argument
 
 
 def _is_large(func: Any, args: tuple, kwargs: dict[str, Any]) -> bool:

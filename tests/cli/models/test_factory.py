@@ -51,7 +51,11 @@ NETS = """
     def both(): return Pair(), (ids,), {"mask": mask}
     def batch(): return Batch(7, 5), {"x": torch.ones(2, 3, 7)}
     def exported(): return torch.export.export(nn.Linear(7, 5), (torch.ones(2, 3, 7),))
-    def moved(): return nn.Linear(7, 5).to("cpu"), torch.ones(2, 3, 7)
+    def moved(): return nn.Linear(7, 5).to("cpu").cpu(), torch.ones(2, 3, 7)
+    def reads():
+        model, x = tensor()
+        model.bias[0].item()
+        return model, x
     def chatty():
         print("hello")
         return tensor()
@@ -82,6 +86,7 @@ def nets(cli):
     "name",
     [
         *["tensor", "positional", "flat", "keywords", "both", "batch", "exported", "moved", "chatty", "loads"],
+        "reads",
         "tensor()",
         "instance --input 2x3x7",
         "Pair --input 2x3:int64 --input mask=2x3:bool",
@@ -92,7 +97,7 @@ def nets(cli):
 def test_the_ways_to_give_a_model_and_its_inputs(cli, name):
     assert cli.report(f"nets.py:{name}").macs == 2 * 3 * 7 * 5
     assert cli.last.out.startswith("Model: ")
-    assert ("real weights" in cli.last.err) == (name in ("moved", "exported"))
+    assert ("real weights" in cli.last.err) == (name in ("reads", "exported"))
 
 
 def test_sizes_reach_the_inputs_or_the_factory(cli):
@@ -137,7 +142,7 @@ def test_a_model_that_needs_values_gets_real_weights_up_to_a_limit(cli, monkeypa
     assert cli.report("nets.py:sparse").macs == 7 * 5
     assert "built with real weights" in cli.last.err
     monkeypatch.setattr(weights, "UNASKED_LIMIT", 7 * 5 * 4 - 1)
-    for line in ("nets.py:sparse", "nets.py:moved", "nets.py:tensor --tracer jit"):
+    for line in ("nets.py:sparse", "nets.py:reads", "nets.py:tensor --tracer jit"):
         assert "add --real-weights" in cli.error(line)
         assert cli(f"{line} --real-weights").status == 0
     monkeypatch.setattr(memory, "free_memory", lambda: 100)

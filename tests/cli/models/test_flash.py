@@ -148,3 +148,20 @@ def test_a_package_that_can_be_imported_is_used(cli, model, request):
 )
 def test_what_it_cannot_count_is_an_error(cli, model, imports, body, said):
     assert said in cli.error(model(body, imports))
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
+def test_memory_is_that_of_a_fused_kernel_on_cuda(cli, model, dtype):
+    name = model("return flash_attn_func(q, k, k, 0.1, causal=True, window_size=(64, 0))")
+    report = cli.report(f"{name} --train --seq 4096 --dtype {dtype}")
+    one_heads_scores = 4096 * 4096 * getattr(torch, dtype).itemsize
+    assert report.memory.device == "cuda" and report.memory.peak < one_heads_scores
+    assert any("which the real package refuses" in note for note in report.notes) == (dtype == "float32")
+
+
+def test_profile_does_not_time_the_stand_in(cli, model, request):
+    name = model("return flash_attn_func(q, k, k)")
+    assert "profile runs the model for real, and flash_attn is not installed" in cli.error(f"profile {name}")
+    request.addfinalizer(lambda: sys.modules.pop("net"))
+    cli.report("net:build")  # the module stays imported, with the stand-in's functions
+    assert "its stand-in is only for counting" in cli.error("profile net:build")

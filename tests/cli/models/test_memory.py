@@ -17,8 +17,10 @@ NETS = """
         print("weightless" if model.weight.is_meta else "allocated", file=sys.stderr)
         return model
 
-    def moved(width):
-        return build(width).to("cpu")
+    def read(width):
+        model = build(width)
+        model.weight[0, 0].item()
+        return model
 """
 
 
@@ -33,7 +35,7 @@ def test_a_small_model_is_built_once_without_a_word(cli):
     assert cli(f"profile nets.py:build --arg width=8 {QUICK}")[::2] == (0, "allocated\n")
 
 
-@pytest.mark.parametrize(("name", "size"), [("build", "about 4"), ("moved", "over 1 MiB")])
+@pytest.mark.parametrize(("name", "size"), [("build", "about 4"), ("read", "over 1 MiB")])
 def test_a_large_model_is_announced_before_it_is_allocated(cli, name, size):
     status, _, err = cli(f"profile nets.py:{name} --arg width=1024 {QUICK} -o p.json")
     assert status == 0 and err.index(f"is given {size}") < err.index("allocated")
