@@ -96,7 +96,7 @@ def encoder():
 LOOPS = {
     "resnet50, inference": Loop(vision("resnet50", 64)),
     "resnet50, float16 autocast, SGD": Loop(vision("resnet50", 64), "sgd-momentum", FP16),
-    "resnet18, channels last, checkpoints": Loop(vision("resnet18", 64, True), "sgd", BF16, checkpoint=True),
+    "resnet18, channels last, checkpoints": Loop(vision("resnet18", 64, True), "sgd", FP16, checkpoint=True),
     "mobilenet_v3_large, Adam": Loop(vision("mobilenet_v3_large", 64), "adam"),
     "efficientnet_b0, accumulation": Loop(vision("efficientnet_b0", 32), "adamw", BF16, accumulate=2),
     "convnext_tiny, autocast": Loop(vision("convnext_tiny", 32), "adamw", BF16),

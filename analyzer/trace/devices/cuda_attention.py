@@ -13,7 +13,7 @@ FLASH, EFFICIENT = "flash", "efficient"
 HEAD_ALIGNMENT = 8  # flash attention pads its heads to a multiple of this, and efficient attention its mask's rows
 _HALVES = (torch.float16, torch.bfloat16)
 _LITTLE_SHARED_MEMORY = ((8, 6), (8, 7), (8, 9), (12, 0), (12, 1))
-_EFFICIENT_GROUPS_HEADS = torch.__version__ >= (2, 14)  # without a GPU, nothing but the version tells
+_EFFICIENT_GROUPS_HEADS = torch.__version__ >= "2.14.0a0"  # without a GPU, nothing but the version tells
 
 
 def attention_kernel(a: dict[str, Any]) -> str | None:
