@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from analyzer.graph import Kernel, Placement
+from analyzer.trace.devices import DEVICES
 from analyzer.trace.operators import Operator, operator_of
 from analyzer.trace.storages import StorageTracker
 from analyzer.trace.tensors import is_dense, spec_of, storages_of, tensors_in
@@ -71,16 +72,22 @@ class _PieceByPiece:
         self.kernels: list[Kernel] = []
         self.copies = {_number(tensor, self.tracker): 0 for tensor in inputs}  # the operands, and copies of them
         self._run_kernel, self._detail = run_kernel, detail
+        self._gpu = DEVICES["cuda"] if any(tensor.is_cuda for tensor in inputs) else None
 
     def __torch_dispatch__(self, func: Any, types: Any, args: tuple = (), kwargs: Any = None) -> Any:
         operator, kwargs, tracker = operator_of(func), kwargs or {}, self.tracker
         if operator.is_composite:
             with operator.autocast_inside(), dispatch_mode(self):
-                return call_kernel(func, COMPOSITE, args, kwargs)
+                own = self._gpu and self._gpu.own_pieces(operator.name, operator.bind(args, kwargs))
+                return call_kernel(func, COMPOSITE, args, kwargs) if own is None else own
         start, result = len(tracker.log), self._run_kernel(operator, args, kwargs)
         if operator.is_view:
             return result
         tracker.begin_unless_known(all_storages(result), all_storages((args, kwargs)))
+        if self._gpu and len(tracker.log) > start:
+            op = operator.describe(args, kwargs, result)
+            if scratch := self._gpu.workspace(op, operator.bind(args, kwargs), contiguous=True):
+                tracker.temporary(scratch)
         if operator.name == "aten::add" and len(tracker.log) > start:  # a bias
             tracker.mark_in_place(start)
         if operator.name in _COPIES and _number(args[0], tracker) in self.copies:

@@ -4,9 +4,9 @@ import random
 from itertools import accumulate, pairwise
 
 import pytest
-from tests.mock_gpu import needs_mock_gpu, on_mock_gpu
 
 from analyzer.predict.allocator import Allocator
+from tests.mock_gpu import needs_mock_gpu, on_mock_gpu
 
 KIB, MIB = 2**10, 2**20
 DEVICE_MEMORY = 1024 * MIB

@@ -4,7 +4,6 @@ from dataclasses import replace
 from itertools import pairwise
 
 import pytest
-from tests.mock_gpu import needs_mock_gpu, on_mock_gpu
 
 from analyzer.errors import AnalysisError
 from analyzer.graph import Call, Event, Gradient, Graph, Lifetimes, Module, Node
@@ -13,6 +12,7 @@ from analyzer.predict.gpu import Gpu
 from analyzer.predict.loop import least_memory, loop_memory
 from analyzer.predict.training import Training
 from handles import Op, TensorSpec
+from tests.mock_gpu import needs_mock_gpu, on_mock_gpu
 
 KIB, MIB = 2**10, 2**20
 CONTEXT = 300 * MIB

@@ -4,12 +4,12 @@ import importlib.util
 from itertools import accumulate
 
 import pytest
-from tests.mock_gpu import needs_mock_gpu, on_mock_gpu
 
 from analyzer.analysis.memory import OPTIMIZER_STATES
 from analyzer.errors import AnalysisError
 from analyzer.predict.optimizers import OPTIMIZERS, plain_name, state_bytes, step_of
 from handles import TensorSpec
+from tests.mock_gpu import needs_mock_gpu, on_mock_gpu
 
 SHAPES = [(96, 50), (50,), (5, 3, 7, 2), (), (64, 64), (4095,), (33, 200)]
 PARAMETERS = {

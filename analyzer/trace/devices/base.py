@@ -37,6 +37,10 @@ class Device:
         """Torch's meta kernels describe CUDA's results. This gives the device's own, where they differ."""
         return result
 
+    def own_pieces(self, name: str, arguments: dict[str, Any]) -> Any:
+        """Run a composite operator, if the device takes it apart otherwise than the CPU does. Else give None."""
+        return None
+
     def workspace(self, op: Op, arguments: dict[str, Any], contiguous: bool) -> int:
         """Bytes that the kernel takes for itself while it runs. ``contiguous`` describes its result."""
         return 0

@@ -11,7 +11,9 @@ import torch
 from analyzer.trace.devices.assumed import assumed_gpu
 from analyzer.trace.devices.base import Device
 from analyzer.trace.devices.cuda_attention import attention_kernel
+from analyzer.trace.devices.cuda_kernels import fuses_dropout
 from analyzer.trace.devices.cuda_workspace import workspace_of
+from analyzer.trace.torch_internals.cuda_backward import unfused_attention
 from analyzer.trace.torch_internals.modes import no_function_modes
 from handles import Op
 
@@ -28,6 +30,13 @@ class Cuda(Device):
         with no_function_modes():
             kernel = attention_kernel(dict(zip(_ATTENTION_PARAMETERS, args), **kwargs))
         return kernel, assumed_gpu().sms, torch.backends.cuda.math_sdp_enabled()
+
+    def own_pieces(self, name: str, arguments: dict[str, Any]) -> Any:
+        if name == "aten::dropout" and fuses_dropout(arguments):
+            return torch.native_dropout(arguments["input"], arguments["p"], True)[0]
+        if name == "aten::scaled_dot_product_attention" and hasattr(arguments["query"], "standin_layout"):
+            return None if attention_kernel(arguments) else unfused_attention(arguments)
+        return None
 
     def workspace(self, op: Op, arguments: dict[str, Any], contiguous: bool) -> int:
         return workspace_of(op, arguments)

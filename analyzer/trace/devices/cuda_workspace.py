@@ -40,10 +40,10 @@ def _flash_width(width: int) -> int:
 
 def flash_forward(a: Arguments) -> int:
     """Each row's log-sum-exp. With too few rows to fill the GPU the keys are split, and each part has its own sums."""
-    (batch, heads, queries, width), keys = a["query"].shape, a["key"].shape[2]
+    (batch, heads, queries, width), (key_heads, keys) = (1, *a["query"].shape)[-4:], a["key"].shape[-3:-1]
     rows = batch * heads * queries
     if queries == 1 and not a.get("dropout_p"):  # in decoding, the heads of a group take the place of queries
-        heads, queries = a["key"].shape[1], heads // a["key"].shape[1]
+        heads, queries = key_heads, heads // key_heads
     key_blocks = -(-keys // (256 if width <= 64 else 128 if width <= 128 else 64))
     splits = 1 if a.get("dropout_p") else _flash_splits(batch * heads * -(-queries // 64), key_blocks)
     return _FLOAT32 * rows * (1 + (splits * (1 + _flash_width(width)) if splits > 1 else 0))
@@ -124,15 +124,10 @@ def _matrices(*names: str) -> Rule:
     return lambda op, a: sum(_bytes(a[name]) for name in names if not is_readable(a[name]))
 
 
-def _softmax_backward(op: Op, a: Arguments) -> int:
-    """It first multiplies the gradient by the output."""
-    return _bytes(a["output"]) * (1 if a["grad_output"].is_contiguous() else 2)
-
-
 def _roll(op: Op, a: Arguments) -> int:
     """It rolls one dimension at a time."""
     x = a["self"]
-    return _bytes(x) * min(len(op.args["dims"] or (0,)) - x.is_contiguous(), 2)
+    return _bytes(x) if len(op.args["dims"] or ()) > 1 or not x.is_contiguous() else 0
 
 
 def _embedding_backward(op: Op, a: Arguments) -> int:
@@ -182,7 +177,8 @@ _RULES: dict[str, Rule] = {
     **_named("native_layer_norm_backward native_group_norm_backward", _contiguous("grad_out", "input")),
     "_fused_rms_norm_backward": _contiguous("grad_out", "input"),
     **_named("softmax _softmax _log_softmax", _contiguous("self")),
-    "_softmax_backward_data": _softmax_backward,
+    "_softmax_backward_data": lambda op, a: _bytes(a["output"]),  # the gradient times the output
+    "_safe_softmax": lambda op, a: a["self"].numel(),  # which scores are masked
     "_log_softmax_backward_data": _contiguous("grad_output"),
     "roll": _roll,
     "embedding_dense_backward": _embedding_backward,

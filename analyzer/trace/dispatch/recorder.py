@@ -180,7 +180,7 @@ class Recorder:
 
     def _run_random(self, operator: Operator, args: tuple, kwargs: dict[str, Any]) -> Any:
         for value in (*args, *kwargs.values()):
-            if type(value) is torch.Generator:
+            if isinstance(value, torch.Generator):
                 self._generators.setdefault(generator_id(value), (value, value.clone_state()))
         return self._run(operator, args, kwargs)
 

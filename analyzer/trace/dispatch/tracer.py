@@ -16,13 +16,17 @@ import torch
 from analyzer.graph import Call, Graph, Node
 from analyzer.notes import Note, NoteKind
 from analyzer.trace.devices.assumed import AssumedGpu
+from analyzer.trace.devices.cuda_attention import HEAD_ALIGNMENT
 from analyzer.trace.dispatch.one_pass import run_pass
 from analyzer.trace.job import Job
 from analyzer.trace.outcomes import Settings
 from analyzer.trace.pretence.autocast_blocks import dropped_autocast
 from analyzer.trace.retry import run_until_whole
+from analyzer.trace.standins.shape_rules import ATTENTION
+from handles import TensorSpec
 from handles.loss import early_gradients
 
+_FLASH = ("aten::_scaled_dot_product_flash_attention", "aten::_scaled_dot_product_flash_attention_backward")
 _CHUNKED_LOSS = "torch_nn::_linear_cross_entropy_batch_chunked"
 
 
@@ -33,7 +37,11 @@ def trace_dispatch(job: Job) -> Graph:
         device, step = settings.device, _run(job, settings, backward=True)
         if settings.device != device:  # only the training pass asked for CUDA
             graph = _run(job, settings, backward=False)
-        counted = _run(job, replace(settings, fuses=False), backward=True) if step.lifetimes.has_other_counts else step
+        counted = (
+            _run(job, replace(settings, fuses=False, notes=[]), backward=True)
+            if step.lifetimes.has_other_counts
+            else step
+        )
         _add_backward(graph, counted)
         if counted is not step:
             take_lifetimes(graph, step)
@@ -72,14 +80,24 @@ def _add_backward(graph: Graph, step: Graph) -> None:
     forward_calls = len(graph.calls)
     take_lifetimes(graph, step)
     graph.formulas.update(step.formulas)
+    widths = {node.call: node.op.args["query"].shape[-1] for node in graph.nodes if node.op.name == ATTENTION}
     for node in graph.lifetimes.nodes:
         if node.phase != "forward":
-            graph.nodes.append(node)
+            graph.nodes.append(_unpadded(node, widths.get(node.call, 0)) if node.op.name in _FLASH else node)
         elif node.op.name == _CHUNKED_LOSS:  # it makes its gradients in the forward pass
             graph.nodes.append(Node(node.op, node.call, "backward"))
             graph.formulas[node.op] = early_gradients
     if len(graph.calls) > forward_calls:
         graph.notes.append(Note(NoteKind.ONLY_WITH_GRADIENTS, graph.calls[forward_calls].module))
+
+
+def _unpadded(node: Node, width: int) -> Node:
+    """In a real run on a GPU, flash attention pads the heads before autograd sees them. They were ``width`` wide."""
+    operands = {name: node.op.args[name] for name in ("query", "key", "value")}
+    if not 0 < operands["query"].shape[-1] - width < HEAD_ALIGNMENT:
+        return node
+    narrowed = {name: TensorSpec((*spec.shape[:-1], width), spec.dtype) for name, spec in operands.items()}
+    return node._replace(op=replace(node.op, args={**node.op.args, **narrowed}))
 
 
 def take_lifetimes(graph: Graph, other: Graph) -> None:

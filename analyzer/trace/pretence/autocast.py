@@ -40,6 +40,12 @@ _LISTS = {
     REFUSED: "binary_cross_entropy",
 }
 RULES = {name: rule for rule, names in _LISTS.items() for name in names.split()}
+# Torch has rules only for the pieces of these, which a shape rule or a meta kernel would skip.
+BY_THEIR_PIECES = {
+    **dict.fromkeys(("conv1d.padding", "conv2d.padding", "conv3d.padding"), LOWER),
+    **dict.fromkeys(("square", "trace", "mvlgamma"), FLOAT32),
+}
+RULES.update(BY_THEIR_PIECES)
 
 
 class Autocast:

@@ -81,6 +81,8 @@ def _attention(func: Any, a: Arguments) -> Any:
     # (batch, heads, length, width)
     if (kernel := attention_kernel(a)) is None:
         return cuda_backward.unfused_attention(a)  # which the CPU might have fused
+    if a["query"].dim() == 3:
+        return _attention(func, {**a, **{name: a[name][None] for name in ("query", "key", "value")}}).squeeze(0)
     options = {name: a[name] for name in ("dropout_p", "is_causal", "scale", "enable_gqa") if name in a}
     operands, mask, width = [a["query"], a["key"], a["value"]], a.get("attn_mask"), a["value"].shape[3]
     if kernel == FLASH and (padding := -width % HEAD_ALIGNMENT):

@@ -14,6 +14,7 @@ import torch
 
 from analyzer.trace.devices.assumed import assumed_gpu
 from analyzer.trace.devices.carriers import GPU
+from analyzer.trace.pretence.moves import gpu_named
 from analyzer.trace.pretence.patches import Patch, PatchSet
 from analyzer.trace.torch_internals.clues import stack
 
@@ -25,6 +26,7 @@ _DO_NOTHING = """
     init synchronize set_device set_stream empty_cache ipc_collect set_rng_state set_rng_state_all
     reset_peak_memory_stats reset_max_memory_allocated set_per_process_memory_fraction
 """.split()
+_TENSOR_TYPES = "Float Double Half BFloat16 Long Int Short Char Byte Bool".split()
 _ZERO = "current_device memory_allocated max_memory_allocated memory_reserved max_memory_reserved".split()
 
 
@@ -91,6 +93,20 @@ def _patches() -> Iterator[Patch]:
     yield from ((cls, "__new__", _answering(_Inert)) for cls in (cuda.Stream, cuda.Event))
     yield from ((cuda.device, name, lambda *_, **__: None) for name in ("__init__", "__enter__", "__exit__"))
     yield from ((cuda.nvtx, name, lambda *_, **__: None) for name in ("range_push", "range_pop", "mark"))
+    yield from ((cuda, f"{kind}Tensor", _typed_tensor) for kind in _TENSOR_TYPES)
+    yield torch, "Generator", _generator
+
+
+def _typed_tensor(asker: _Asker, original: Any, *args: Any, device: Any = None) -> torch.Tensor:
+    """``torch.cuda.FloatTensor`` and its like take sizes, or values."""
+    if isinstance(args[0] if args else None, torch.Size) or all(type(size) is int for size in args):
+        return torch.empty(*args or (0,), dtype=original.dtype, device=GPU)
+    return torch.tensor(args[0], dtype=original.dtype, device=GPU)
+
+
+def _generator(asker: _Asker, original: Any, device: Any = "cpu") -> Any:
+    """A pretended GPU draws its numbers on the CPU."""
+    return original("cpu" if gpu_named(device) else device)
 
 
 def _answering(answer: Callable[[], Any]) -> Callable[..., Any]:

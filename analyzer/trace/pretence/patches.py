@@ -11,8 +11,8 @@ from typing import Any
 
 from analyzer.trace.isolation.process import SharedByThreads
 
-# An owner, the name of a function or method of it, and what to call with the block's context, the original and the
-# arguments.
+# An owner; the name of a function, method or class of it; and what to call in its place, with the block's context, the
+# original and the arguments.
 Patch = tuple[Any, str, Callable[..., Any]]
 _INHERITED = object()
 
@@ -54,9 +54,24 @@ class PatchSet:
     def _patched(self, original: Any, replacement: Callable[..., Any]) -> Any:
         """Code that imports the name meanwhile keeps this function, which is the original again after the block."""
 
-        @functools.wraps(original, updated=())
         def patched(*args: Any, **kwargs: Any) -> Any:
             context = getattr(self._thread, "context", None)
             return original(*args, **kwargs) if context is None else replacement(context, original, *args, **kwargs)
 
-        return patched
+        return _class_calling(patched, original) if isinstance(original, type) else functools.wraps(original)(patched)
+
+
+def _class_calling(make: Callable[..., Any], original: type) -> type:
+    """A class that passes for ``original``, whose own constructor is compiled and cannot be replaced."""
+
+    class Forwarding(type):
+        def __call__(cls, *args: Any, **kwargs: Any) -> Any:
+            return make(*args, **kwargs)
+
+        def __instancecheck__(cls, instance: Any) -> bool:
+            return isinstance(instance, original)
+
+        def __getattr__(cls, name: str) -> Any:
+            return getattr(original, name)
+
+    return Forwarding(original.__name__, (), {"__module__": original.__module__})

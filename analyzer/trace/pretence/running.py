@@ -17,10 +17,11 @@ from analyzer.trace.devices.assumed import AssumedGpu, assuming
 from analyzer.trace.devices.carriers import carrier_of
 from analyzer.trace.devices.cuda_attention import HEAD_ALIGNMENT, attention_kernel
 from analyzer.trace.operators import operator_of
-from analyzer.trace.pretence.autocast import RULES, Autocast
+from analyzer.trace.pretence.autocast import BY_THEIR_PIECES, RULES, Autocast
 from analyzer.trace.pretence.fused import CELLS, FUSED
 from analyzer.trace.pretence.moves import gpu_named, rerouted, without_pinning
 from analyzer.trace.pretence.namespace import answering_for_cuda
+from analyzer.trace.pretence.packed import READ_BATCH_SIZES, run_packed
 from analyzer.trace.pretence.patches import PatchSet
 from analyzer.trace.tensors import tensors_in
 from analyzer.trace.torch_internals.dispatcher import active_transform
@@ -62,9 +63,12 @@ class Pretence:
     def run(self, func: Any, proceed: Callable[..., Any], args: tuple, kwargs: dict[str, Any]) -> Any:
         """One call of an operator that autocast has a rule for, or CUDA a fused kernel."""
         name, operator = func.__name__.removesuffix(".default"), operator_of(func)
-        casts = name in RULES and torch.is_autocast_enabled("cuda") and operator.has_autocast_rule("cuda")
+        has_rule = name in RULES and (name in BY_THEIR_PIECES or operator.has_autocast_rule("cuda"))
+        casts = has_rule and torch.is_autocast_enabled("cuda")
         fuses = name in self._fused and not is_below_autograd() and active_transform() is None
         with no_function_modes():
+            if name in READ_BATCH_SIZES and not fuses and not is_below_autograd():
+                return run_packed(name, proceed, operator.bind(args, kwargs))
             if not (casts or fuses) or not any(tensor.is_cuda for tensor in tensors_in(args)):
                 return proceed(*args, **kwargs)
             if casts:
@@ -96,7 +100,7 @@ def _autocast_off() -> Iterator[None]:
 @functools.cache
 def _interception() -> Interception:
     """Made once, at the first need. It has no effect outside a pretence."""
-    return Interception({**RULES, **FUSED}, lambda *call: _running.pretence.run(*call))
+    return Interception({*RULES, *FUSED, *READ_BATCH_SIZES}, lambda *call: _running.pretence.run(*call))
 
 
 def _clear_casts(autocast: Autocast, original: Callable[[], None]) -> None:

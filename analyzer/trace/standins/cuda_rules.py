@@ -53,12 +53,15 @@ def _attention(a: Arguments) -> Any:
         return None
     (output, added_mask), query, mask = ruled, a["query"], a.get("attn_mask")
     if kernel != FLASH:
-        padded_mask = 0 if mask is None or cuda_kernels.is_aligned(mask) else mask.numel() * query.itemsize
-        return new_like(output.shape, query, _HEADS_INSIDE), added_mask + padded_mask
-    if not (padding := -query.shape[3] % HEAD_ALIGNMENT):
+        if mask is not None and not cuda_kernels.is_aligned(mask):  # the padded one replaces the one that was added
+            added_mask = mask.numel() * query.itemsize + max(added_mask - output.nbytes, 0)
+        is_summed_apart = query.itemsize == 2 and output.shape[-1] > 128  # in float32
+        order = _HEADS_INSIDE if query.dim() == 4 else (1, 0, 2)
+        return new_like(output.shape, query, order), added_mask + (2 * output.nbytes if is_summed_apart else 0)
+    if not (padding := -query.shape[-1] % HEAD_ALIGNMENT):
         return output, flash_forward(a)
-    rows = sum(a[name].shape[:3].numel() for name in ("query", "key", "value"))
-    return new_like(output.shape, query), flash_forward(a) + rows * (query.shape[3] + padding) * query.itemsize
+    rows = sum(a[name].shape[:-1].numel() for name in ("query", "key", "value"))
+    return new_like(output.shape, query), flash_forward(a) + rows * (query.shape[-1] + padding) * query.itemsize
 
 
 def _efficient_backward(a: Arguments) -> Any:

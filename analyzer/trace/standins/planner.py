@@ -54,7 +54,7 @@ def _key_of(values: Any, tensors: list[StandIn]) -> tuple:
             key.append((cls, value))
         elif cls is list or cls is tuple:
             key.append((cls, *value) if _KEYED_AS_IS.issuperset(map(type, value)) else (cls, _key_of(value, tensors)))
-        elif cls is torch.Generator:
+        elif isinstance(value, torch.Generator):
             key.append(cls)
         else:
             raise NotAllStandIns

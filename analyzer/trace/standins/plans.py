@@ -57,7 +57,8 @@ class Plan:
         if self.fresh and self.reads is not None:
             first = outputs[0].layout
             device = device_named(first.device_type)
-            self.scratch += device.workspace(op, operator.bind(args, kwargs), first.strides[-1:] == (1,))
+            if not (trial.pieces and operator.has_temporaries):  # or its pieces have had theirs
+                self.scratch += device.workspace(op, operator.bind(args, kwargs), first.strides[-1:] == (1,))
             copied = copied_by_view(op) if operator.is_view else copied
         self.work = Work(op, copied, trial.pieces)
 

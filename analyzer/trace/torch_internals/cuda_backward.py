@@ -43,11 +43,11 @@ def recurrent(
     weights: Sequence[Tensor],
     options: dict[str, Any],
 ) -> tuple:
-    """The gradients of the input, each state and each weight."""
+    """The gradients of the input, each state and each weight. ``reserve`` also stands for cuDNN's flat weights."""
     count, layers, two_way = len(states), options["num_layers"], options["bidirectional"]
     hidden, first = states[-1].shape[-1], states[0].shape[-1]
     wanted = [needed[0], needed[1], count == 2 and needed[2], any(needed[1 + count :])]
-    tensors = x, weights, len(weights) // (layers * (1 + two_way)), None, *(*states, None)[:2], output
+    tensors = x, weights, len(weights) // (layers * (1 + two_way)), reserve, *(*states, None)[:2], output
     sizes = _CUDNN_MODES[kind], hidden, first if first != hidden else 0, layers, options.get("batch_first", False)
     rest: tuple = options["dropout"], options["train"], two_way, [], None, reserve, wanted
     grad_x, *grad_states, grad_weights = aten._cudnn_rnn_backward(*tensors, *(*grads, None)[:3], *sizes, *rest)

@@ -56,7 +56,7 @@ def _elements_counted_twice(parameters: list[Tensor]) -> int:
 def _packed_weight(module: nn.Module) -> str | None:
     """The name of a tensor that looks like a layer's weight, and is a buffer or has several numbers to an element."""
     for name, buffer in buffers_of(module).items():
-        if buffer is None or not buffer.dim() or _NO_WEIGHT.search(name):
+        if buffer is None or nn.parameter.is_lazy(buffer) or not buffer.dim() or _NO_WEIGHT.search(name):
             continue
         is_narrow = buffer.dtype in _PACKING_DTYPES or (buffer.itemsize == 1 and buffer.dtype is not torch.bool)
         if is_narrow and "weight" in name:
