@@ -33,6 +33,12 @@ FORMATS: dict[str, Callable[[Prediction], str]] = {
 class Estimate(Prediction):
     """Whether a run is predicted to fit on a GPU. It is immutable plain data, and prints as its table.
 
+    >>> import torch
+    >>> from analyzer import estimate
+    >>> found = estimate(torch.nn.Linear(1024, 1024, bias=False), torch.ones(1024), gpu="t4")
+    >>> found.fits, found.memory.params
+    (True, 4194304)
+
     ``fits`` is the verdict, and ``memory`` the figures behind it: ``memory.peak`` predicts
     ``torch.cuda.max_memory_allocated()``, and ``memory.reserved`` what nvidia-smi shows. ``report`` has the exact
     counts of one micro-batch. ``remedies`` are the changes that were tried on a run that does not fit.

@@ -70,16 +70,15 @@ def estimate(
         job.backward, job.loss, job.checkpointed = True, training.loss, _checkpointed(job, training)
         kinds = dict.fromkeys(type(job.tree.objects[index]).__name__ for index in job.checkpointed)
         training = replace(training, loss=None, checkpoint=tuple(kinds))  # plain data
-    with guarded_interrupts():
+    with guarded_interrupts(), no_collection:
         graph = trace(job)
         if graph.lifetimes.device != "cuda":
             cause = " ".join(graph.worded_notes())
             raise AnalysisError(f"the model cannot be traced as on CUDA, so there is no estimate for it. {cause}")
         report = report_of(graph, handle_set, plain_name(training.optimizer) if training else None)
-        with no_collection:
-            memory = loop_memory(graph, gpu, training)
+        memory = loop_memory(graph, gpu, training)
         needs_remedies = memory.reserved > gpu.memory and not _searching.get()
-        remedies = remedies_for(job, graph, gpu, training) if needs_remedies else ()
+        remedies = remedies_for(job, graph, gpu, training, memory) if needs_remedies else ()
     notes = (*report.notes, *(note.text("") for note in _notes_on_loop(graph, gpu, training)))
     cast = graph.lifetimes.autocast
     return Estimate(

@@ -28,7 +28,7 @@ class NoteKind(Enum):
     RESTORED_AUTOCAST = "Torch turned CUDA's autocast off for want of a GPU. The analysis has it on, as the code asks."
     DROPPED_AUTOCAST = (
         "CUDA's autocast is off around the analysis. If it was meant to be on, torch has turned it off for want of a "
-        "GPU; put it inside the model, or pass autocast= to estimate."
+        "GPU; put it inside the model, or ask estimate for autocast."
     )
     OTHER_DEVICES_AUTOCAST = "Autocast is on for {detail}, and has no effect on the device of this analysis."
     TRAINED_IN_EVAL_MODE = "The model is in eval mode, so dropout keeps no masks. Call model.train() if training does."

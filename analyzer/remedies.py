@@ -3,26 +3,28 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from dataclasses import replace
-from typing import Any, NamedTuple
+from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from analyzer.errors import AnalysisError
-from analyzer.graph import Graph
+from analyzer.graph import Graph, Lifetimes
 from analyzer.predict.gpu import Gpu
-from analyzer.predict.loop import least_memory, loop_memory
+from analyzer.predict.loop import least_memory, peak_and_reserved
 from analyzer.predict.optimizers import plain_name
-from analyzer.predict.records import Remedy
+from analyzer.predict.records import GpuMemory, Remedy
+from analyzer.predict.traced_pass import TracedPass
 from analyzer.predict.training import Training
-from analyzer.trace import Job, no_collection
+from analyzer.trace import Job
 from analyzer.trace.dispatch.tracer import trace_memory
 from analyzer.trace.scopes.blocks import repeated_blocks
 from analyzer.trace.tensors import swap, tensors_in, torch_name
 
 
-class _Change(NamedTuple):
+@dataclass(eq=False)
+class _Change:
     """New values for fields of the Job, which take another pass over the model, and of the Training, which do not."""
 
     words: str
@@ -30,53 +32,66 @@ class _Change(NamedTuple):
     training: dict[str, Any]
 
 
-def remedies_for(job: Job, graph: Graph, gpu: Gpu, training: Training | None) -> tuple[Remedy, ...]:
-    """Each change by itself, and if none is enough, several at once."""
+def remedies_for(job: Job, graph: Graph, gpu: Gpu, training: Training | None, memory: GpuMemory) -> tuple[Remedy, ...]:
+    """The changes that help by themselves, and if none is enough, several at once. ``memory`` is the run's as it is."""
     trials = _Trials(job, graph, gpu, training)
     of_pass, of_optimizer = list(_changes_to_pass(job, graph, gpu)), list(_changes_to_optimizer(training))
-    # A pass takes time, and none can help by itself if what training holds throughout is too much already.
-    is_hopeless = training is not None and least_memory(graph, training) + gpu.context > gpu.memory
-    singles = [trials.remedy([change]) for change in (*(() if is_hopeless else of_pass), *of_optimizer)]
-    remedies = [remedy for remedy in singles if remedy]
+    # Each trial takes time, so those that cannot fit are left out: by what training holds throughout, or by the peak.
+    alone = [change for change in of_pass if trials.may_fit([change])]
+    for change in of_optimizer:
+        saving = least_memory(graph, training) - least_memory(graph, trials.training_with([change]))
+        peak_after = 0 if memory.peak_phase == "optimizer" else memory.peak - saving
+        alone += [change] * (trials.may_fit([change]) and peak_after + gpu.context <= gpu.memory)
+    remedies = [remedy for change in alone if (remedy := trials.remedy([change]))]
     of_pass = [change for change in of_pass if change.words not in trials.failed]
-    for changes in (of_pass, *([*of_pass, change] for change in of_optimizer)):
-        if len(changes) > 1 and not any(remedy.fits for remedy in remedies):
+    combined = [changes for changes in (of_pass, *([*of_pass, change] for change in of_optimizer)) if changes]
+    for changes in combined:
+        if any(remedy.fits for remedy in remedies):
+            break
+        is_new = len(changes) > 1 or changes[0] not in alone
+        if is_new and (trials.may_fit(changes) or changes is combined[-1]):  # the last shows how near one can get
             remedies += filter(None, [trials.remedy(changes)])
-    return tuple(remedies)
+    return tuple(remedy for remedy in remedies if remedy.fits or remedy.peak < memory.peak)
 
 
 class _Trials:
     def __init__(self, job: Job, graph: Graph, gpu: Gpu, training: Training | None) -> None:
         self.failed: set[str] = set()  # the changes that the model does not take, as when its loss has a fixed batch
-        self._job, self._gpu, self._training = job, gpu, training
-        self._graphs: dict[tuple[str, ...], Graph | None] = {(): graph}
+        self._job, self._unchanged, self._gpu, self._training = job, graph, gpu, training
+        self._passes: dict[tuple[str, ...], TracedPass | None] = {(): TracedPass(graph.lifetimes, gpu, job.backward)}
+
+    def training_with(self, changes: list[_Change]) -> Training | None:
+        fields = {name: value for change in changes for name, value in change.training.items()}
+        return self._training and replace(self._training, **fields)
+
+    def may_fit(self, changes: list[_Change]) -> bool:
+        least = least_memory(self._unchanged, self.training_with(changes))
+        narrows = any("narrowed" in change.job for change in changes)
+        return least // (2 if narrows else 1) + self._gpu.context <= self._gpu.memory
 
     def remedy(self, changes: list[_Change]) -> Remedy | None:
-        graph, training = self._graph([change for change in changes if change.job]), self._training
-        if graph is None:
+        if (traced := self._pass([change for change in changes if change.job])) is None:
             return None
-        for change in changes:
-            training = training and replace(training, **change.training)
         try:
-            with no_collection:
-                memory = loop_memory(graph, self._gpu, training)
+            peak, reserved = peak_and_reserved(traced, self._gpu, self.training_with(changes))
         except AnalysisError:  # this optimizer does not take these parameters
             return None
         words = " + ".join(change.words for change in changes)
-        return Remedy(words, memory.peak, memory.reserved, memory.reserved <= self._gpu.memory)
+        return Remedy(words, peak, reserved, reserved <= self._gpu.memory)
 
-    def _graph(self, changes: list[_Change]) -> Graph | None:
+    def _pass(self, changes: list[_Change]) -> TracedPass | None:
         key = tuple(change.words for change in changes)
-        if key not in self._graphs:
+        if key not in self._passes:
             fields = {name: value for change in changes for name, value in change.job.items()}
             try:
-                graph = trace_memory(replace(self._job, **fields))
+                lifetimes = trace_memory(replace(self._job, **fields)).lifetimes
             except AnalysisError:
-                graph = None
-            self._graphs[key] = graph if graph and graph.lifetimes.device == "cuda" else None
-            if self._graphs[key] is None and len(key) == 1:
+                lifetimes = Lifetimes()
+            is_on_gpu = lifetimes.device == "cuda"
+            self._passes[key] = TracedPass(lifetimes, self._gpu, self._job.backward) if is_on_gpu else None
+            if self._passes[key] is None and len(key) == 1:
                 self.failed.update(key)
-        return self._graphs[key]
+        return self._passes[key]
 
 
 def _changes_to_pass(job: Job, graph: Graph, gpu: Gpu) -> Iterator[_Change]:

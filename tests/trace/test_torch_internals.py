@@ -399,6 +399,65 @@ def test_torch_still_words_its_errors_so(pattern, fail):
         fail()
 
 
+def test_a_kernel_under_an_unused_key_sees_calls_inside_composite_operators():
+    seen, key = [], C._parse_dispatch_key("DeferredInit")
+    with C._IncludeDispatchKeyGuard(key):
+        assert C._dispatch_tls_local_include_set().has(key)
+    assert C._dispatch_has_kernel_for_dispatch_key("aten::relu", key) is False
+
+    def body(m, x):
+        with torch.autocast("cuda", torch.float16):
+            seen.append(nn.functional.cross_entropy(x.half(), x).dtype)
+
+    analyzer.analyze(tests.nets.Net(body), ones(2, 3), device="cuda")
+    assert seen == [torch.float32]
+
+
+def test_the_cpus_index_is_handed_on_like_a_gpus():
+    carrier = torch.device("cpu", 64)
+    tensor = Tensor._make_wrapper_subclass(Hollow, (2,), device=carrier)
+    assert (tensor.device, tensor.to(carrier) is tensor) == (carrier, True)
+
+
+def test_the_default_device_and_an_autocast_blocks_switch_can_be_read():
+    from torch.utils import _device
+
+    with modes.function_modes_restored():
+        torch.set_default_device("meta")
+        assert (_device.CURRENT_DEVICE.type, torch.ones in _device._device_constructors()) == ("meta", True)
+    assert [torch.autocast("cpu", enabled=is_on)._enabled for is_on in (True, False)] == [True, False]
+    assert (ones(2)[:1]._is_view(), ones(2)._is_view()) == (True, False)
+
+
+# Each with its first arguments, which are passed by position.
+CUDA_OPERATORS = {
+    "_softmax_backward_data": "grad_output output dim input_dtype",
+    "_log_softmax_backward_data": "grad_output output dim input_dtype",
+    "_fused_rms_norm_backward": "grad_out input normalized_shape rstd weight output_mask",
+    "_thnn_fused_gru_cell": "input_gates hidden_gates hx input_bias hidden_bias",
+    "_thnn_fused_lstm_cell": "input_gates hidden_gates cx input_bias hidden_bias",
+    "_scaled_dot_product_attention_math": "query key value attn_mask dropout_p is_causal",
+    "_scaled_dot_product_flash_attention_backward": """
+        grad_out query key value out logsumexp cum_seq_q cum_seq_k max_q max_k dropout_p is_causal
+    """,
+    "_scaled_dot_product_efficient_attention_backward": """
+        grad_out_ query key value attn_bias out logsumexp philox_seed philox_offset dropout_p grad_input_mask is_causal
+    """,
+    "_cudnn_rnn_backward": """
+        input weight weight_stride0 weight_buf hx cx output grad_output grad_hy grad_cy mode hidden_size proj_size
+        num_layers batch_first dropout train bidirectional batch_sizes dropout_state reserve output_mask
+    """,
+}
+
+
+@pytest.mark.parametrize("name", CUDA_OPERATORS)
+def test_cudas_operators_are_declared(name):
+    if name == "_fused_rms_norm_backward" and not hasattr(aten, "_fused_rms_norm"):
+        pytest.skip("this torch has no fused RMS norm")
+    expected = CUDA_OPERATORS[name].split()
+    assert [argument.name for argument in getattr(aten, name).default._schema.arguments][: len(expected)] == expected
+
+
 PACKAGE = Path(analyzer.__file__).parent
 # Private by their spelling, but Python's or our own.
 NOT_TORCHS = {

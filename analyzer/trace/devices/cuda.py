@@ -15,6 +15,7 @@ from analyzer.trace.devices.cuda_kernels import fuses_dropout
 from analyzer.trace.devices.cuda_workspace import workspace_of
 from analyzer.trace.torch_internals.cuda_backward import unfused_attention
 from analyzer.trace.torch_internals.modes import no_function_modes
+from analyzer.trace.torch_internals.objects import suggest_memory_format
 from handles import Op
 
 _ATTENTION_PARAMETERS = ("query", "key", "value", "attn_mask", "dropout_p", "is_causal")
@@ -30,6 +31,14 @@ class Cuda(Device):
         with no_function_modes():
             kernel = attention_kernel(dict(zip(_ATTENTION_PARAMETERS, args), **kwargs))
         return kernel, assumed_gpu().sms, torch.backends.cuda.math_sdp_enabled()
+
+    def correct_meta_result(self, name: str, arguments: dict[str, Any], result: Any) -> Any:
+        """A convolution's result is channels-last if its input or its weight is."""
+        if name == "aten::convolution":
+            for operand in (arguments["input"], arguments["weight"]):
+                if (order := suggest_memory_format(operand)) is not torch.contiguous_format:
+                    return torch.empty_like(result, memory_format=order)
+        return result
 
     def own_pieces(self, name: str, arguments: dict[str, Any]) -> Any:
         if name == "aten::dropout" and fuses_dropout(arguments):

@@ -27,7 +27,7 @@ from analyzer.trace.job import Job
 from analyzer.trace.outcomes import NeedsCuda, Obstacle, Outcome, Settings, WritesWeights
 from analyzer.trace.pretence.running import Pretence
 from analyzer.trace.recording import Recording
-from analyzer.trace.scopes.backward import NodeOwners
+from analyzer.trace.scopes.backward import NodeOwners, PhasesOnly
 from analyzer.trace.scopes.blocks import apply_checkpoints
 from analyzer.trace.scopes.scripted import ScriptedOwners
 from analyzer.trace.scopes.tree import distinct_parameters
@@ -144,7 +144,8 @@ class _Pass:
             recording.note(NoteKind.MAY_DIFFER, f"{name}() tests for the exact type of a tensor")
         owners = scripted = None
         if recording.autograd:
-            scopes.listen(owners := NodeOwners(scopes, self.executor.adopt))
+            kind = PhasesOnly if self._settings.totals_only else NodeOwners
+            scopes.listen(owners := kind(scopes, self.executor.adopt))
         if job.module_handles and not self._backward:
             scopes.listen(self._module_handles)
         elif job.module_handles and any(map(job.module_handle, range(len(sandbox.modules)))):

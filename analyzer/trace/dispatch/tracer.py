@@ -53,8 +53,9 @@ def trace_dispatch(job: Job) -> Graph:
 
 
 def trace_memory(job: Job) -> Graph:
-    """The one pass that gives the memory. The graph's counts are not to be used."""
-    return _run(*_first_settings(job), backward=job.backward)
+    """The one pass that gives the memory, for a variant of a job that was traced whole. Only its totals are right."""
+    job, settings = _first_settings(job)
+    return _run(job, replace(settings, totals_only=True), backward=job.backward)
 
 
 def _first_settings(job: Job) -> tuple[Job, Settings]:

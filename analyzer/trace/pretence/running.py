@@ -6,6 +6,7 @@ import functools
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from types import MethodDescriptorType, MethodWrapperType, WrapperDescriptorType
 from typing import Any
 
 import torch
@@ -19,7 +20,7 @@ from analyzer.trace.devices.cuda_attention import HEAD_ALIGNMENT, attention_kern
 from analyzer.trace.operators import operator_of
 from analyzer.trace.pretence.autocast import BY_THEIR_PIECES, RULES, Autocast
 from analyzer.trace.pretence.fused import CELLS, FUSED
-from analyzer.trace.pretence.moves import gpu_named, rerouted, without_pinning
+from analyzer.trace.pretence.moves import MOVES, gpu_named, rerouted, without_pinning
 from analyzer.trace.pretence.namespace import answering_for_cuda
 from analyzer.trace.pretence.packed import READ_BATCH_SIZES, run_packed
 from analyzer.trace.pretence.patches import PatchSet
@@ -30,7 +31,9 @@ from analyzer.trace.torch_internals.modes import is_below_autograd, no_function_
 
 # These fill a real tensor on the host, and torch's own move of that would drop the carrier.
 _FROM_DATA = frozenset({torch.tensor, torch.as_tensor, torch.asarray, Tensor.new_tensor, Tensor.new})
+_MAY_NAME_A_GPU, _METHODS = MOVES | _FROM_DATA, (MethodDescriptorType, MethodWrapperType, WrapperDescriptorType)
 _ATTENTION = "scaled_dot_product_attention"
+_NOT_ONLY_CAST = frozenset({*FUSED, *READ_BATCH_SIZES})
 _running = threading.local()
 
 
@@ -62,7 +65,10 @@ class Pretence:
 
     def run(self, func: Any, proceed: Callable[..., Any], args: tuple, kwargs: dict[str, Any]) -> Any:
         """One call of an operator that autocast has a rule for, or CUDA a fused kernel."""
-        name, operator = func.__name__.removesuffix(".default"), operator_of(func)
+        name = func.__name__.removesuffix(".default")
+        if name not in _NOT_ONLY_CAST and not torch.is_autocast_enabled("cuda"):  # the commonest case, kept short
+            return proceed(*args, **kwargs)
+        operator = operator_of(func)
         has_rule = name in RULES and (name in BY_THEIR_PIECES or operator.has_autocast_rule("cuda"))
         casts = has_rule and torch.is_autocast_enabled("cuda")
         fuses = name in self._fused and not is_below_autograd() and active_transform() is None
@@ -100,7 +106,7 @@ def _autocast_off() -> Iterator[None]:
 @functools.cache
 def _interception() -> Interception:
     """Made once, at the first need. It has no effect outside a pretence."""
-    return Interception({*RULES, *FUSED, *READ_BATCH_SIZES}, lambda *call: _running.pretence.run(*call))
+    return Interception({*RULES, *_NOT_ONLY_CAST}, lambda *call: _running.pretence.run(*call))
 
 
 def _clear_casts(autocast: Autocast, original: Callable[[], None]) -> None:
@@ -115,6 +121,8 @@ class _ToCarriers(TorchFunctionMode):
     """Puts a GPU's carrier in its place, before torch would start CUDA for it."""
 
     def __torch_function__(self, func: Any, types: Any, args: tuple = (), kwargs: Any = None) -> Any:
+        if not kwargs and type(func) in _METHODS and func not in _MAY_NAME_A_GPU:  # the commonest case, kept short
+            return func(*args)
         call = without_pinning(func, args, kwargs or {})
         if func in _FROM_DATA and (gpu := _gpu_for_data(*call)):
             return _from_data(*call, gpu)

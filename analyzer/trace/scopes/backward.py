@@ -111,6 +111,21 @@ class NodeOwners:
         return repeated
 
 
+class PhasesOnly(NodeOwners):
+    """Tells an operator's phase and not its call, which is quicker where only the total memory is wanted."""
+
+    def claim(self, call: int, category: str | None) -> None:
+        pass
+
+    def entered(self, call: int, args: tuple, kwargs: dict[str, Any]) -> None:
+        pass
+
+    def locate(self) -> Position:
+        if not self._in_backward:
+            return 0, "forward", None
+        return 0, "recompute" if self._scopes.current or torch.is_grad_enabled() else "backward", None
+
+
 def _common_length(first: Sequence[int], second: Sequence[int]) -> int:
     return sum(itertools.takewhile(bool, map(int.__eq__, first, second)))
 

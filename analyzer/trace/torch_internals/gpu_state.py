@@ -9,7 +9,7 @@ from torch.utils import _device
 
 
 def default_device_for(func: Any) -> torch.device | None:
-    """The device that ``torch.set_default_device`` or ``with torch.device(...)`` would give this function's result."""
+    """The device that ``torch.set_default_device`` would give this function's result, after all other modes."""
     device = _device.CURRENT_DEVICE
     return device if device is not None and func in _device._device_constructors() else None
 
