@@ -23,6 +23,7 @@ from analyzer.predict.training import Training
 from analyzer.remedies import remedies_for
 from analyzer.trace import AssumedGpu, Job, as_arguments, guarded_interrupts, no_collection, trace
 from analyzer.trace.scopes.blocks import chosen_blocks, repeated_blocks
+from analyzer.trace.standins.shape_rules import RECURRENT
 from analyzer.trace.torch_internals.clues import BATCH_OF_ONE
 from handles.registry import Handle
 
@@ -165,5 +166,7 @@ def _notes_on_loop(graph: Graph, gpu: Gpu, training: Training | None) -> Iterato
         yield Note(NoteKind.TRAINED_IN_EVAL_MODE)
     if training is not None and training.master_weights and not master_copies(graph.lifetimes.trained):
         yield Note(NoteKind.NO_MASTER_WEIGHTS)
+    if any(node.op.name in RECURRENT for node in graph.nodes):
+        yield Note(NoteKind.CUDNN_RECURRENT)
     if gpu.capability < (8, 0) and any(spec.dtype == "bfloat16" for node in graph.nodes for spec in node.op.inputs):
         yield Note(NoteKind.NO_BFLOAT16, detail=gpu.name)

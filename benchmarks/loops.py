@@ -126,6 +126,23 @@ LOOPS = {
     "nn.TransformerEncoder, autocast": Loop(encoder, "adam", BF16),
 }
 
+# No rule was written or changed with these in view.
+LEFT_OUT = {
+    "regnet_y_1_6gf, channels last": Loop(vision("regnet_y_1_6gf", 48, True), "sgd-momentum", FP16),
+    "vgg16, Adam": Loop(vision("vgg16", 32), "adam"),
+    "timm's MLP-Mixer, accumulation": Loop(vision("timm:mixer_b16_224", 32), "adamw", BF16, accumulate=3),
+    "timm's EVA-02, inference": Loop(vision("timm:eva02_small_patch14_224", 64), None, FP16),
+    "RoBERTa, checkpoints": Loop(language("RobertaForMaskedLM", 16, 256), "adamw", FP16, checkpoint=True),
+    "OPT, Adafactor": Loop(language("OPTForCausalLM", 4, 1024, BF16), "adafactor"),
+    "Gemma 2, LoRA": Loop(language("Gemma2ForCausalLM", 1, 2048, BF16, True, num_hidden_layers=4), "adamw"),
+    "Phi-3, master weights": Loop(
+        language("Phi3ForCausalLM", 2, 2048, BF16, num_hidden_layers=4), "adamw-fused", master_weights=True
+    ),
+    "BART, autocast": Loop(language("BartForConditionalGeneration", 4, 512), "adamw", BF16),
+    "OLMoE, accumulation": Loop(experts("OlmoeForCausalLM", 2, 2048, num_experts=16), "adamw", accumulate=2),
+}
+LOOPS |= LEFT_OUT
+
 
 def _built(loop):
     model, inputs = loop.build()

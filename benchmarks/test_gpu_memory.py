@@ -13,9 +13,7 @@ pytestmark = pytest.mark.filterwarnings("ignore")
 MOCK = Gpu("mock", "80GiB", capability=9.0, context=0, sms=132)
 SAMPLE = [
     "resnet18, channels last, checkpoints",
-    "timm's ViT-S, fused AdamW",
     "BERT, padded, autocast",
-    "Llama, accumulation",
     "Llama, LoRA, checkpoints",
     "Mixtral",
 ]
@@ -77,7 +75,7 @@ def santacoders_loss(labels):
 
 @pytest.mark.parametrize(("name", "lora", "batch", "published"), PUBLISHED)
 def test_beside_published_runs(name, lora, batch, published, request, show):
-    if batch == 8 and not request.config.getoption("zoo"):
+    if (batch == 8 or (lora and published is None)) and not request.config.getoption("zoo"):
         pytest.skip("pass --zoo")
     cls, length, fields = MODELS[name]
     model, inputs = loops.language(cls, batch, length, torch.bfloat16, lora, **fields)()

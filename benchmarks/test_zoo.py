@@ -50,11 +50,18 @@ def whole(model, args, kwargs, **options):
     return report
 
 
+def counts(report):
+    return [report.by_module(metric, phase=phase) for metric in ("macs", "flops") for phase in ("forward", "backward")]
+
+
 def check(model, args, kwargs, backward=True, reference=None):
     report = whole(model, args, kwargs)
     assert report.macs == reference_macs(reference or model, args, kwargs)
+    assert whole(model, args, kwargs, device="cuda").macs == report.macs
     if backward:
-        assert whole(model, args, kwargs, backward=True).total(phase="forward") == report.macs
+        step, on_cuda = (whole(model, args, kwargs, backward=True, device=device) for device in (None, "cuda"))
+        assert step.total(phase="forward") == report.macs
+        assert counts(on_cuda) == counts(step)
 
 
 def test_torchvision_publishes_the_same_macs(published):
@@ -63,7 +70,8 @@ def test_torchvision_publishes_the_same_macs(published):
     for weights in torchvision.models.get_model_weights(published):
         model, args, kwargs = zoo.torchvision_model(published, weights=weights)
         assert round(whole(model, args, kwargs).macs / 1e9, 3) == weights.meta["_ops"], weights
-    whole(model, args, kwargs, backward=True)
+    step, on_cuda = (whole(model, args, kwargs, backward=True, device=device) for device in (None, "cuda"))
+    assert counts(on_cuda) == counts(step)
 
 
 def test_jit_equals_fvcore_and_dispatch(convolutional):

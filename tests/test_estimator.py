@@ -162,6 +162,7 @@ def test_an_estimate_is_plain_data(tmp_path):
 def test_notes_on_the_loop():
     notes = estimate(stack().eval(), rows(1), gpu="h100", training=Training(master_weights=True)).notes
     assert ["eval mode" in notes[0], "No master weights" in notes[1]] == [True, True]
+    assert "rule of thumb" in estimate(nn.GRU(3, 5), torch.ones(4, 3), gpu="h100").notes[0]
 
 
 def test_an_unknown_operator_is_warned_of_at_the_callers_line():

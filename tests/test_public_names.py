@@ -14,6 +14,7 @@ from analyzer.analysis.counts import Memory, ModuleRow, Moment
 from analyzer.analysis.timings import Layer
 from analyzer.cli import main
 from analyzer.comparison import Comparison
+from analyzer.predict.records import GpuMemory, Remedy
 from analyzer.scaling import Scaling
 from tests.render.samples import check_golden
 
@@ -24,9 +25,9 @@ PUBLIC = {
 PUBLIC |= {"analyzer.measure.Profile": measure.Profile, "analyzer.errors.AnalysisWarning": errors.AnalysisWarning}
 RESULTS = {"compare()": Comparison, "scale()": Scaling, "Report.memory": Memory}
 RESULTS |= {"Report.modules[i]": ModuleRow, "Report.memory.timeline[i]": Moment, "compare().changes()[i]": Change}
-RESULTS |= {"Profile.layers()[i]": Layer}
+RESULTS |= {"Profile.layers()[i]": Layer, "Estimate.memory": GpuMemory, "Estimate.remedies[i]": Remedy}
 INTERNAL = {"entries", "unknown", "roof"}  # fields that the renderers read
-NOT_CONSTRUCTED = (analyzer.Report, measure.Profile, *RESULTS.values())
+NOT_CONSTRUCTED = (analyzer.Report, analyzer.Estimate, measure.Profile, *RESULTS.values())
 
 
 def signature(function):

@@ -34,6 +34,7 @@ class Settings:
     fuses: bool = True  # on CUDA, autograd sees CUDA's kernels, and not the CPU's
     weight_values: bool = False  # stand-ins have the values of the weights too: the real run for a pretended GPU
     totals_only: bool = False  # nothing is wanted but the memory as a whole
+    guessed_from: str | None = None  # the error that was taken for a request for CUDA
     first_failure: Failed | None = None  # on a pretended GPU; a real run on the CPU may fail just for lack of one
     notes: list[Note] = field(default_factory=list)  # what the report must say of these settings
 

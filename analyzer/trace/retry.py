@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import traceback
 from collections.abc import Callable
 from typing import Any
@@ -52,12 +53,20 @@ def _overcome(outcome: Outcome, settings: Settings) -> None:
         settings.notes.append(Note(NoteKind.USES_AUTOGRAD))
     elif isinstance(obstacle, NeedsCuda):
         _move_to_cuda(obstacle, outcome, settings)
-    elif isinstance(obstacle, Failed) and settings.device is None and not settings.real and _wants_cuda(obstacle):
-        _move_to_cuda(NeedsCuda(summary(obstacle.error).rstrip("."), obstacle.module), outcome, settings)
+    elif isinstance(obstacle, Failed) and _may_want_cuda(obstacle, settings):
+        settings.guessed_from = summary(obstacle.error)
+        _move_to_cuda(
+            NeedsCuda(os.path.basename(clues.source_line(obstacle.error)), obstacle.module), outcome, settings
+        )
     elif isinstance(obstacle, NeedsValues):
         _supply_values(obstacle, outcome, settings)
     else:
         assert isinstance(obstacle, Failed)
+        if (
+            settings.device == "cuda" and summary(obstacle.error) == settings.guessed_from
+        ):  # CUDA was not what it lacked
+            settings.device = None
+            settings.notes[:] = [note for note in settings.notes if note.kind is not NoteKind.ASKS_FOR_CUDA]
         _rule_out_stand_ins(obstacle, outcome, settings)
 
 
@@ -66,10 +75,12 @@ def _is_pretended(outcome: Outcome, settings: Settings) -> bool:
     return settings.device == "cuda" and not outcome.has_weights_on_gpu
 
 
-def _wants_cuda(failure: Failed) -> bool:
+def _may_want_cuda(failure: Failed, settings: Settings) -> bool:
     """By the error, or by the line that raised it, as in ``assert x.is_cuda``."""
+    if settings.device or settings.real or settings.guessed_from or isinstance(failure.error, AnalysisError):
+        return False
     lines = [frame.line for frame in traceback.extract_tb(failure.error.__traceback__)[-1:]]
-    return not isinstance(failure.error, AnalysisError) and bool(clues.WANTS_CUDA.search(f"{failure.error} {lines}"))
+    return bool(clues.WANTS_CUDA.search(f"{failure.error} {lines}"))
 
 
 def _move_to_cuda(request: NeedsCuda, outcome: Outcome, settings: Settings) -> None:

@@ -7,6 +7,7 @@ import itertools
 import os
 import re
 import sys
+import traceback
 from collections.abc import Iterable, Iterator
 from types import FrameType
 from typing import Any
@@ -27,7 +28,7 @@ ABOUT_DEVICES = re.compile(r"meta\b|device|data pointer|not allocated", re.I)
 ABOUT_SHAPES = re.compile(r"shape|size|dim|channel|height|width|expect", re.I)
 BATCH_OF_ONE = re.compile(r"more than 1 value per channel")
 NO_BATCH_DIMENSION = re.compile(r"expected 4D input \(got 3D|not enough values to unpack \(expected 4, got 3")
-WANTS_CUDA = re.compile(r"\b(is_)?cuda\b|\bgpus?\b|nvidia|active drivers", re.I)
+WANTS_CUDA = re.compile(r"\b(is_)?cuda\b|\bgpus?\b|nvidia|active drivers|accelerator", re.I)
 # The interpreter's error is a listing of source code, and its cause comes last.
 TORCHSCRIPT_CAUSE = re.compile(
     r"failed in the TorchScript interpreter.*<--- HERE.*?^(\w+\.)*(?P<kind>\w+): \s*(?P<text>.*)", re.S | re.M
@@ -54,10 +55,16 @@ def _caller() -> FrameType:
     return next(frame for frame in stack() if not frame.f_code.co_filename.startswith(_OURS))
 
 
-def source_line() -> str:
-    """``file:line`` of the innermost frame that is neither torch's nor ours."""
-    outside = (frame for frame in stack() if not frame.f_code.co_filename.startswith((_TORCH, _OURS)))
-    return next((f"{frame.f_code.co_filename}:{frame.f_lineno}" for frame in outside), "an unknown line")
+def source_line(error: BaseException | None = None) -> str:
+    """``file:line`` of the innermost frame that is neither torch's nor ours: now, or when ``error`` was raised."""
+    now = ((frame, frame.f_lineno) for frame in stack())
+    frames = reversed(list(traceback.walk_tb(error.__traceback__))) if error else now
+    outside = (f"{frame.f_code.co_filename}:{line}" for frame, line in frames if not _is_behind_the_scenes(frame))
+    return next(outside, "an unknown line")
+
+
+def _is_behind_the_scenes(frame: FrameType) -> bool:
+    return frame.f_code.co_filename.startswith((_TORCH, _OURS, "<frozen"))
 
 
 def harmless_answer(method: str) -> Any:

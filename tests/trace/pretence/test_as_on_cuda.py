@@ -73,6 +73,16 @@ def test_an_assertion_that_a_tensor_is_on_the_gpu_asks_for_it_too():
     assert analyze(*call(body)).memory.device == "cuda"
 
 
+def test_an_error_that_only_mentions_cuda_does_not_move_the_model():
+    def body(m, x):
+        if type(x).__name__ != "Tensor":
+            raise TypeError("only plain tensors, on the CPU or on CUDA")
+        return m.layer(x)
+
+    report = analyze(*call(body, "cpu"))
+    assert (report.memory.device, ["run for real" in note for note in report.notes]) == ("cpu", [True])
+
+
 def test_the_cpu_is_not_left_when_it_was_chosen():
     with pytest.raises(AnalysisError, match=r'asks for CUDA \(test_as_on_cuda.py:\d+\), but device="cpu"'):
         analyze(*call(lambda m, x: m.layer(x.cuda())), device="cpu")
