@@ -128,13 +128,15 @@ LOOPS = {
 
 # No rule was written or changed with these in view.
 LEFT_OUT = {
-    "regnet_y_1_6gf, channels last": Loop(vision("regnet_y_1_6gf", 48, True), "sgd-momentum", FP16),
+    "resnext50_32x4d, channels last": Loop(vision("resnext50_32x4d", 48, True), "sgd-momentum", FP16),
     "vgg16, Adam": Loop(vision("vgg16", 32), "adam"),
     "timm's MLP-Mixer, accumulation": Loop(vision("timm:mixer_b16_224", 32), "adamw", BF16, accumulate=3),
     "timm's EVA-02, inference": Loop(vision("timm:eva02_small_patch14_224", 64), None, FP16),
     "RoBERTa, checkpoints": Loop(language("RobertaForMaskedLM", 16, 256), "adamw", FP16, checkpoint=True),
     "OPT, Adafactor": Loop(language("OPTForCausalLM", 4, 1024, BF16), "adafactor"),
-    "Gemma 2, LoRA": Loop(language("Gemma2ForCausalLM", 1, 2048, BF16, True, num_hidden_layers=4), "adamw"),
+    "Gemma 2, LoRA": Loop(
+        language("Gemma2ForCausalLM", 1, 2048, BF16, True, attention="eager", num_hidden_layers=4), "adamw"
+    ),
     "Phi-3, master weights": Loop(
         language("Phi3ForCausalLM", 2, 2048, BF16, num_hidden_layers=4), "adamw-fused", master_weights=True
     ),

@@ -34,6 +34,9 @@ def run_until_whole(run_pass: Callable[[Settings], Outcome], settings: Settings)
             spare -= 1
         elif outcome.obstacle is not None:
             _overcome(outcome, settings)
+            # In torch 2.6 a checkpoint that an error left keeps its hooks in force for as long as its frame is alive.
+            stopped_by = outcome.obstacle.error if isinstance(outcome.obstacle, Failed) else outcome.obstacle
+            traceback.clear_frames(stopped_by.__traceback__)
         elif outcome.may_differ and outcome.can_run_for_real and not _is_pretended(outcome, settings):
             settings.real = True
         else:

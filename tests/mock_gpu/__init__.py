@@ -12,11 +12,17 @@ switched off. cuSOLVER, cuSPARSE, NCCL and Triton are not mocked.
     scripts/test-gpu                                                runs the tests marked ``gpu`` there
 """
 
+from importlib import metadata
+
 import pytest
 
 from tests.mock_gpu.build import obstacle
 from tests.mock_gpu.launch import ON_MOCK, ChildError, on_mock_gpu
 
-__all__ = ["ON_MOCK", "ChildError", "needs_mock_gpu", "on_mock_gpu"]
+__all__ = ["ON_MOCK", "ChildError", "needs_mock_gpu", "needs_modelled_torch", "on_mock_gpu"]
 
 needs_mock_gpu = pytest.mark.skipif(obstacle() is not None, reason=obstacle() or "")
+needs_modelled_torch = pytest.mark.skipif(
+    not metadata.version("torch").startswith("2.14."),
+    reason="cuBLAS's workspace and the optimizers are modelled, to the byte, on torch 2.14",
+)

@@ -12,7 +12,7 @@ from analyzer.predict.gpu import Gpu
 from analyzer.predict.loop import least_memory, loop_memory
 from analyzer.predict.training import Training
 from handles import Op, TensorSpec
-from tests.mock_gpu import needs_mock_gpu, on_mock_gpu
+from tests.mock_gpu import needs_mock_gpu, needs_modelled_torch, on_mock_gpu
 
 KIB, MIB = 2**10, 2**20
 CONTEXT = 300 * MIB
@@ -284,6 +284,7 @@ def run_on_the_mock():
 
 
 @needs_mock_gpu
+@needs_modelled_torch
 def test_the_peak_and_the_reserved_bytes_are_those_of_the_real_loop():
     real, graph = on_mock_gpu(run_on_the_mock, sm=80)
     memories = [loop_memory(graph, Gpu("mock", "80GiB", capability=8.0), training) for training in LOOPS]

@@ -9,7 +9,7 @@ from analyzer.analysis.memory import OPTIMIZER_STATES
 from analyzer.errors import AnalysisError
 from analyzer.predict.optimizers import OPTIMIZERS, plain_name, state_bytes, step_of
 from handles import TensorSpec
-from tests.mock_gpu import needs_mock_gpu, on_mock_gpu
+from tests.mock_gpu import needs_mock_gpu, needs_modelled_torch, on_mock_gpu
 
 SHAPES = [(96, 50), (50,), (5, 3, 7, 2), (), (64, 64), (4095,), (33, 200)]
 PARAMETERS = {
@@ -132,6 +132,7 @@ def measured():
 
 
 @needs_mock_gpu
+@needs_modelled_torch
 @pytest.mark.parametrize(("name", "dtypes", "master_weights"), CASES)
 def test_every_allocation_of_two_steps_is_the_real_optimizers(measured, name, dtypes, master_weights):
     for first, real in zip((True, False), measured[name, dtypes, master_weights]):

@@ -36,7 +36,7 @@ def check_call(operator: Operator, args: tuple, kwargs: dict[str, Any], given: l
         return _check_multinomial(args[0], kwargs.get("out"))
     if operator.is_composite or not operator.is_builtin or not given:
         return
-    if given[0].is_cuda and operator.name.endswith("_backward"):  # the CPU would refuse CUDA's float32 statistics
+    if operator.name.endswith("_backward"):  # autograd's own call, whose float32 statistics the CPU might refuse
         return
     if given[0].dtype in (torch.int32, torch.int64, torch.bool) and _FLOATS_ONLY.fullmatch(operator.name):
         raise RuntimeError(f"{operator.name.removeprefix('aten::')} takes floating-point numbers, not {given[0].dtype}")

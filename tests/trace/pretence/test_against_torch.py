@@ -24,6 +24,7 @@ KERNELS = {SDPBackend.FLASH_ATTENTION: FLASH, SDPBackend.EFFICIENT_ATTENTION: EF
 def test_every_rule_of_this_torchs_autocast_is_listed():
     names = torch._C._dispatch_get_all_op_names()
     ruled = {name for name in names if torch._C._dispatch_has_kernel_for_dispatch_key(name, "AutocastCUDA")}
+    ruled = {name for name in ruled if "name" not in name.lower()}  # stand-ins have no named dimensions
     # cuDNN's recurrent kernel is cast by its caller in fused.py.
     assert {name[6:] for name in ruled if name.startswith("aten::")} - {"_cudnn_rnn"} <= RULES.keys()
 

@@ -334,7 +334,7 @@ def test_other_threads_see_no_pretence():
 
 @pytest.mark.parametrize("tuned", [False, True])
 def test_a_triton_launch_is_unknown_until_it_has_a_handle(tuned):
-    triton = pytest.importorskip("triton")
+    triton = pytest.importorskip("triton", "3.3" if tuned else None)  # before that, a tuner is made with a driver
 
     @triton.jit
     def double(source, target, count, BLOCK: triton.language.constexpr):
