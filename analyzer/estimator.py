@@ -28,6 +28,7 @@ from analyzer.trace.torch_internals.clues import BATCH_OF_ONE
 from handles.registry import Handle
 
 LARGEST_BATCH = 2**24
+_GROWTH = 8  # of the batch, while nothing better is known
 _AUTOCAST_DTYPES = {
     **dict.fromkeys(("bfloat16", "bf16"), torch.bfloat16),
     **dict.fromkeys(("float16", "fp16", "half"), torch.float16),
@@ -66,7 +67,7 @@ def estimate(
     handle_set, module_handles = split_handles(handles)
     job = Job(model, *as_arguments(inputs, kwargs), handle_set, method, module_handles)
     job.device, job.autocast = "cuda", _autocast_dtype(autocast)
-    job.gpu = AssumedGpu(gpu.name, gpu.capability, gpu.memory, gpu.sms or AssumedGpu().sms)
+    job.gpu = AssumedGpu.of(gpu)
     if training is not None:
         job.backward, job.loss, job.checkpointed = True, training.loss, _checkpointed(job, training)
         kinds = dict.fromkeys(type(job.tree.objects[index]).__name__ for index in job.checkpointed)
@@ -74,8 +75,10 @@ def estimate(
     with guarded_interrupts(), no_collection:
         graph = trace(job)
         if graph.lifetimes.device != "cuda":
-            cause = " ".join(graph.worded_notes())
-            raise AnalysisError(f"the model cannot be traced as on CUDA, so there is no estimate for it. {cause}")
+            raise AnalysisError(
+                f"the model cannot be traced as on CUDA without a GPU, since it has to run for real. {_cause(graph)} "
+                "Leave that part out of the model or its loss, or estimate with the model on a GPU"
+            )
         report = report_of(graph, handle_set, plain_name(training.optimizer) if training else None)
         memory = loop_memory(graph, gpu, training)
         needs_remedies = memory.reserved > gpu.memory and not _searching.get()
@@ -132,14 +135,21 @@ def _search(run: Callable[[int], Estimate]) -> int:
 
 
 def _next_batch(tried: list[tuple[int, int]], fits: int, misses: int | None) -> int:
-    (first, room_then), (last, room) = tried[-2:] if len(tried) > 1 else tried * 2
-    slope = (room_then - room) / (last - first) if last != first else 0
-    full_at = int(last + room / slope) if slope > 0 else None  # where the allocated bytes alone would fill the GPU
-    if misses is None:
-        return min(max(full_at or 8 * fits, fits + 1 + fits // 16), 64 * fits, LARGEST_BATCH)
-    # The allocator's own share is no straight line, so from here on the gap is halved, but for one guess just below.
-    guess = misses - 1 - misses // 8
-    return guess if fits < guess and 2 * guess > fits + misses and last == misses else (fits + misses) // 2
+    if misses is not None:
+        # The first miss is usually just too large, by the allocator's cache. So look a little below it, and then halve.
+        is_first_miss = all(batch <= fits for batch, _ in tried[:-1])
+        return max((fits + misses) // 2, misses * 7 // 8 if is_first_miss else 0)
+    (earlier, room_then), (last, room) = tried[0], tried[-1]
+    if room >= room_then:  # there is no line yet
+        return min(_GROWTH * fits, LARGEST_BATCH)
+    full_at = last + room * (last - earlier) // (room_then - room)  # where the allocated bytes would fill the GPU
+    return min(max(full_at, fits + 1), _GROWTH**2 * fits, LARGEST_BATCH)
+
+
+def _cause(graph: Graph) -> str:
+    kinds = (NoteKind.RAN_FOR_REAL, NoteKind.DEPENDS_ON_DATA)
+    causes = (note for note in graph.notes if note.kind in kinds)
+    return " ".join(f"The cause is in {graph.modules[note.module].place}: {note.detail}." for note in causes)
 
 
 def _autocast_dtype(given: torch.dtype | str | None) -> torch.dtype | None:

@@ -117,7 +117,7 @@ class Lifetimes:
     repeats: dict[int, int] = field(default_factory=dict)  # a call that a checkpoint made again -> the first
     events: list[Event] = field(default_factory=list)
     autocast: str | None = None  # the dtype of CUDA's autocast around the model
-    has_other_counts: bool = False  # its backward kernels are not those that ``Graph.nodes`` counts
+    differs_from_cpu: bool = False  # its backward kernels are not those that ``Graph.nodes`` counts
     # The rest is listed only on CUDA, whose allocator takes each storage by itself.
     resident: list[tuple[str, int]] = field(default_factory=list)  # ("parameters", "buffers" or "inputs", bytes)
     stored: list[Gradient] = field(default_factory=list)  # in the order of ``trained``, which is the model's

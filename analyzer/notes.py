@@ -33,6 +33,14 @@ class NoteKind(Enum):
     OTHER_DEVICES_AUTOCAST = "Autocast is on for {detail}, and has no effect on the device of this analysis."
     TRAINED_IN_EVAL_MODE = "The model is in eval mode, so dropout keeps no masks. Call model.train() if training does."
     NO_MASTER_WEIGHTS = "No master weights are added, since no trained parameter is narrower than float32."
+    FAST_PATH = (
+        "In eval mode torch takes its fast path in {place}, whose memory is modelled only roughly. With a mask it "
+        "holds the score matrix twice; torch.backends.mha.set_fastpath_enabled(False) avoids that."
+    )
+    UNREAD_AUTOCAST = (
+        "In {place}, a block of CUDA's autocast is off. If it was meant to be on, torch turned it off for want of a "
+        "GPU when it was made; make it inside forward, or ask estimate for autocast."
+    )
     CUDNN_RECURRENT = "What cuDNN takes for a recurrent layer is a rule of thumb here, so the real figure may differ."
     NO_BFLOAT16 = "The GPU {detail} has no bfloat16 hardware, and no fused attention for it; float16 has both."
     MAY_DIFFER = "A real run may differ from this one on stand-ins: {detail}."

@@ -41,7 +41,8 @@ def remedies_for(job: Job, graph: Graph, gpu: Gpu, training: Training | None, me
     for change in of_optimizer:
         saving = least_memory(graph, training) - least_memory(graph, trials.training_with([change]))
         peak_after = 0 if memory.peak_phase == "optimizer" else memory.peak - saving
-        alone += [change] * (trials.may_fit([change]) and peak_after + gpu.context <= gpu.memory)
+        if trials.may_fit([change]) and peak_after + gpu.context <= gpu.memory:
+            alone.append(change)
     remedies = [remedy for change in alone if (remedy := trials.remedy([change]))]
     of_pass = [change for change in of_pass if change.words not in trials.failed]
     combined = [changes for changes in (of_pass, *([*of_pass, change] for change in of_optimizer)) if changes]
@@ -66,7 +67,7 @@ class _Trials:
 
     def may_fit(self, changes: list[_Change]) -> bool:
         least = least_memory(self._unchanged, self.training_with(changes))
-        narrows = any("narrowed" in change.job for change in changes)
+        narrows = any("half_dtype" in change.job for change in changes)
         return least // (2 if narrows else 1) + self._gpu.context <= self._gpu.memory
 
     def remedy(self, changes: list[_Change]) -> Remedy | None:
@@ -100,19 +101,19 @@ def _changes_to_pass(job: Job, graph: Graph, gpu: Gpu) -> Iterator[_Change]:
     is_checkpointed = job.checkpointed or any(node.phase == "recompute" for node in graph.nodes)
     if job.backward and not is_checkpointed and (blocks := repeated_blocks(job.tree)):
         yield _Change("activation checkpointing", {"checkpointed": blocks}, {})
-    if (batch := _batch_of(job)) > 1:
+    if (batch := _batch_of(job)) > 1 and not _is_time_first(job):
         args, kwargs = swap((job.args, job.kwargs), Tensor, lambda tensor: _first_sample(tensor, batch))
-        if job.backward:
-            yield _Change("micro-batch of 1, accumulated", {"args": args, "kwargs": kwargs}, {"accumulate": batch})
-        else:
-            yield _Change("batch of 1", {"args": args, "kwargs": kwargs}, {})
+        # The shape is shown, since the first dimension is not the batch in every model.
+        shape = "x".join(map(str, next(x.shape for x in tensors_in((args, kwargs)) if x.dim() > 1)))
+        words = f"micro-batches of 1 ({shape})" if job.backward else f"batch of 1 ({shape})"
+        yield _Change(words, {"args": args, "kwargs": kwargs}, {"accumulate": batch})
     half = torch.bfloat16 if gpu.capability >= (8, 0) else torch.float16
     weights = [parameter.spec for module in graph.modules for parameter in module.parameters]
     if 2 * sum(spec.nbytes for spec in weights if spec.dtype == "float32") > sum(spec.nbytes for spec in weights):
         if job.backward and not graph.lifetimes.autocast and not _is_weight_bound(graph):
             yield _Change(f"{torch_name(half)} autocast", {"autocast": half}, {})
         else:
-            yield _Change(f"{torch_name(half)} weights", {"narrowed": half}, {})
+            yield _Change(f"{torch_name(half)} weights", {"half_dtype": half}, {})
 
 
 def _is_weight_bound(graph: Graph) -> bool:
@@ -123,6 +124,12 @@ def _is_weight_bound(graph: Graph) -> bool:
 def _batch_of(job: Job) -> int:
     """The first dimension of the first input that has more than one."""
     return next((x.shape[0] for x in tensors_in((job.args, job.kwargs)) if x.dim() > 1 and not x.is_nested), 1)
+
+
+def _is_time_first(job: Job) -> bool:
+    """Whether the first layer with weights is one of torch's for sequences, and takes the batch second."""
+    layers = (module for module in job.tree.objects if next(module.parameters(recurse=False), None) is not None)
+    return not getattr(next(layers, None), "batch_first", True)
 
 
 def _first_sample(tensor: Tensor, batch: int) -> Tensor:

@@ -82,7 +82,12 @@ def test_checkpointing_turns_a_language_models_cache_off_in_the_copy_alone():
 
 @pytest.mark.parametrize(
     ("name", "kinds", "count"),
-    [("resnet18", {"BasicBlock"}, 8), ("convnext_tiny", {"CNBlock"}, 18), ("vit_b_16", {"EncoderBlock"}, 12)],
+    [
+        ("resnet18", {"BasicBlock"}, 8),
+        ("convnext_tiny", {"CNBlock"}, 18),
+        ("vit_b_16", {"EncoderBlock"}, 12),
+        ("efficientnet_b0", {"MBConv"}, 16),
+    ],
 )
 def test_repeated_blocks(name, kinds, count):
     torchvision = pytest.importorskip("torchvision")
@@ -90,6 +95,21 @@ def test_repeated_blocks(name, kinds, count):
         tree = Job(torchvision.models.get_model(name), (), {}).tree
     blocks = [tree.objects[index] for index in repeated_blocks(tree)]
     assert ({type(block).__name__ for block in blocks}, len(blocks)) == (kinds, count)
+
+
+def test_a_checkpoint_keeps_a_list_as_it_was_given():
+    def grow(m, x):
+        features = [x]
+        for block in m.blocks:
+            features.append(block(features))
+        return features[-1]
+
+    def block(width):
+        return Net(lambda m, features: m.layer(torch.cat(features, 1)).tanh(), layer=dense(width, 3))
+
+    model = Net(grow, blocks=nn.ModuleList([block(3), block(6)]))
+    found = estimate(model, torch.ones(2, 3), gpu="t4", training=Training(checkpoint=True))
+    assert found.report.total(phase="recompute") == 2 * (3 + 6) * 3
 
 
 def test_experts_are_no_blocks_and_a_list_stands_for_its_members():
@@ -123,7 +143,7 @@ def test_each_remedy_has_the_figure_of_the_run_with_it():
     found = estimate(model, rows(16), gpu=gpu, training=Training())
     applied = {
         "activation checkpointing": estimate(model, rows(16), gpu=gpu, training=Training(checkpoint=True)),
-        "micro-batch of 1, accumulated": estimate(model, rows(1), gpu=gpu, training=Training(accumulate=16)),
+        "micro-batches of 1 (1x1024x2048)": estimate(model, rows(1), gpu=gpu, training=Training(accumulate=16)),
         "bfloat16 autocast": estimate(model, rows(16), gpu=gpu, training=Training(), autocast=torch.bfloat16),
     }
     assert not found.fits
@@ -141,7 +161,7 @@ def test_remedies_for_inference():
 
 def test_where_no_remedy_is_enough_the_nearest_is_shown():
     [remedy] = estimate(stack(), rows(2), gpu=card(100), training=Training()).remedies
-    assert remedy.change == "activation checkpointing + micro-batch of 1, accumulated + bfloat16 weights + Adafactor"
+    assert remedy.change == "activation checkpointing + micro-batches of 1 (1x1024x2048) + bfloat16 weights + Adafactor"
     assert not remedy.fits
 
 
@@ -151,6 +171,13 @@ def test_a_remedy_that_the_model_does_not_take_is_left_out():
     changes = [remedy.change for remedy in estimate(stack(), rows(16), gpu=card(2600), training=training).remedies]
     assert "activation checkpointing" in changes
     assert not any("micro-batch" in change for change in changes)
+
+
+def test_time_is_not_taken_for_the_batch():
+    layer = nn.TransformerEncoderLayer(WIDTH, 8, device="meta")
+    remedies = estimate(layer, rows(512, 64), gpu=card(1000), training=Training()).remedies
+    assert remedies
+    assert not any("batch" in remedy.change for remedy in remedies)
 
 
 def test_an_estimate_is_plain_data(tmp_path):

@@ -43,7 +43,7 @@ def tally(graph: Graph, handles: HandleSet) -> tuple[tuple[Entry, ...], tuple[Un
     modules = charged_modules(graph.modules, graph.calls)
     sums: dict[tuple, tuple[int, ...]] = {}
     unknown: Counter[tuple[int, str]] = Counter()
-    has_other_bytes = graph.lifetimes.has_other_counts
+    has_other_bytes = graph.lifetimes.differs_from_cpu
     for op, call, phase, within, copied, _ in graph.nodes:
         if op not in priced:
             unknown[modules[call], op.name] += 1

@@ -15,6 +15,7 @@ _PRODUCT = re.compile(
     r"aten::_?((add|badd|int_|scaled_|scaled_add|grouped_|foreach_)?b?mm(_v2|_activation)?|(add)?mv|v?dot"
     r"|(linalg_)?matmul|(bi|tri)?linear|einsum|tensordot|inner|(lstm|gru|rnn_tanh|rnn_relu)_cell"
     r"|scaled_dot_product_attention_math|native_multi_head_attention|transformer_encoder_layer_fwd)_?"
+    r"|bitsandbytes::(gemm_4bit|int8_\w*(matmul|mm))"
 )
 MAIN_THREAD, _AUTOGRAD_THREAD = "main thread", "autograd thread"  # each names the block of its workspace
 Place = tuple[int, str]  # a call and a phase
@@ -112,8 +113,10 @@ class TracedPass:
                 place = nodes[node][1:3] if node >= 0 else START
                 if storage not in self.gradients:
                     holder = alive[storage] = "temporaries" if place[1] == "backward" else "activations"
-                    if storage in kept:
+                    if storage in kept:  # the old one goes only once the new one is there
+                        script.take(("next", storage), nbytes, holder, place)
                         script.free(storage, holder)
+                        script.free(("next", storage), holder)
                     script.take(storage, nbytes, holder, place)
                 elif accumulates:
                     script.take(("to add", storage), nbytes, "temporaries", place)

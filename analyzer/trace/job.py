@@ -44,7 +44,7 @@ class Job:
     device: str | None = None  # "cpu" or "cuda"; by default where the tensors are, or where the model asks to be
     gpu: AssumedGpu | None = None
     autocast: torch.dtype | None = None  # CUDA's, around the forward pass and the loss
-    narrowed: torch.dtype | None = None  # the dtype that the float32 tensors of the model and its inputs are given
+    half_dtype: torch.dtype | None = None  # the dtype that the float32 tensors of the model and its inputs are given
     checkpointed: Sequence[int] = ()  # modules to run under a checkpoint
 
     tracer = "dispatch"

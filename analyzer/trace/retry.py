@@ -98,7 +98,7 @@ def _move_to_cuda(request: NeedsCuda, outcome: Outcome, settings: Settings) -> N
 
 def _supply_values(request: NeedsValues, outcome: Outcome, settings: Settings) -> None:
     if outcome.can_run_for_real:
-        if settings.device == "cuda" and not settings.weight_values and not request.raw_memory:
+        if settings.device == "cuda" and not settings.weight_values:
             settings.weight_values = True
         else:
             _run_for_real(outcome, settings)

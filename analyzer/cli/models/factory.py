@@ -26,8 +26,9 @@ from analyzer.cli.models.tensors import Arguments, Maker
 from analyzer.cli.options import SIZES, Request
 from analyzer.cli.shapes import InputSpec
 from analyzer.errors import AnalysisError, unknown_name
+from analyzer.estimates import as_gpu
 from analyzer.render.units import format_bytes
-from analyzer.trace import as_arguments
+from analyzer.trace import AssumedGpu, as_arguments
 from analyzer.trace.pretence.building import building_without_gpu
 
 _MODELS = (nn.Module, ExportedProgram)
@@ -79,7 +80,8 @@ class Factory(Source):
         if self._timed:
             yield
             return
-        with building_without_gpu(available=request.device == "cuda" or request.gpu is not None) as requests:
+        gpu = None if request.gpu is None else AssumedGpu.of(as_gpu(request.gpu))
+        with building_without_gpu(available=request.device == "cuda" or gpu is not None, gpu=gpu) as requests:
             yield
         if requests.asked:
             self.cuda_reason = "asks for CUDA"

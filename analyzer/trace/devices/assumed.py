@@ -9,6 +9,8 @@ from typing import NamedTuple
 
 import torch
 
+from analyzer.predict.gpu import Gpu
+
 
 class AssumedGpu(NamedTuple):
     """By default an A100. Later GPUs choose the same kernels for nearly all calls."""
@@ -17,6 +19,10 @@ class AssumedGpu(NamedTuple):
     capability: tuple[int, int] = (8, 0)
     memory: int = 80 * 2**30
     sms: int = 108
+
+    @classmethod
+    def of(cls, gpu: Gpu) -> AssumedGpu:
+        return cls(gpu.name, gpu.capability, gpu.memory, gpu.sms or cls().sms)
 
     @classmethod
     def like(cls, device: torch.device) -> AssumedGpu:

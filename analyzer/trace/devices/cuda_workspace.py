@@ -140,6 +140,8 @@ def _embedding_backward(op: Op, a: Arguments) -> int:
 def _reduction(op: Op, a: Arguments) -> int:
     """A long sum over outer dimensions, as for a bias's gradient, is shared among blocks that each keep their part."""
     x, dims, outputs = a["self"], op.args.get("dim"), op.outputs[0].numel
+    if op.outputs[0].dtype != op.inputs[0].dtype and not (x.is_floating_point() and x.itemsize == 2):
+        return x.numel() * (op.outputs[0].nbytes // max(outputs, 1))  # the input is cast first, as booleans are
     if not dims or outputs < 2 or not x.numel():
         return 0
     innermost = min((dim for dim in range(x.dim()) if x.shape[dim] > 1), key=x.stride)
@@ -156,6 +158,25 @@ def _reduction(op: Op, a: Arguments) -> int:
         return 0
     parts = max(min(-(-wanted // blocks), -(-each // 16)), -(-each // 256))
     return max(x.itemsize, _FLOAT32) * outputs * parts * width * vector if parts > 1 else 0
+
+
+def _unreduced(count: int) -> Rule:
+    """For a loss that makes this many tensors of its input's size, and then reduces them."""
+    return lambda op, a: count * _bytes(a["self"]) if op.args["reduction"] else 0
+
+
+def _sort(op: Op, a: Arguments) -> int:
+    """Rows of over 4,096 elements go through a radix sort, with second buffers for the values and the indices."""
+    x = a["self"]
+    if not x.dim() or (length := x.shape[op.args["dim"]]) <= 4096:
+        return 0
+    return x.numel() * (x.itemsize + 16 if length == x.numel() else 2 * x.itemsize + 24)
+
+
+def _4bit_product(op: Op, a: Arguments) -> int:
+    """For all but a few rows, bitsandbytes dequantizes the whole weight."""
+    x, (width_out, width_in) = a["A"], op.args["shapeB"]
+    return width_out * width_in * x.itemsize if x.numel() > width_in else 0
 
 
 def _named(names: str, rule: Rule) -> dict[str, Rule]:
@@ -181,6 +202,10 @@ _RULES: dict[str, Rule] = {
     "_safe_softmax": lambda op, a: a["self"].numel(),  # which scores are masked
     "_log_softmax_backward_data": _contiguous("grad_output"),
     "roll": _roll,
+    **_named("sort argsort", _sort),
+    **_named("mse_loss smooth_l1_loss huber_loss", _unreduced(1)),
+    "binary_cross_entropy_with_logits": _unreduced(2),
+    "bitsandbytes::gemm_4bit": _4bit_product,
     "embedding_dense_backward": _embedding_backward,
     **_named(_REDUCTIONS, _reduction),
 }

@@ -27,7 +27,7 @@ def scalar_loss(output: Any, loss: Any) -> Tensor:
         result = sum(sums[1:], sums[0])
     if not result.requires_grad:
         raise AnalysisError(
-            "backward=True, but nothing needs a gradient: the loss depends on no parameter or input that has "
+            "this is a training step, but nothing needs a gradient: the loss depends on no parameter or input that has "
             "requires_grad set, or the model computes it under no_grad"
         )
     return result

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from typing import Any
 
 import torch
@@ -21,7 +22,7 @@ from analyzer.trace.tensors import spec_of, storages_of
 def as_on_cuda(pretence: Pretence, recording: Recording) -> Iterator[None]:
     with ExitStack() as stack:
         stack.enter_context(pretence.active())
-        stack.enter_context(watching_autocast(lambda: None))
+        stack.enter_context(watching_autocast(on_doubt=partial(recording.note, NoteKind.UNREAD_AUTOCAST)))
         if torch.is_autocast_enabled("cpu"):  # it would take the carriers for the CPU
             recording.note(NoteKind.OTHER_DEVICES_AUTOCAST, "the CPU")
             stack.callback(torch.set_autocast_enabled, "cpu", True)
@@ -34,7 +35,7 @@ def until_cuda_is_asked_for(recording: Recording) -> Iterator[None]:
     def stop() -> None:
         raise recording.ask_for_cuda()
 
-    with watching_autocast(stop):
+    with watching_autocast(stop, partial(recording.note, NoteKind.UNREAD_AUTOCAST)):
         yield
 
 

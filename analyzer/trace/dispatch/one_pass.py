@@ -14,6 +14,7 @@ from analyzer.graph import Graph, Lifetimes, Node
 from analyzer.notes import Note, NoteKind
 from analyzer.trace.devices.assumed import AssumedGpu
 from analyzer.trace.dispatch import triton
+from analyzer.trace.dispatch.fast_path import FastPath
 from analyzer.trace.dispatch.functions import Watch
 from analyzer.trace.dispatch.loss import scalar_loss
 from analyzer.trace.dispatch.module_handles import ModuleHandles
@@ -125,7 +126,7 @@ class _Pass:
             modules = job.modules(sandbox.modules, scopes)
         graph = Graph(job.tracer, modules, scopes.calls, recording.nodes[:], sandbox.input_specs, scopes.outputs)
         graph.notes, graph.lifetimes, graph.formulas = [*recording.notes.values()], self._lifetimes, recording.formulas
-        self._lifetimes.has_other_counts = self._pretence is not None and self._pretence.changed_counts
+        self._lifetimes.differs_from_cpu = self._pretence is not None and self._pretence.differs_from_cpu
         self._report_escapes(graph)
         return graph
 
@@ -150,6 +151,12 @@ class _Pass:
             scopes.listen(self._module_handles)
         elif job.module_handles and any(map(job.module_handle, range(len(sandbox.modules)))):
             recording.note(NoteKind.HANDLE_IS_FORWARD_ONLY)
+        if (
+            self._pretence
+            and job.tracer == "dispatch"
+            and any(isinstance(m, nn.MultiheadAttention) for m in sandbox.modules)
+        ):
+            scopes.listen(FastPath(recording, sandbox.modules))
         if has_script:
             scripted = ScriptedOwners(scopes, sandbox.modules, job.tree.parents)
             if scripted.has_children:
@@ -241,9 +248,13 @@ class _Pass:
             if any(place.store is None for place in tree.offloaded.values()):
                 self.recording.note(NoteKind.UNTIED_ON_DISK)
         hidden = [tensor for _, _, tensor in hidden_weights(tree.objects)]
-        lifetimes.params, lifetimes.buffers = footprint([*twins, *hidden]), footprint(others)
+        weights = {storage for tensor in twins for storage in storages_of(tensor)} if others else set()
+        outsiders = self.executor.tensors.outsiders if self.executor.is_on_gpu else []
+        # A layer may also hold its weight under another name, as bitsandbytes' do.
+        buffers = [tensor for tensor in (*others, *outsiders) if weights.isdisjoint(storages_of(tensor))]
+        lifetimes.params, lifetimes.buffers = footprint([*twins, *hidden]), footprint(buffers)
         if lifetimes.device == "cuda":
-            lifetimes.resident[:0] = (*_resident("parameters", [*twins, *hidden]), *_resident("buffers", others))
+            lifetimes.resident[:0] = (*_resident("parameters", [*twins, *hidden]), *_resident("buffers", buffers))
         for note in notes_on_parameters(modules, twins, others):
             self.recording.notes.setdefault(note.kind, note)
         if self._backward:

@@ -39,7 +39,7 @@ def trace_dispatch(job: Job) -> Graph:
             graph = _run(job, settings, backward=False)
         counted = (
             _run(job, replace(settings, fuses=False, notes=[]), backward=True)
-            if step.lifetimes.has_other_counts
+            if step.lifetimes.differs_from_cpu
             else step
         )
         _add_backward(graph, counted)

@@ -83,6 +83,10 @@ class Autocast:
         return self._casts[id(tensor)][1]
 
 
+def is_on_gpu(tensor: Tensor) -> bool:
+    """A tensor that the model reaches outside itself is no stand-in yet, and is taken to be on the GPU."""
+    return tensor.is_cuda or not hasattr(tensor, "standin_layout")
+
+
 def _is_eligible(tensor: Tensor) -> bool:
-    """A tensor that the model reaches outside itself is taken to have been put on the GPU, unless it is a scalar."""
-    return tensor.is_floating_point() and tensor.dtype is not torch.float64 and (tensor.is_cuda or tensor.dim() > 0)
+    return is_on_gpu(tensor) and tensor.is_floating_point() and tensor.dtype is not torch.float64

@@ -11,11 +11,10 @@ import gc
 import inspect
 import linecache
 import textwrap
-import weakref
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, suppress
 from types import FrameType, MethodType
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -23,48 +22,62 @@ from analyzer.trace.pretence.patches import Patch, PatchSet
 from analyzer.trace.torch_internals.clues import decorated_by_autocast, is_library_code, stack
 from analyzer.trace.torch_internals.gpu_state import is_enabled, open_autocast_blocks
 
-_asked_to_be_on: weakref.WeakKeyDictionary[Any, bool] = weakref.WeakKeyDictionary()  # of those made under our watch
+_ASKED = "asked_to_be_enabled"  # an attribute of the blocks that were made under our watch, which copies keep
 _SIGNATURE = inspect.signature(torch.autocast.__init__)
+_NO_BLOCK = "no block"
+_has_gpu = torch.cuda.is_available  # the function itself, which a pretence replaces
 
 
-def watching_autocast(on_request: Callable[[], None]) -> AbstractContextManager[None]:
-    """CUDA's autocast works in this block. ``on_request`` is called whenever the code is about to turn it on."""
-    return _PATCHES.applied(on_request)
+class _Watcher(NamedTuple):
+    on_request: Callable[[], None]
+    on_doubt: Callable[[], None]
 
 
-def _make(on_request: Any, original: Any, *args: Any, **kwargs: Any) -> None:
+def watching_autocast(
+    on_request: Callable[[], None] = lambda: None, on_doubt: Callable[[], None] = lambda: None
+) -> AbstractContextManager[None]:
+    """CUDA's autocast works in this block.
+
+    ``on_request`` is called when the code is about to turn it on, and ``on_doubt`` when that may have been meant.
+    """
+    return _PATCHES.applied(_Watcher(on_request, on_doubt))
+
+
+def _make(watcher: _Watcher, original: Any, *args: Any, **kwargs: Any) -> None:
     bound = _SIGNATURE.bind(*args, **kwargs)
     bound.apply_defaults()
-    if bound.arguments["device_type"] == "cuda":
-        _asked_to_be_on[args[0]] = bool(bound.arguments["enabled"])
-        bound.arguments["enabled"] = False  # or torch would look for a GPU. It is turned on as it is entered.
+    if bound.arguments["device_type"] == "cuda" and not _has_gpu():
+        setattr(args[0], _ASKED, bool(bound.arguments["enabled"]))
+        bound.arguments["enabled"] = False  # as torch would have it, but with no warning
     original(*bound.args, **bound.kwargs)
 
 
-def _enter(on_request: Callable[[], None], original: Any, block: Any) -> Any:
-    if block.device != "cuda" or not _is_meant_to_be_on(block):
+def _enter(watcher: _Watcher, original: Any, block: Any) -> Any:
+    is_on = block.device == "cuda" and _is_meant_to_be_on(block)
+    if is_on is None:
+        watcher.on_doubt()
+    if not is_on:
         return original(block)
-    on_request()
+    watcher.on_request()
     entered = original(block)
     torch.set_autocast_enabled("cuda", True)
     return entered
 
 
-def _is_meant_to_be_on(block: Any) -> bool:
-    if is_enabled(block) or block in _asked_to_be_on:
-        return is_enabled(block) or _asked_to_be_on[block]
-    function = decorated_by_autocast()
-    if function is None or torch.cuda.is_initialized():
-        return False
-    with suppress(OSError, TypeError, SyntaxError):
-        definition: Any = ast.parse(textwrap.dedent(inspect.getsource(function))).body[0]
-        return _switch_in(definition.decorator_list, {}) is True
-    return False
+def _is_meant_to_be_on(block: Any) -> bool | None:
+    if is_enabled(block) or hasattr(block, _ASKED) or _has_gpu():
+        return is_enabled(block) or getattr(block, _ASKED, False)
+    if (function := decorated_by_autocast()) is not None:
+        with suppress(OSError, TypeError, SyntaxError, AttributeError):
+            definition: Any = ast.parse(textwrap.dedent(inspect.getsource(function))).body[0]
+            switch = _switch_in(definition.decorator_list, inspect.unwrap(function).__globals__)
+            return switch if isinstance(switch, bool) else None
+    return None
 
 
 def dropped_autocast() -> bool | None:
     """Whether the caller asked for CUDA's autocast around the analysis, in vain. None if that cannot be told."""
-    if not open_autocast_blocks() or torch.is_autocast_enabled("cuda") or torch.cuda.is_available():
+    if not open_autocast_blocks() or torch.is_autocast_enabled("cuda") or _has_gpu():
         return False
     for frame in stack():
         if not is_library_code(frame) and (items := _enclosing_with_items(frame)):
@@ -85,9 +98,6 @@ def _enclosing_with_items(frame: FrameType) -> list[ast.expr]:
     blocks = (node for node in ast.walk(tree) if isinstance(node, ast.With))
     around = (node for node in blocks if node.lineno <= frame.f_lineno <= (node.end_lineno or 0))
     return [item.context_expr for node in around for item in node.items]
-
-
-_NO_BLOCK = "no block"
 
 
 def _switch_in(expressions: Iterable[ast.expr], names: dict[str, Any]) -> bool | str | None:

@@ -32,7 +32,7 @@ def rerouted(func: Any, args: tuple, kwargs: dict[str, Any], place: Callable[[to
         gpu = gpu_named(named.pop("device", None)) or GPU
         return Tensor.to, args[:1], {**named, "device": place(gpu)}
     if func is Tensor.type:
-        dtype = _dtype_of_cuda_type(next(iter((*args[1:], kwargs.get("dtype")))))
+        dtype = dtype_of_cuda_type(next(iter((*args[1:], kwargs.get("dtype")))))
         return None if dtype is None else (Tensor.to, (args[0], place(GPU), dtype), {})
     if len(args) > 1 and (func is Tensor.to or isinstance(func, OpOverload)):
         takes_names = func is Tensor.to  # an operator takes only a torch.device, and its ints are sizes
@@ -51,7 +51,7 @@ def without_pinning(func: Any, args: tuple, kwargs: dict[str, Any]) -> Call:
     return func, args, {**kwargs, "pin_memory": False} if kwargs.get("pin_memory") else kwargs
 
 
-def _dtype_of_cuda_type(kind: Any) -> torch.dtype | None:
+def dtype_of_cuda_type(kind: Any) -> torch.dtype | None:
     """For ``torch.cuda.FloatTensor`` and its like, or their names."""
     name = kind if isinstance(kind, str) else f"{getattr(kind, '__module__', '')}.{getattr(kind, '__name__', '')}"
     return getattr(torch, name.removeprefix("torch.cuda.")).dtype if name.startswith("torch.cuda.") else None

@@ -14,12 +14,12 @@ import torch
 
 from analyzer.trace.devices.assumed import assumed_gpu
 from analyzer.trace.devices.carriers import GPU
-from analyzer.trace.pretence.moves import gpu_named
+from analyzer.trace.pretence.moves import dtype_of_cuda_type, gpu_named
 from analyzer.trace.pretence.patches import Patch, PatchSet
 from analyzer.trace.torch_internals.clues import stack
 
 # These remember the answer, or load compiled code on the strength of it, and would be wrong ever after.
-_TOLD_THE_TRUTH = frozenset("torch transformers diffusers accelerate peft bitsandbytes torchao triton xformers".split())
+_LIBRARIES = frozenset("torch transformers diffusers accelerate peft bitsandbytes torchao triton xformers".split())
 _INSTALLED = (sysconfig.get_path("purelib"), sysconfig.get_path("platlib"))
 _CACHED, _CALLERS_SEARCHED = type(functools.cache(len)), 8
 _DO_NOTHING = """
@@ -30,7 +30,9 @@ _TENSOR_TYPES = "Float Double Half BFloat16 Long Int Short Char Byte Bool".split
 _ZERO = "current_device memory_allocated max_memory_allocated memory_reserved max_memory_reserved".split()
 
 
-class _Asker(NamedTuple):
+class _Block(NamedTuple):
+    """One ``answering_for_cuda``."""
+
     is_available: bool  # what the user's code is told
     on_request: Callable[[], None]  # called when it does what takes a GPU
     caches: set[Any]  # the functions under ``functools.lru_cache`` that may have kept one of our answers
@@ -66,12 +68,12 @@ class _Inert:
 
 @contextmanager
 def answering_for_cuda(*, available: bool, on_request: Callable[[], None]) -> Iterator[None]:
-    asker = _Asker(available, on_request, set())
+    block = _Block(available, on_request, set())
     try:
-        with _PATCHES.applied(asker):
+        with _PATCHES.applied(block):
             yield
     finally:
-        for function in asker.caches:
+        for function in block.caches:
             function.cache_clear()
 
 
@@ -79,6 +81,9 @@ def _patches() -> Iterator[Patch]:
     cuda = torch.cuda
     yield cuda, "is_available", _claiming(True)
     yield cuda, "device_count", _claiming(1)
+    yield torch.accelerator, "is_available", _claiming(True)
+    yield torch.accelerator, "current_accelerator", _claiming(torch.device("cuda"))
+    yield torch, "set_default_tensor_type", _set_default_type
     yield cuda, "is_current_stream_capturing", lambda *_: False
     yield cuda, "is_bf16_supported", lambda *_, **__: True
     yield cuda, "get_device_name", _answering(lambda: assumed_gpu().name)
@@ -97,44 +102,54 @@ def _patches() -> Iterator[Patch]:
     yield torch, "Generator", _generator
 
 
-def _typed_tensor(asker: _Asker, original: Any, *args: Any, device: Any = None) -> torch.Tensor:
+def _typed_tensor(block: _Block, original: Any, *args: Any, device: Any = None) -> torch.Tensor:
     """``torch.cuda.FloatTensor`` and its like take sizes, or values."""
     if isinstance(args[0] if args else None, torch.Size) or all(type(size) is int for size in args):
         return torch.empty(*args or (0,), dtype=original.dtype, device=GPU)
     return torch.tensor(args[0], dtype=original.dtype, device=GPU)
 
 
-def _generator(asker: _Asker, original: Any, device: Any = "cpu") -> Any:
+def _set_default_type(block: _Block, original: Any, kind: Any) -> None:
+    if (dtype := dtype_of_cuda_type(kind)) is None:
+        return original(kind)
+    torch.set_default_dtype(dtype)
+    torch.set_default_device(GPU)
+
+
+def _generator(block: _Block, original: Any, device: Any = "cpu") -> Any:
     """A pretended GPU draws its numbers on the CPU."""
     return original("cpu" if gpu_named(device) else device)
 
 
 def _answering(answer: Callable[[], Any]) -> Callable[..., Any]:
-    def replacement(asker: _Asker, original: Any, *args: Any, **kwargs: Any) -> Any:
-        asker.on_request()
-        asker.note_caches()
+    def replacement(block: _Block, original: Any, *args: Any, **kwargs: Any) -> Any:
+        block.on_request()
+        block.note_caches()
         return answer()
 
     return replacement
 
 
 def _claiming(claim: Any) -> Callable[..., Any]:
-    def replacement(asker: _Asker, original: Any) -> Any:
-        frames = [frame for frame in stack() if _package_of(frame) != "analyzer"]
-        if frames[0].f_globals.get("__name__", "").startswith(("torch.amp", "torch.cuda.amp")):
+    def replacement(block: _Block, original: Any, *args: Any, **kwargs: Any) -> Any:
+        caller = next(frame for frame in stack() if _package_of(frame) != "analyzer")
+        if caller.f_globals.get("__name__", "").startswith(("torch.amp", "torch.cuda.amp")):
             return claim  # or autocast would turn itself off
-        if not asker.is_available or _needs_the_truth(frames):
-            return original()
-        asker.note_caches()
+        if not block.is_available or needs_the_truth(caller):
+            return original(*args, **kwargs)
+        block.note_caches()
         return claim
 
     return replacement
 
 
-def _needs_the_truth(frames: list[FrameType]) -> bool:
-    loading = next((frame.f_code.co_filename for frame in frames if frame.f_code.co_name == "<module>"), "")
-    is_import = any(_package_of(frame) in ("importlib", "_frozen_importlib") for frame in frames)
-    return _package_of(frames[0]) in _TOLD_THE_TRUTH or (is_import and loading.startswith(_INSTALLED))
+def needs_the_truth(caller: FrameType) -> bool:
+    """Whether this is code that must not be told of an absent GPU: a library's, or any that is being loaded."""
+    if _package_of(caller) in _LIBRARIES:
+        return True
+    loading = next((frame.f_code.co_filename for frame in stack() if frame.f_code.co_name == "<module>"), "")
+    is_import = any(_package_of(frame) in ("importlib", "_frozen_importlib") for frame in stack())
+    return is_import and loading.startswith(_INSTALLED)
 
 
 def _package_of(frame: FrameType) -> str:

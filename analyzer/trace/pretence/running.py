@@ -18,7 +18,7 @@ from analyzer.trace.devices.assumed import AssumedGpu, assuming
 from analyzer.trace.devices.carriers import carrier_of
 from analyzer.trace.devices.cuda_attention import HEAD_ALIGNMENT, attention_kernel
 from analyzer.trace.operators import operator_of
-from analyzer.trace.pretence.autocast import BY_THEIR_PIECES, RULES, Autocast
+from analyzer.trace.pretence.autocast import BY_THEIR_PIECES, RULES, Autocast, is_on_gpu
 from analyzer.trace.pretence.fused import CELLS, FUSED
 from analyzer.trace.pretence.moves import MOVES, gpu_named, rerouted, without_pinning
 from analyzer.trace.pretence.namespace import answering_for_cuda
@@ -41,7 +41,7 @@ class Pretence:
     """Without ``fuses``, operators are taken apart for autograd as on the CPU, and all else is as on CUDA."""
 
     def __init__(self, gpu: AssumedGpu, *, fuses: bool, computes_values: bool) -> None:
-        self.changed_counts = False  # a fused kernel ran whose backward pass is not counted as the CPU's pieces are
+        self.differs_from_cpu = False  # a fused kernel ran whose backward pass is not counted as the CPU's pieces are
         self._gpu, self._autocast = gpu, Autocast()
         self._fused = dict(FUSED) if fuses else {}
         for name in CELLS if computes_values else ():  # the CPU cannot run their fused kernels
@@ -75,7 +75,7 @@ class Pretence:
         with no_function_modes():
             if name in READ_BATCH_SIZES and not fuses and not is_below_autograd():
                 return run_packed(name, proceed, operator.bind(args, kwargs))
-            if not (casts or fuses) or not any(tensor.is_cuda for tensor in tensors_in(args)):
+            if not (casts or fuses) or not any(map(is_on_gpu, tensors_in(args))):
                 return proceed(*args, **kwargs)
             if casts:
                 args, kwargs = self._autocast.apply(RULES[name], operator, args, kwargs)
@@ -84,7 +84,7 @@ class Pretence:
             result = self._fused[name](func, named := operator.bind(args, kwargs))
             if result is None:
                 return proceed(*args, **kwargs)
-            self.changed_counts |= name != _ATTENTION or not _is_as_on_cpu(named)
+            self.differs_from_cpu |= name != _ATTENTION or not _is_as_on_cpu(named)
             return result
 
 

@@ -8,10 +8,11 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 
 from analyzer.errors import AnalysisError, unknown_name
 from analyzer.trace.scopes.tree import Tree
+from analyzer.trace.tensors import swap
 from analyzer.trace.torch_internals.torchscript import is_scripted
 
 _LISTS = (nn.ModuleList, nn.ModuleDict, nn.Sequential)
@@ -48,7 +49,7 @@ def repeated_blocks(tree: Tree) -> list[int]:
 
 
 def _is_plain_list(module: nn.Module) -> bool:
-    return type(module) in _LISTS
+    return isinstance(module, _LISTS) and type(module).forward in (nn.Module.forward, nn.Sequential.forward)
 
 
 def chosen_blocks(tree: Tree, wanted: Iterable[type | str]) -> list[int]:
@@ -83,6 +84,8 @@ def apply_checkpoints(copies: Sequence[nn.Module], indices: Sequence[int], kwarg
     from torch.utils.checkpoint import checkpoint
 
     def run(forward: Any, /, *args: Any, **kwargs: Any) -> Any:
+        # Lists are copied, since the caller may add to them before the second run, as a DenseNet does.
+        args, kwargs = swap((args, kwargs), Tensor, lambda tensor: tensor)
         # The keywords are bound first, since checkpoint has some of its own.
         return checkpoint(functools.partial(forward, **kwargs), *args, use_reentrant=False)
 

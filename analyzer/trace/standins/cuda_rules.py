@@ -14,7 +14,7 @@ from analyzer.trace.devices import cuda_kernels
 from analyzer.trace.devices.cuda_attention import FLASH, HEAD_ALIGNMENT, attention_kernel
 from analyzer.trace.devices.cuda_workspace import flash_forward
 from analyzer.trace.operators import Operator
-from analyzer.trace.standins.layout import Layout, dense_layout
+from analyzer.trace.standins.layout import Layout, dense_layout, layout_of
 from analyzer.trace.standins.shape_rules import ATTENTION, Arguments, fused_attention, new_like
 
 _HEADS_INSIDE = (0, 2, 1, 3)  # (batch, heads, length, width), laid out as (batch, length, heads, width)
@@ -22,7 +22,7 @@ _HEADS_INSIDE = (0, 2, 1, 3)  # (batch, heads, length, width), laid out as (batc
 
 def by_cuda_rule(operator: Operator, args: tuple, kwargs: Arguments, given: list[Any]) -> tuple[Any, int] | None:
     """The result, and the bytes of temporaries on top of it."""
-    if not given or not given[0].is_cuda:
+    if not given or not given[0].is_cuda or "out" in kwargs:
         return None
     if rule := _WHOLE.get(operator.name):
         return rule(operator.bind(args, kwargs))
@@ -64,6 +64,14 @@ def _attention(a: Arguments) -> Any:
     return new_like(output.shape, query), flash_forward(a) + rows * (query.shape[-1] + padding) * query.itemsize
 
 
+def _loss_in_its_buffer(a: Arguments) -> Any:
+    """The reduced loss is written into the memory of the unreduced one, and holds all of that."""
+    x, target = a["self"], a["target"]
+    if not a.get("reduction", 1) or not x.numel() or (x.shape, x.dtype) != (target.shape, target.dtype):
+        return None
+    return layout_of(dense_layout((x.numel(),), x.dtype, x.device).on_meta()[-1], x.device), 0
+
+
 def _efficient_backward(a: Arguments) -> Any:
     grads = [new_like(a[name].shape, a[name], _HEADS_INSIDE) for name in ("query", "key", "value")]
     bias = a["attn_bias"]
@@ -101,6 +109,8 @@ _WHOLE: dict[str, Callable[[Arguments], Any]] = {
     "aten::softmax": _softmax,
     "aten::log_softmax": _softmax,
     "aten::rms_norm": _rms_norm,
+    "aten::mse_loss": _loss_in_its_buffer,
+    "aten::smooth_l1_loss": _loss_in_its_buffer,
     ATTENTION: _attention,
 }
 _KERNELS: dict[str, Callable[[Arguments], Any]] = {

@@ -176,7 +176,8 @@ class StandInExecutor:
             with unrecorded():
                 result = operator.func(*args, **kwargs)
                 return result, Work(operator.describe(args, kwargs, result))
-        args, kwargs = swap((args, kwargs), Tensor, self.adopt)
+        is_new = operator.name == "aten::lift_fresh"  # as in torch.tensor([1, 2])
+        args, kwargs = swap((args, kwargs), Tensor, lambda tensor: self.adopt(tensor, is_new=is_new))
         return self.run(operator, args, kwargs, adopted=True)
 
     def _run_for_real(

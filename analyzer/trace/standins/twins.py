@@ -30,12 +30,13 @@ class StandInTensors:
     """A twin's value is the user's tensor, which is only read. Meta tensors have none, nor by default parameters."""
 
     def __init__(self, recording: Recording, settings: Settings, job: Job | None = None) -> None:
-        self._settings, self._narrowed = settings, job and job.narrowed
+        self._settings, self._half_dtype = settings, job and job.half_dtype
         self._offloaded = job.tree.offloaded if job else {}
         given = (*job.args, *job.kwargs.values()) if job else ()
         self._on_host = {id(value.batch_sizes) for value in given if isinstance(value, PackedSequence)}  # torch insists
         self.real_gpu: torch.device | None = None  # one that a tensor of the user's is on
         self.has_weights_on_gpu = False
+        self.outsiders: list[Tensor] = []  # twins on the GPU of what a closure or a global holds, such as a teacher
         self._loaded: dict[Place, StandIn] = {}  # the twins of offloaded weights, so that tied ones get the same
         self.assume_ones = settings.assume_ones
         self.has_meta = self.has_meta_integers = self.used_rng = False
@@ -43,7 +44,7 @@ class StandInTensors:
         self._twins: dict[int, tuple[Tensor, Tensor]] = {}  # by the id of the user's tensor
         self._storages: dict[Any, Storage] = {}  # by the user's storage
 
-    def twin(self, tensor: Tensor, is_input: bool = False, *, is_outsider: bool = False) -> Tensor:
+    def twin(self, tensor: Tensor, is_input: bool = False, *, is_new: bool = False) -> Tensor:
         cls = type(tensor)
         is_plain = cls is nn.Parameter or cls is Tensor
         if cls is StandIn:  # left behind by an earlier analysis
@@ -55,10 +56,10 @@ class StandInTensors:
         if layout.device_type == "cuda":
             self.real_gpu, self.has_weights_on_gpu = layout.device, self.has_weights_on_gpu or is_parameter
             layout = layout_of(tensor, CPU) if self._settings.device == "cpu" else layout
-        elif self._settings.device == "cuda" and self._goes_to_gpu(tensor, is_outsider and not is_parameter):
+        elif self._settings.device == "cuda" and not is_new and self._goes_to_gpu(tensor):
             layout = layout_of(tensor, GPU)
-        if self._narrowed and is_plain and layout.dtype is torch.float32 and not is_outsider:
-            layout = dense_layout(layout.shape, self._narrowed, layout.device, layout.memory_order)
+        if self._half_dtype and is_plain and layout.dtype is torch.float32 and not is_new:
+            layout = dense_layout(layout.shape, self._half_dtype, layout.device, layout.memory_order)
             storage, self.has_meta = Storage(layout.nbytes), True  # a real run would be of another model
         elif is_plain or not is_wrapper(tensor):
             storage = self._storage_of_dense(tensor, layout, is_parameter, is_input)
@@ -74,10 +75,8 @@ class StandInTensors:
         self._twins[id(tensor)] = tensor, twin
         return twin
 
-    def _goes_to_gpu(self, tensor: Tensor, may_be_temporary: bool) -> bool:
-        if id(tensor) in self._on_host:
-            return False
-        return tensor.is_meta or not (may_be_temporary or self._settings.keeps_cpu_tensors)
+    def _goes_to_gpu(self, tensor: Tensor) -> bool:
+        return id(tensor) not in self._on_host and (tensor.is_meta or not self._settings.keeps_cpu_tensors)
 
     def _storage_of_dense(self, tensor: Tensor, layout: Layout, is_parameter: bool, is_input: bool) -> Storage:
         real = tensor.untyped_storage()
@@ -112,14 +111,16 @@ class StandInTensors:
     def has_twin(self, tensor: Tensor) -> bool:
         return id(tensor) in self._twins
 
-    def adopt(self, tensor: Tensor) -> Tensor:
-        """The stand-in for a tensor that the model reached from outside the sandbox."""
+    def adopt(self, tensor: Tensor, *, is_new: bool = False) -> Tensor:
+        """The stand-in for a tensor that the model reached from outside the sandbox, or that ``is_new`` from data."""
         if type(tensor) is StandIn or not is_dense(tensor) or is_transformed(tensor):
             return tensor
         if id(tensor) in self._twins:
             return self._twins[id(tensor)][1]
         with unrecorded():
-            twin: Any = self.twin(tensor, is_outsider=True)
+            twin: Any = self.twin(tensor, is_new=is_new)
+            if twin.is_cuda and not is_new:
+                self.outsiders.append(twin)
             value = twin.standin_storage.value
             if value and value[0].results and value[0].results[0].nbytes() <= _SNAPSHOT_LIMIT:
                 value[0].results[0] = value[0].results[0].clone()  # it may be a NumPy array that is about to change
@@ -148,4 +149,4 @@ class StandInTensors:
         """A run on stand-ins writes to no real tensor."""
 
     def close(self) -> None:
-        self._twins, self._storages, self._loaded = {}, {}, {}
+        self._twins, self._storages, self._loaded, self.outsiders = {}, {}, {}, []

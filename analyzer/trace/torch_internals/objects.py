@@ -24,6 +24,7 @@ PARAMETER_FLAG = "_is_param"  # what isinstance(tensor, nn.Parameter) reads on a
 NO_TORCH_FUNCTION: Any = _C._disabled_torch_function_impl
 GET_DATA, SET_DATA = _C.TensorBase.data.__get__, _C.TensorBase.data.__set__
 GET_REQUIRES_GRAD, GET_SHAPE = _C.TensorBase.requires_grad.__get__, _C.TensorBase.shape.__get__
+GET_IS_CUDA = _C.TensorBase.is_cuda.__get__
 make_wrapper, make_subclass = Tensor._make_wrapper_subclass, Tensor._make_subclass
 forbid_data_pointer = _C._set_throw_on_mutable_data_ptr
 is_transformed, untransformed = _C._functorch.is_functorch_wrapped_tensor, _C._functorch.get_unwrapped

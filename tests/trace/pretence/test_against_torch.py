@@ -95,6 +95,9 @@ CALLS = {
     "group norm, channels last": (lambda x: F.group_norm(x, 8), tensor(8, 64, 64, 64, order=(0, 3, 1, 2))),
     "a bias": (F.linear, tensor(4096, 512), tensor(768, 512), tensor(768)),
     "embedding": (F.embedding, tensor(8, 1024, dtype=torch.int64), tensor(5000, 512)),
+    "mse_loss": (F.mse_loss, tensor(1024, 2048), tensor(1024, 2048).detach()),
+    "a sum of booleans": (lambda x: (x > 0).sum(-1) * x[:, 0], tensor(1024, 2048)),
+    "sort": (lambda x: x.sort()[0], tensor(32, 32768)),
     "roll": (lambda x: x.roll((3, 3), (0, 1)), tensor(1024, 2048)),
     "GRU cell": (
         lambda x, h, *weights: torch.gru_cell(x, h, *weights),
@@ -149,6 +152,18 @@ def test_tensors_that_are_really_on_a_gpu_are_traced_without_a_real_run(layer, w
     assert report == analyze(layer(3, 5), x, backward=True, device="cuda")
     assert (report.flops, report.notes) == (analyze(layer(3, 5), x, backward=True).flops, ())
     assert analyze(layer(3, 5, device=weights), x.cuda(), device="cpu") == analyze(layer(3, 5), x)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("mask", [{"attn_mask": (1024, 1024)}, {"key_padding_mask": (4, 1024)}])
+def test_the_fast_path_of_attention_holds_its_scores(mask):
+    layer, x = nn.MultiheadAttention(256, 8, batch_first=True).eval().cuda(), torch.zeros(4, 1024, 256, device="cuda")
+    kwargs = {name: torch.zeros(shape, dtype=torch.bool, device="cuda") for name, shape in mask.items()}
+    report = analyze(layer, (x, x, x), {**kwargs, "need_weights": False})
+    with torch.no_grad():
+        real = requested_peak(lambda: layer(x, x, x, need_weights=False, **kwargs))
+    assert report.memory.peak - report.memory.params - report.memory.inputs == pytest.approx(real, rel=0.05)
+    assert "fast path" in report.notes[0]
 
 
 @pytest.mark.gpu

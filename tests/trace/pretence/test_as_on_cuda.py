@@ -6,15 +6,19 @@ import threading
 import pytest
 import torch
 from torch import nn
+from torch.cuda.amp import autocast
 from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
 
 from analyzer import AnalysisError, analyze
+from analyzer.trace import AssumedGpu
+from analyzer.trace.pretence.building import building_without_gpu
 from handles import Cost
 from tests.nets import Net, dense
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 without_gpu = pytest.mark.skipif(torch.cuda.is_available(), reason="torch turns autocast off only without a GPU")
+USES_AUTOCAST = True
 MACS = 4 * 6 * 5
 
 
@@ -280,7 +284,57 @@ def test_autocast_as_a_decorator():
     def off(m, x):
         return m.layer(x)
 
-    assert [output_bytes(analyze(*call(body), device="cuda")) for body in (on, off)] == [2 * 20, 4 * 20]
+    @autocast()
+    def old_form(m, x):
+        return m.layer(x)
+
+    @torch.autocast("cuda", enabled=USES_AUTOCAST)
+    def by_name(m, x):
+        return m.layer(x)
+
+    reports = [analyze(*call(body), device="cuda") for body in (on, off, old_form, by_name)]
+    assert [(output_bytes(report), report.notes) for report in reports] == [(size * 20, ()) for size in (2, 4, 2, 2)]
+
+
+@without_gpu
+@pytest.mark.parametrize("device", [None, "cuda"])
+def test_a_stored_block_that_torch_turned_off_is_named_in_a_note(device):
+    model, x = call(lambda m, x: m.layer(in_block(m.block, x)))
+    model.block = torch.autocast("cuda")
+    [note] = analyze(model, x, device=device).notes
+    assert "If it was meant to be on" in note
+
+
+def test_a_factory_is_told_of_its_gpu_and_keeps_its_autocast():
+    def body(m, x):
+        with m.block:
+            return m.layer(x)
+
+    with building_without_gpu(available=True, gpu=AssumedGpu(capability=(7, 5))) as requests:
+        torch.set_default_tensor_type("torch.cuda.FloatTensor")
+        model, x = Net(body, layer=dense(6, 5)).to(torch.accelerator.current_accelerator()), torch.ones(4, 6)
+        model.block = torch.autocast("cuda", torch.float16)
+        assert (model.layer.weight.is_cuda, torch.cuda.get_device_capability()) == (True, (7, 5))
+    assert (requests.asked, x.is_cpu, torch.ones(1).is_cpu) == (True, True, True)
+    assert output_bytes(analyze(model, x)) == 2 * 20
+
+
+def test_what_a_closure_holds_is_on_the_gpu_too():
+    teacher, target = dense(5, 1000, device="meta").requires_grad_(False), torch.ones(4, 1000)
+    model, x = call(lambda m, x: m.layer(x))
+    report = analyze(model, x, backward=True, loss=lambda y: (teacher(y) - target.cuda()).sum(), device="cuda")
+    assert report.memory.buffers == 4 * (5 * 1000 + 4 * 1000)
+
+
+def test_a_weight_under_a_second_name_counts_once():
+    model, x = call(lambda m, x: m.layer(x), "cpu")
+    model.alias = model.layer.weight.data
+    assert analyze(model, x).memory.buffers == 0
+
+
+def test_an_activation_can_go_to_numpy():
+    report = analyze(*call(lambda m, x: m.layer(x).detach().cpu().numpy(), "cpu"), device="cuda")
+    assert (report.macs, report.memory.device) == (MACS, "cuda")
 
 
 def test_the_cpus_autocast_does_nothing_on_cuda():
