@@ -120,6 +120,7 @@ class Lifetimes:
     differs_from_cpu: bool = False  # its backward kernels are not those that ``Graph.nodes`` counts
     # The rest is listed only on CUDA, whose allocator takes each storage by itself.
     resident: list[tuple[str, int]] = field(default_factory=list)  # ("parameters", "buffers" or "inputs", bytes)
+    overwrites: dict[int, int] = field(default_factory=dict)  # a storage -> the one that ends to make room for it
     stored: list[Gradient] = field(default_factory=list)  # in the order of ``trained``, which is the model's
 
 

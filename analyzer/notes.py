@@ -35,7 +35,7 @@ class NoteKind(Enum):
     NO_MASTER_WEIGHTS = "No master weights are added, since no trained parameter is narrower than float32."
     FAST_PATH = (
         "In eval mode torch takes its fast path in {place}, whose memory is modelled only roughly. With a mask it "
-        "holds the score matrix twice; torch.backends.mha.set_fastpath_enabled(False) avoids that."
+        "holds copies of the score matrix; torch.backends.mha.set_fastpath_enabled(False) avoids that."
     )
     UNREAD_AUTOCAST = (
         "In {place}, a block of CUDA's autocast is off. If it was meant to be on, torch turned it off for want of a "

@@ -78,6 +78,7 @@ class TracedPass:
             self._dropped = others
         else:
             self._dropped = _loss_among(others, lifetimes) if is_training else _outputs_among(others, lifetimes)
+        self._events = _in_place(lifetimes, survivors)
         self._kept = {event.storage for event in others} - {event.storage for event in self._dropped}
 
     @cached_property
@@ -104,7 +105,7 @@ class TracedPass:
 
     def _script(self, detours: dict[int, Script], kept: Container[int], accumulates: bool) -> Script:
         """A detour comes before the event at its position. What the model ``kept`` from the last pass, it replaces."""
-        script, nodes, events = Script(), self.lifetimes.nodes, self.lifetimes.events
+        script, nodes, events = Script(), self.lifetimes.nodes, self._events
         alive = dict.fromkeys(self._replaced, "inputs")  # the holder of each
         for position, (nbytes, storage, node) in enumerate(events):
             if position in detours:
@@ -131,6 +132,21 @@ class TracedPass:
         for name, nbytes in self._replaced.values():
             script.take(name, nbytes, "inputs")
         return script
+
+
+def _in_place(lifetimes: Lifetimes, survivors: Container[int]) -> list[Event]:
+    """The events, at the same positions, with a temporary that is written over another kept in that one's block."""
+    pairs = {new: old for new, old in lifetimes.overwrites.items() if new not in survivors and old >= 0}
+    blocks: dict[int, int] = {}
+    for new, old in sorted(pairs.items()):
+        blocks[new] = blocks.get(old, old)
+    overwritten, events = set(pairs.values()), list(lifetimes.events)
+    for position, (nbytes, storage, node) in enumerate(events) if pairs else ():
+        if storage in (blocks if nbytes > 0 else overwritten):
+            events[position] = Event(0, storage, node)
+        elif storage in blocks:
+            events[position] = Event(nbytes, blocks[storage], node)
+    return events
 
 
 def _replaced_inputs(lifetimes: Lifetimes) -> dict[int, tuple[Hashable, int]]:

@@ -29,6 +29,7 @@ class Pieces(NamedTuple):
     copied: int  # bytes written and read again in temporary copies of the operands
     kernels: tuple[Kernel, ...]
     boundary: tuple[int, ...]
+    changes: tuple[tuple[int, int], ...]  # the bytes that each storage took or gave back, and its number, in order
 
 
 class Work(NamedTuple):
@@ -63,7 +64,7 @@ def run_in_pieces(
     kept = sum(nbytes for nbytes, number in changes if number in boundary)
     peak = max(itertools.accumulate((nbytes for nbytes, _ in changes), initial=0))
     copied = 2 * sum(nbytes for number, nbytes in mode.copies.items() if number not in boundary)
-    return result, Pieces(peak - kept, copied, tuple(mode.kernels), boundary)
+    return result, Pieces(peak - kept, copied, tuple(mode.kernels), boundary, tuple(changes))
 
 
 class _PieceByPiece:
@@ -82,6 +83,8 @@ class _PieceByPiece:
                 return call_kernel(func, COMPOSITE, args, kwargs) if own is None else own
         start, result = len(tracker.log), self._run_kernel(operator, args, kwargs)
         if operator.is_view:
+            if self._gpu and operator.name == "aten::t" and args[0].requires_grad:
+                result.requires_grad_()  # as a weight's view does above autograd; matmul then copies its other operand
             return result
         tracker.begin_unless_known(all_storages(result), all_storages((args, kwargs)))
         if self._gpu and len(tracker.log) > start:

@@ -49,8 +49,11 @@ class StorageTracker:
             if storage not in given and storage not in self:
                 self.begin(storage, storage.nbytes())
 
-    def temporary(self, nbytes: int) -> None:
-        self.begin(_Temporary(), nbytes)
+    def temporary(self, *sizes: int) -> None:
+        """Storages that are alive together for a moment."""
+        held = [_Temporary() for _ in sizes]
+        for position, nbytes in enumerate(sizes):
+            self.begin(held[position], nbytes)
 
     def number(self, storage: Any, *, frees: int = 0) -> int:
         """Any storage's number. For one from before the run, the log can show that its end ``frees`` some bytes."""
@@ -66,6 +69,11 @@ class StorageTracker:
     def mark_in_place(self, position: int) -> None:
         """Without a dispatch mode, torch would write the result that begins here in the log over an operand."""
         self._in_place.append(position)
+
+    def overwrites(self) -> dict[int, int]:
+        """For each result that torch would write over an operand, that operand's storage."""
+        changes = self.changes()
+        return {position: changes[position][1] for position in self._in_place if changes[position][0] < 0}
 
     def changes(self) -> list[tuple[int, int]]:
         """For each entry of the log, the bytes gained or lost, and the storage's number."""

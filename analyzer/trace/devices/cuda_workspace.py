@@ -170,13 +170,18 @@ def _sort(op: Op, a: Arguments) -> int:
     x = a["self"]
     if not x.dim() or (length := x.shape[op.args["dim"]]) <= 4096:
         return 0
-    return x.numel() * (x.itemsize + 16 if length == x.numel() else 2 * x.itemsize + 24)
+    is_one_sort = 1 < x.numel() // length < 128  # a few rows are sorted together, and then by their row
+    return x.numel() * (2 * x.itemsize + 24 if is_one_sort else x.itemsize + 16)
 
 
 def _4bit_product(op: Op, a: Arguments) -> int:
     """For all but a few rows, bitsandbytes dequantizes the whole weight."""
     x, (width_out, width_in) = a["A"], op.args["shapeB"]
     return width_out * width_in * x.itemsize if x.numel() > width_in else 0
+
+
+def _int32_product(op: Op, a: Arguments) -> int:
+    return 4 * op.outputs[0].numel
 
 
 def _named(names: str, rule: Rule) -> dict[str, Rule]:
@@ -205,6 +210,7 @@ _RULES: dict[str, Rule] = {
     **_named("sort argsort", _sort),
     **_named("mse_loss smooth_l1_loss huber_loss", _unreduced(1)),
     "binary_cross_entropy_with_logits": _unreduced(2),
+    **_named("bitsandbytes::int8_scaled_mm bitsandbytes::int8_mixed_scaled_mm", _int32_product),
     "bitsandbytes::gemm_4bit": _4bit_product,
     "embedding_dense_backward": _embedding_backward,
     **_named(_REDUCTIONS, _reduction),

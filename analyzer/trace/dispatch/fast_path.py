@@ -17,7 +17,7 @@ _SIGNATURE = inspect.signature(nn.MultiheadAttention.forward)
 
 
 class FastPath:
-    """A listener. Given a mask, CUDA's fast path holds the score matrix twice, where the usual path is fused."""
+    """A listener. Given a mask, CUDA's fast path holds copies of the score matrix; the usual path is fused."""
 
     def __init__(self, recording: Recording, modules: Sequence[nn.Module]) -> None:
         self._recording, self._modules = recording, modules
@@ -38,7 +38,9 @@ class FastPath:
         if has_mask or (has_padding and not drops_padding):
             x = a["query"]  # (batch, length, width)
             scores = x.shape[0] * layer.num_heads * x.shape[1] ** 2  # type: ignore[operator]
-            self._recording.storages.temporary((2 * scores + 3 * x.numel()) * x.itemsize + scores * has_mask)
+            # The masked softmax is fused for rows of up to 1,024 scores, and spreads a mask over all the heads.
+            copies = [scores * x.itemsize] * (2 if x.shape[1] <= 1024 else 4)
+            self._recording.storages.temporary(3 * x.numel() * x.itemsize, *copies, scores * has_mask)
 
     def left(self, call: int, output: Any) -> None:
         pass

@@ -212,6 +212,7 @@ class _Pass:
         with no_autocast():
             run_backward(loss)
         lifetimes.events, lifetimes.repeats = recording.events(), owners.repeated_calls()
+        lifetimes.overwrites = recording.storages.overwrites() if lifetimes.device == "cuda" else {}
         for nbytes, _, node in lifetimes.events[start:]:
             if nbytes < 0 and node >= 0 and recording.nodes[node].phase == "forward":
                 lifetimes.saved[node] = lifetimes.saved.get(node, 0) - nbytes

@@ -69,7 +69,9 @@ class Autocast:
         has_float32 = any(x.dtype is torch.float32 and _is_eligible(x) for x in tensors_in((args, kwargs)))
         if rule == FLOAT32 or (rule == WIDEST and has_float32):
             dtype = torch.float32
-        return swap((args, kwargs), Tensor, lambda tensor: self.cast(tensor, dtype))
+        # Torch casts the last argument first, and the allocator's blocks follow from the order.
+        cast = [swap(value, Tensor, lambda tensor: self.cast(tensor, dtype)) for value in reversed(args)]
+        return tuple(reversed(cast)), swap(kwargs, Tensor, lambda tensor: self.cast(tensor, dtype))
 
     def cast(self, tensor: Tensor, dtype: torch.dtype) -> Tensor:
         if tensor.dtype is dtype or not _is_eligible(tensor):
@@ -79,7 +81,7 @@ class Autocast:
             return tensor.to(dtype)
         if id(tensor) not in self._casts:
             with torch.enable_grad():  # a first use without gradients must not cut a later one off from the weight
-                self._casts[id(tensor)] = tensor, tensor.to(dtype)
+                self._casts[id(tensor)] = tensor, tensor.to(dtype).requires_grad_()  # which matmul looks at
         return self._casts[id(tensor)][1]
 
 

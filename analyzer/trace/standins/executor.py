@@ -15,7 +15,7 @@ from torch.nn.parameter import UninitializedTensorMixin
 
 from analyzer.notes import NoteKind
 from analyzer.trace.devices.carriers import GPU
-from analyzer.trace.kernels import Work, run_whole
+from analyzer.trace.kernels import Pieces, Work, run_whole
 from analyzer.trace.operators import Operator
 from analyzer.trace.outcomes import NeedsValues, Settings, summary
 from analyzer.trace.recording import Recording
@@ -76,15 +76,38 @@ class StandInExecutor:
             check_output_is_separate(operator, args, kwargs)
         elif operator.name == "aten::multinomial" and inputs[0].nbytes <= BYTE_LIMIT and _value_of(inputs[0]):
             return self._run_for_real(operator, args, kwargs, False, decides=False)  # to refuse a wrong distribution
-        result = plan.apply(inputs, self._allocate_on_host if self.is_on_gpu and plan.is_on_host else self._allocate)
+        result = self._apply(plan, inputs)
         if plan.fresh or plan.written:
-            self._after(plan, args, kwargs, inputs, result)
+            self._note_values(plan, args, kwargs, inputs, result)
         return result, plan.work
 
-    def _after(self, plan: Plan, args: tuple, kwargs: dict[str, Any], inputs: list[StandIn], result: Any) -> None:
-        """Account for the operator's temporaries, and say how its values can be computed, if they can."""
-        if plan.scratch and not (self.is_on_gpu and plan.is_on_host):
+    def _apply(self, plan: Plan, inputs: list[StandIn]) -> Any:
+        """The call's result, with its storages and its temporaries logged."""
+        if self.is_on_gpu and plan.is_on_host:
+            return plan.apply(inputs, self._allocate_on_host)
+        if self.is_on_gpu and plan.scratch and plan.work.pieces and plan.operator.has_temporaries:
+            pieces = plan.work.pieces
+            if len(plan.fresh) == 1 and pieces.boundary[-1] >= 0:
+                return self._apply_in_order(plan, inputs, pieces)
+        result = plan.apply(inputs, self._allocate)
+        if plan.scratch:
             self._recording.storages.temporary(plan.scratch)
+        return result
+
+    def _apply_in_order(self, plan: Plan, inputs: list[StandIn], pieces: Pieces) -> Any:
+        """Each temporary by itself, before or after the result, since the blocks of CUDA's allocator depend on that."""
+        result, alive = None, {}
+        for nbytes, number in pieces.changes:
+            if number == pieces.boundary[-1]:
+                result = plan.apply(inputs, self._allocate)
+            elif nbytes > 0:
+                alive[number] = self._allocate(nbytes)
+            else:
+                alive.pop(number, None)
+        return result
+
+    def _note_values(self, plan: Plan, args: tuple, kwargs: dict[str, Any], inputs: list[StandIn], result: Any) -> None:
+        """Say how the values of the results can be computed, if they can."""
         if plan.reads is not None and all(map(_value_of, inputs[: plan.reads])):
             step, made = defer(plan, args, kwargs, inputs), tensors_in(result)
             targets = [made[position] for position, _ in plan.fresh] + [inputs[index] for index in plan.written]
@@ -156,8 +179,8 @@ class StandInExecutor:
                 with unrecorded():
                     values = {key: value.to(CPU, copy=True) for key, value in values.items()}
                 plan, trial = self._planner.make(operator, args, kwargs, inputs, values)
-                result = plan.apply(inputs, self._allocate)
-                self._after(plan, args, kwargs, inputs, result)
+                result = self._apply(plan, inputs)
+                self._note_values(plan, args, kwargs, inputs, result)
                 for tensor, made in zip(tensors_in(result), tensors_in(trial.result)):
                     if type(made) is not StandIn and not made.is_meta and not operator.written:
                         tensor.standin_storage.value = known(made.untyped_storage())

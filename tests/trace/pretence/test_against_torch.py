@@ -97,6 +97,7 @@ CALLS = {
     "embedding": (F.embedding, tensor(8, 1024, dtype=torch.int64), tensor(5000, 512)),
     "mse_loss": (F.mse_loss, tensor(1024, 2048), tensor(1024, 2048).detach()),
     "a sum of booleans": (lambda x: (x > 0).sum(-1) * x[:, 0], tensor(1024, 2048)),
+    "sort of many rows": (lambda x: x.sort()[0], tensor(256, 8192)),
     "sort": (lambda x: x.sort()[0], tensor(32, 32768)),
     "roll": (lambda x: x.roll((3, 3), (0, 1)), tensor(1024, 2048)),
     "GRU cell": (
@@ -155,9 +156,12 @@ def test_tensors_that_are_really_on_a_gpu_are_traced_without_a_real_run(layer, w
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("mask", [{"attn_mask": (1024, 1024)}, {"key_padding_mask": (4, 1024)}])
+@pytest.mark.parametrize(
+    "mask", [{"attn_mask": (1024, 1024)}, {"key_padding_mask": (4, 1024)}, {"attn_mask": (2048, 2048)}]
+)
 def test_the_fast_path_of_attention_holds_its_scores(mask):
-    layer, x = nn.MultiheadAttention(256, 8, batch_first=True).eval().cuda(), torch.zeros(4, 1024, 256, device="cuda")
+    [(_, length)] = mask.values()
+    layer, x = nn.MultiheadAttention(256, 8, batch_first=True).eval().cuda(), torch.zeros(4, length, 256, device="cuda")
     kwargs = {name: torch.zeros(shape, dtype=torch.bool, device="cuda") for name, shape in mask.items()}
     report = analyze(layer, (x, x, x), {**kwargs, "need_weights": False})
     with torch.no_grad():
