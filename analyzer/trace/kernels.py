@@ -64,6 +64,10 @@ def run_in_pieces(
     kept = sum(nbytes for nbytes, number in changes if number in boundary)
     peak = max(itertools.accumulate((nbytes for nbytes, _ in changes), initial=0))
     copied = 2 * sum(nbytes for number, nbytes in mode.copies.items() if number not in boundary)
+    if boundary and (old := tracker.overwrites().get(boundary[-1])) is not None:  # the result is that storage
+        changes = [
+            (n, boundary[-1] if i == old else i) for n, i in changes if i != boundary[-1] and (i != old or n > 0)
+        ]
     return result, Pieces(peak - kept, copied, tuple(mode.kernels), boundary, tuple(changes))
 
 

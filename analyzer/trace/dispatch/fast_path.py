@@ -16,6 +16,10 @@ from analyzer.trace.torch_internals.modes import no_function_modes
 _SIGNATURE = inspect.signature(nn.MultiheadAttention.forward)
 
 
+def has_fast_path(modules: Sequence[nn.Module]) -> bool:
+    return any(isinstance(module, nn.MultiheadAttention) for module in modules)
+
+
 class FastPath:
     """A listener. Given a mask, CUDA's fast path holds copies of the score matrix; the usual path is fused."""
 

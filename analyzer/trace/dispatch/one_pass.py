@@ -8,17 +8,18 @@ from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from analyzer.graph import Graph, Lifetimes, Node
 from analyzer.notes import Note, NoteKind
 from analyzer.trace.devices.assumed import AssumedGpu
 from analyzer.trace.dispatch import triton
-from analyzer.trace.dispatch.fast_path import FastPath
+from analyzer.trace.dispatch.fast_path import FastPath, has_fast_path
 from analyzer.trace.dispatch.functions import Watch
+from analyzer.trace.dispatch.holdings import Holdings
 from analyzer.trace.dispatch.loss import scalar_loss
 from analyzer.trace.dispatch.module_handles import ModuleHandles
-from analyzer.trace.dispatch.on_cuda import GradientLog, as_on_cuda, until_cuda_is_asked_for
+from analyzer.trace.dispatch.on_cuda import as_on_cuda, until_cuda_is_asked_for
 from analyzer.trace.dispatch.real import RealExecutor
 from analyzer.trace.dispatch.recorder import Recorder
 from analyzer.trace.isolation.process import host_random_state, no_collection
@@ -31,17 +32,11 @@ from analyzer.trace.recording import Recording
 from analyzer.trace.scopes.backward import NodeOwners, PhasesOnly
 from analyzer.trace.scopes.blocks import apply_checkpoints
 from analyzer.trace.scopes.scripted import ScriptedOwners
-from analyzer.trace.scopes.tree import distinct_parameters
 from analyzer.trace.standins.exact_types import exact_type_test
 from analyzer.trace.standins.executor import StandInExecutor
 from analyzer.trace.standins.twins import StandInTensors
 from analyzer.trace.tensors import (
     footprint,
-    footprints,
-    is_dense,
-    parameters_among,
-    spec_of,
-    storages_of,
     tensors_in,
     torch_name,
 )
@@ -51,8 +46,6 @@ from analyzer.trace.torch_internals.objects import compiler
 from analyzer.trace.torch_internals.script_graphs import expose_hidden_work
 from analyzer.trace.torch_internals.torchscript import any_scripted, is_scripted, unfused
 from analyzer.trace.weights.offloaded import skip_loading
-from analyzer.trace.weights.packed import hidden_weights
-from analyzer.trace.weights.survey import notes_on_parameters
 from handles import Op
 
 _PRODUCT = re.compile(r"mm$|convolution|attention")
@@ -60,7 +53,7 @@ _PRODUCT = re.compile(r"mm$|convolution|attention")
 
 def run_pass(job: Job, settings: Settings, *, backward: bool) -> Outcome:
     """The outcome's result is a Graph."""
-    had_compiler, had_triton, loaded = compiler() is not None, triton.is_loaded(), len(sys.modules)
+    had_compilers, loaded = _compilers_loaded(), len(sys.modules)
     one_pass = _Pass(job, settings, backward)
     with nullcontext() if settings.real else no_collection:
         graph = one_pass.run()
@@ -78,15 +71,12 @@ def run_pass(job: Job, settings: Settings, *, backward: bool) -> Outcome:
     # A module that is imported during the pass can hold on to its tensors, which raises the peak. The compiler, once
     # imported there, is too late to be held off, and may run operators as it loads. Likewise Triton.
     kept_tensors = len(sys.modules) > loaded and recording.storages.any_alive()
-    outcome.disturbed_by_import = kept_tensors or (had_compiler, had_triton) != (
-        compiler() is not None,
-        triton.is_loaded(),
-    )
+    outcome.disturbed_by_import = kept_tensors or _compilers_loaded() != had_compilers
     return outcome
 
 
-def _resident(kind: str, tensors: list[Tensor]) -> list[tuple[str, int]]:
-    return [(kind, nbytes) for nbytes in footprints(tensors)]
+def _compilers_loaded() -> tuple[bool, bool]:
+    return compiler() is not None, triton.is_loaded()
 
 
 class _Pass:
@@ -103,9 +93,9 @@ class _Pass:
             # Where the forward pass takes gradients itself, its counts come from the pieces, which must be the CPU's.
             fuses = settings.fuses and not settings.autograd
             self._pretence = Pretence(settings.gpu, fuses=fuses, computes_values=settings.weight_values)
-        self._gradients: GradientLog | None = None
         self._settings = settings
         self._lifetimes = Lifetimes(nodes=recording.nodes)
+        self._holdings = Holdings(job, recording, self.executor, self._lifetimes, backward)
         self._module_handles = ModuleHandles(job, recording)
         self._stage = "forward"
         # Work outside the dispatcher that is known by name: (module, operator).
@@ -114,15 +104,16 @@ class _Pass:
     def run(self) -> Graph:
         job, recording, scopes = self._job, self.recording, self.recording.scopes
         with isolated(job, self.executor.tensors) as sandbox:
-            self._measure_inputs(sandbox)
+            self._holdings.measure_inputs(sandbox)
             try:
+                # With a tensor that is really on a GPU, the pass is to start again as on CUDA.
                 if self._settings.device or self.executor.is_real or self.executor.tensors.real_gpu is None:
                     self._record(sandbox)
             except Obstacle as obstacle:
                 recording.stop(obstacle)
             except Exception as error:
                 recording.stop(scopes.failure(error, sandbox.input_specs, self._stage))
-            self._measure_weights(sandbox)
+            self._holdings.measure_weights(sandbox)
             modules = job.modules(sandbox.modules, scopes)
         graph = Graph(job.tracer, modules, scopes.calls, recording.nodes[:], sandbox.input_specs, scopes.outputs)
         graph.notes, graph.lifetimes, graph.formulas = [*recording.notes.values()], self._lifetimes, recording.formulas
@@ -151,11 +142,7 @@ class _Pass:
             scopes.listen(self._module_handles)
         elif job.module_handles and any(map(job.module_handle, range(len(sandbox.modules)))):
             recording.note(NoteKind.HANDLE_IS_FORWARD_ONLY)
-        if (
-            self._pretence
-            and job.tracer == "dispatch"
-            and any(isinstance(m, nn.MultiheadAttention) for m in sandbox.modules)
-        ):
+        if self._pretence and job.tracer == "dispatch" and has_fast_path(sandbox.modules):
             scopes.listen(FastPath(recording, sandbox.modules))
         if has_script:
             scripted = ScriptedOwners(scopes, sandbox.modules, job.tree.parents)
@@ -191,9 +178,7 @@ class _Pass:
             self._lifetimes.events = recording.events()
             return
         del output
-        if self._lifetimes.device == "cuda":
-            with no_function_modes():
-                self._gradients = GradientLog(list(self._parameters(sandbox).values()), recording)
+        self._holdings.watch_gradients(sandbox)
         self._differentiate(loss, owners)
 
     def _loss(self, output: Any) -> Tensor:
@@ -216,53 +201,6 @@ class _Pass:
         for nbytes, _, node in lifetimes.events[start:]:
             if nbytes < 0 and node >= 0 and recording.nodes[node].phase == "forward":
                 lifetimes.saved[node] = lifetimes.saved.get(node, 0) - nbytes
-
-    def _measure_inputs(self, sandbox: Sandbox) -> None:
-        self._lifetimes.inputs = footprint(sandbox.given)
-        devices = (tensor.device.type for tensor in (*sandbox.held[:1], *sandbox.held[-1:], *sandbox.given))
-        self._lifetimes.device = next((device for device in devices if device not in ("cpu", "meta")), "cpu")
-        if self.executor.is_on_gpu or self._lifetimes.device == "cuda":
-            self._lifetimes.device, self._lifetimes.resident = "cuda", _resident("inputs", sandbox.given)
-        # The model may replace what a cache holds, and that frees memory.
-        if inner := [tensor for tensor in sandbox.release_inner_inputs() if is_dense(tensor)]:
-            self.executor.tensors.release(inner)
-            for tensor in inner:
-                for storage in storages_of(tensor)[:1]:
-                    self.recording.storages.number(storage, frees=footprint([tensor]))
-
-    def _parameters(self, sandbox: Sandbox) -> dict[int, Tensor]:
-        """By the id of what each module holds. A lazy layer holds a parameter that is not yet its twin."""
-        held = (p for _, _, p in distinct_parameters(self._job.tree, sandbox.modules))
-        return {id(p): self.executor.adopt(p) if type(p) is nn.Parameter else p for p in held}
-
-    def _measure_weights(self, sandbox: Sandbox) -> None:
-        lifetimes, modules, tree = self._lifetimes, sandbox.modules, self._job.tree
-        held = self._parameters(sandbox)
-        twins = list(held.values())
-        others = [tensor for tensor in sandbox.held if id(tensor) not in held]
-        if parameters_among(others):
-            # The pass may have put new parameters in place of registered ones, as accelerate's hooks do.
-            replaced = {id(self.executor.adopt(p)) for p in self._job.model.parameters()}
-            others = [tensor for tensor in others if id(tensor) not in replaced]
-        if tree.offloaded:
-            self.recording.note(NoteKind.OFFLOADED_WEIGHTS)
-            if any(place.store is None for place in tree.offloaded.values()):
-                self.recording.note(NoteKind.UNTIED_ON_DISK)
-        hidden = [tensor for _, _, tensor in hidden_weights(tree.objects)]
-        weights = {storage for tensor in twins for storage in storages_of(tensor)} if others else set()
-        outsiders = self.executor.tensors.outsiders if self.executor.is_on_gpu else []
-        # A layer may also hold its weight under another name, as bitsandbytes' do.
-        buffers = [tensor for tensor in (*others, *outsiders) if weights.isdisjoint(storages_of(tensor))]
-        lifetimes.params, lifetimes.buffers = footprint([*twins, *hidden]), footprint(buffers)
-        if lifetimes.device == "cuda":
-            lifetimes.resident[:0] = (*_resident("parameters", [*twins, *hidden]), *_resident("buffers", buffers))
-        for note in notes_on_parameters(modules, twins, others):
-            self.recording.notes.setdefault(note.kind, note)
-        if self._backward:
-            trained = [p for p in twins if p.is_leaf and p.grad is not None]
-            lifetimes.trained = [spec_of(p) for p in trained]
-            lifetimes.gradients = footprint([p.grad for p in trained])
-            lifetimes.stored = self._gradients.of(trained) if self._gradients else []
 
     def _report_escapes(self, graph: Graph) -> None:
         """Code outside torch was handed a tensor's memory, and may have done any amount of work with it."""

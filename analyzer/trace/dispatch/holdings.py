@@ -1,0 +1,110 @@
+"""The memory that is there before a pass, and the gradients that it leaves."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from torch import Tensor, nn
+
+from analyzer.graph import Gradient, Lifetimes
+from analyzer.notes import NoteKind
+from analyzer.trace.isolation.sandbox import Sandbox
+from analyzer.trace.job import Job
+from analyzer.trace.recording import Recording
+from analyzer.trace.scopes.tree import distinct_parameters
+from analyzer.trace.tensors import (
+    footprint,
+    footprints,
+    is_dense,
+    parameters_among,
+    spec_of,
+    storages_of,
+)
+from analyzer.trace.torch_internals.modes import no_function_modes
+from analyzer.trace.weights.packed import hidden_weights
+from analyzer.trace.weights.survey import notes_on_parameters
+
+
+class Holdings:
+    """Fills in those fields of ``lifetimes``."""
+
+    def __init__(self, job: Job, recording: Recording, executor: Any, lifetimes: Lifetimes, backward: bool) -> None:
+        self._job, self._recording, self._executor = job, recording, executor
+        self._lifetimes, self._backward = lifetimes, backward
+        self._gradients: GradientLog | None = None
+
+    def measure_inputs(self, sandbox: Sandbox) -> None:
+        self._lifetimes.inputs = footprint(sandbox.given)
+        devices = (tensor.device.type for tensor in (*sandbox.held[:1], *sandbox.held[-1:], *sandbox.given))
+        self._lifetimes.device = next((device for device in devices if device not in ("cpu", "meta")), "cpu")
+        if self._executor.is_on_gpu or self._lifetimes.device == "cuda":
+            self._lifetimes.device, self._lifetimes.resident = "cuda", _resident("inputs", sandbox.given)
+        # The model may replace what a cache holds, and that frees memory.
+        if inner := [tensor for tensor in sandbox.release_inner_inputs() if is_dense(tensor)]:
+            self._executor.tensors.release(inner)
+            for tensor in inner:
+                for storage in storages_of(tensor)[:1]:
+                    self._recording.storages.number(storage, frees=footprint([tensor]))
+
+    def watch_gradients(self, sandbox: Sandbox) -> None:
+        """Before the backward pass."""
+        if self._lifetimes.device == "cuda":
+            with no_function_modes():
+                self._gradients = GradientLog(list(self._parameters(sandbox).values()), self._recording)
+
+    def _parameters(self, sandbox: Sandbox) -> dict[int, Tensor]:
+        """By the id of what each module holds. A lazy layer holds a parameter that is not yet its twin."""
+        held = (p for _, _, p in distinct_parameters(self._job.tree, sandbox.modules))
+        return {id(p): self._executor.adopt(p) if type(p) is nn.Parameter else p for p in held}
+
+    def measure_weights(self, sandbox: Sandbox) -> None:
+        lifetimes, modules, tree = self._lifetimes, sandbox.modules, self._job.tree
+        held = self._parameters(sandbox)
+        twins = list(held.values())
+        others = [tensor for tensor in sandbox.held if id(tensor) not in held]
+        if parameters_among(others):
+            # The pass may have put new parameters in place of registered ones, as accelerate's hooks do.
+            replaced = {id(self._executor.adopt(p)) for p in self._job.model.parameters()}
+            others = [tensor for tensor in others if id(tensor) not in replaced]
+        if tree.offloaded:
+            self._recording.note(NoteKind.OFFLOADED_WEIGHTS)
+            if any(place.store is None for place in tree.offloaded.values()):
+                self._recording.note(NoteKind.UNTIED_ON_DISK)
+        hidden = [tensor for _, _, tensor in hidden_weights(tree.objects)]
+        weights = {storage for tensor in twins for storage in storages_of(tensor)} if others else set()
+        outsiders = self._executor.tensors.outsiders if self._executor.is_on_gpu else []
+        # A layer may also hold its weight under another name, as bitsandbytes' do.
+        buffers = [tensor for tensor in (*others, *outsiders) if weights.isdisjoint(storages_of(tensor))]
+        lifetimes.params, lifetimes.buffers = footprint([*twins, *hidden]), footprint(buffers)
+        if lifetimes.device == "cuda":
+            lifetimes.resident[:0] = (*_resident("parameters", [*twins, *hidden]), *_resident("buffers", buffers))
+        for note in notes_on_parameters(modules, twins, others):
+            self._recording.notes.setdefault(note.kind, note)
+        if self._backward:
+            trained = [p for p in twins if p.is_leaf and p.grad is not None]
+            lifetimes.trained = [spec_of(p) for p in trained]
+            lifetimes.gradients = footprint([p.grad for p in trained])
+            lifetimes.stored = self._gradients.of(trained) if self._gradients else []
+
+
+def _resident(kind: str, tensors: list[Tensor]) -> list[tuple[str, int]]:
+    return [(kind, nbytes) for nbytes in footprints(tensors)]
+
+
+class GradientLog:
+    """Notes when each parameter's gradient is stored, and in which storage."""
+
+    def __init__(self, parameters: list[Tensor], recording: Recording) -> None:
+        self._storages = recording.storages
+        self._found: dict[int, Gradient] = {}
+        for parameter in parameters:
+            if parameter.requires_grad and parameter.is_leaf:
+                parameter.register_post_accumulate_grad_hook(self._note)
+
+    def _note(self, parameter: Any) -> None:
+        if id(parameter) not in self._found:
+            number = self._storages.number(storages_of(parameter.grad)[0])
+            self._found[id(parameter)] = Gradient(spec_of(parameter), number, len(self._storages.log))
+
+    def of(self, trained: list[Tensor]) -> list[Gradient]:
+        return [self._found[id(parameter)] for parameter in trained if id(parameter) in self._found]
