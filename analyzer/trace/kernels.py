@@ -96,7 +96,8 @@ class _PieceByPiece:
             if scratch := self._gpu.workspace(op, operator.bind(args, kwargs), contiguous=True):
                 tracker.temporary(scratch)
         if operator.name == "aten::add" and len(tracker.log) > start:  # a bias
-            tracker.mark_in_place(start)
+            for operand in all_storages(args[0])[:1]:
+                tracker.mark_in_place(start, operand)
         if operator.name in _COPIES and _number(args[0], tracker) in self.copies:
             self.copies[_number(result, tracker)] = spec_of(result).nbytes
         if self._detail:

@@ -29,7 +29,7 @@ class StorageTracker:
         self.log: list[_Life] = []  # a storage of the run appears twice; an input that is let go, once
         self.other_numbers = itertools.count(-1, -1)
         self._lives: dict[int, _Life] = {}  # by the id of the storage
-        self._in_place: list[int] = []  # positions in the log
+        self._in_place: dict[int, int] = {}  # a position in the log -> the storage that could be written over
 
     def __contains__(self, storage: Any) -> bool:
         """Whether the run made this storage."""
@@ -66,9 +66,9 @@ class StorageTracker:
     def any_alive(self) -> bool:
         return sum(nbytes for nbytes, number in self.changes() if number >= 0) > 0
 
-    def mark_in_place(self, position: int) -> None:
-        """Without a dispatch mode, torch would write the result that begins here in the log over an operand."""
-        self._in_place.append(position)
+    def mark_in_place(self, position: int, operand: Any) -> None:
+        """Without a dispatch mode, torch would write the result that begins here in the log over this storage."""
+        self._in_place[position] = self.number(operand)
 
     def overwrites(self) -> dict[int, int]:
         """For each result that torch would write over an operand, that operand's storage."""
@@ -78,9 +78,12 @@ class StorageTracker:
     def changes(self) -> list[tuple[int, int]]:
         """For each entry of the log, the bytes gained or lost, and the storage's number."""
         changes = [(life.nbytes if life.number == i else -life.nbytes, life.number) for i, life in enumerate(self.log)]
-        for position in self._in_place:  # free the operand first, if it ends before anything else begins
+        for (
+            position,
+            operand,
+        ) in self._in_place.items():  # free the operand first, if it ends before anything else begins
             for later in range(position + 1, len(changes)):
-                if changes[later][0] == -changes[position][0]:
+                if changes[later] == (-changes[position][0], operand):
                     changes[position], changes[later] = changes[later], changes[position]
                     break
                 if changes[later][0] > 0:

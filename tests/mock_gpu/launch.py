@@ -16,6 +16,8 @@ from tests.mock_gpu.build import DRIVER, library_folder
 DEFAULT_SM, DEFAULT_MEMORY = 90, 80 * 2**30
 ON_MOCK = "MOCK_GPU_SM" in os.environ
 _HERE = Path(__file__).resolve().parent
+# These change the allocator's figures, and some libraries set them as they are imported.
+_MEMORY_SETTINGS = ("CUBLAS_WORKSPACE_CONFIG", "PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF")
 
 _Result = TypeVar("_Result")
 
@@ -33,7 +35,7 @@ def environment(sm: int = DEFAULT_SM, memory: int = DEFAULT_MEMORY) -> dict[str,
         "PYTHONPATH": [_HERE / "startup", _HERE.parents[1]],
     }
     return {
-        **os.environ,
+        **{name: value for name, value in os.environ.items() if name not in _MEMORY_SETTINGS},
         **{
             name: os.pathsep.join(str(path) for path in (*paths, os.environ.get(name)) if path)
             for name, paths in prefixes.items()

@@ -14,7 +14,7 @@ from torch import Tensor
 from analyzer.notes import NoteKind
 from analyzer.trace.devices import device_named
 from analyzer.trace.dispatch.custom import CustomOperators
-from analyzer.trace.kernels import Work, kernels_of
+from analyzer.trace.kernels import Work, all_storages, kernels_of
 from analyzer.trace.operators import Operator, operator_of
 from analyzer.trace.outcomes import NeedsAutograd
 from analyzer.trace.recording import Recording
@@ -127,7 +127,8 @@ class Recorder:
         try:
             result = route(operator, args, kwargs)
             if scopes.phase == "backward" and len(storages.log) > start and operator.name in _WOULD_BE_IN_PLACE:
-                storages.mark_in_place(start)
+                for operand in all_storages(args[0])[:1]:
+                    storages.mark_in_place(start, operand)
             return result
         finally:
             self._locates = True
