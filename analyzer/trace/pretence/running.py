@@ -90,8 +90,10 @@ class Pretence:
 
 def _is_as_on_cpu(attention: dict[str, Any]) -> bool:
     """Whether both devices run a fused kernel on the same shapes."""
-    is_padded = attention["query"].shape[-1] % HEAD_ALIGNMENT
-    return not is_padded and attention_kernel(attention) is not None and DEVICES["cpu"].fuses_attention((), attention)
+    is_padded, mask = attention["query"].shape[-1] % HEAD_ALIGNMENT, attention.get("attn_mask")
+    if is_padded or (mask is not None and mask.requires_grad):  # the CPU's fused kernel gives a mask no gradient
+        return False
+    return attention_kernel(attention) is not None and DEVICES["cpu"].fuses_attention((), attention)
 
 
 @contextmanager

@@ -175,6 +175,7 @@ FUSED = {
     "padded heads": (attention(is_causal=True), (heads(width=20),) * 3),
     "grouped heads": (attention(enable_gqa=True), (heads(count=4), heads(), heads())),
     "a learnt bias": (attention(), (*(heads(30),) * 3, heads(30, 30))),
+    "a learnt bias, and no batch": (attention(), (*(features(2, 30, 16),) * 3, features(2, 30, 30))),
     "fused only on the CPU": (attention(), (heads(dtype=torch.float64),) * 3),
     "dropout": (nn.Dropout(), features(4, 6)),
     "RMS norm": (nn.RMSNorm(6), features(4, 6)),
