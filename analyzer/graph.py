@@ -117,6 +117,7 @@ class Lifetimes:
     repeats: dict[int, int] = field(default_factory=dict)  # a call that a checkpoint made again -> the first
     events: list[Event] = field(default_factory=list)
     autocast: str | None = None  # the dtype of CUDA's autocast around the model
+    tf32: frozenset[str] = frozenset()  # which of "matmul", "conv" and "rnn" torch's flags allow to run float32 in TF32
     differs_from_cpu: bool = False  # its backward kernels are not those that ``Graph.nodes`` counts
     # The rest is listed only on CUDA, whose allocator takes each storage by itself.
     resident: list[tuple[str, int]] = field(default_factory=list)  # ("parameters", "buffers" or "inputs", bytes)

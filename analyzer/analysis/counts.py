@@ -195,12 +195,17 @@ class Counts:
         return self._sums[metric, phase]
 
     def _split(self, key: str, metric: str, module: str, phase: str | None) -> dict[str, int]:
-        first = self._find(module)
-        stop = first + 1  # a module's descendants follow it without a gap
-        while stop < len(self.modules) and self._parents[stop] >= first:
-            stop += 1
-        chosen = self._select(metric, phase)
-        return _sum_by((getattr(entry, key), n) for entry, n in chosen if n and first <= entry.module < stop)
+        within, chosen = subtree(self, module), self._select(metric, phase)
+        return _sum_by((getattr(entry, key), n) for entry, n in chosen if n and entry.module in within)
+
+
+def subtree(counts: Counts, module: str) -> range:
+    """The indices of a module and its descendants, which follow it without a gap."""
+    first = counts._find(module)
+    stop = first + 1
+    while stop < len(counts.modules) and counts._parents[stop] >= first:
+        stop += 1
+    return range(first, stop)
 
 
 def depends_on_data(counts: Counts) -> bool:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
+import math
 import re
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, fields
@@ -13,10 +15,12 @@ from analyzer.errors import AnalysisError, unknown_name
 
 # The number formats that a datasheet gives a peak for. "float32" is without tensor cores, and "tf32" is with them.
 PEAK_DTYPES = ("float32", "tf32", "float16", "bfloat16", "float8", "int8", "float4")
+EFFICIENCIES = ("tensor", "float32", "memory")
 _SHORT_DTYPES = {"fp32": "float32", "fp16": "float16", "bf16": "bfloat16", "fp8": "float8", "fp4": "float4"}
 # No GPU comes near these. A figure below them is one whose unit was left out, as in memory=24 or bandwidth=900.
 _LEAST_MEMORY, _LEAST_CACHE, _LEAST_RATE = 2**20, 2**10, 10**6
 _MOST_BYTES = 2**64
+_LEAST_SHARE = 0.001
 
 T = TypeVar("T")
 
@@ -29,8 +33,8 @@ class Gpu:
     >>> gpu.memory, gpu.capability, gpu.peak_flops["bfloat16"]
     (25769803776, (8, 6), 71000000000000.0)
 
-    Sizes and rates are numbers, or strings with a unit. The figures from ``peak_flops`` on are a datasheet's, and
-    whether a model fits does not depend on them.
+    Sizes and rates are numbers, or strings with a unit. The figures from ``peak_flops`` on decide the time, which
+    needs at least that and ``bandwidth``.
 
     Args:
         name: what an estimate calls it.
@@ -44,6 +48,11 @@ class Gpu:
         sms: the number of streaming multiprocessors.
         l2_cache: the size of its L2 cache.
         link_bandwidth: bytes/s to another GPU of the same node, one way.
+        watts: its power limit, which holds a small or dense card below its peak.
+        efficiency: the share of a datasheet's figure that one large kernel sustains, where that was measured:
+            ``"tensor"`` for a half-precision product, ``"float32"`` for a product without tensor cores, and
+            ``"memory"`` for a copy. ``flop-analyzer calibrate`` measures them; otherwise they are predicted.
+        launch_us: the microseconds that the host takes for a plain operator in eager mode, with its launch.
     """
 
     name: str
@@ -55,6 +64,9 @@ class Gpu:
     sms: int | None
     l2_cache: int | None
     link_bandwidth: float | None
+    watts: float | None
+    efficiency: Mapping[str, float]
+    launch_us: float | None
 
     def __init__(
         self,
@@ -68,6 +80,9 @@ class Gpu:
         sms: int | None = None,
         l2_cache: int | str | None = None,
         link_bandwidth: float | str | None = None,
+        watts: float | str | None = None,
+        efficiency: Mapping[str, float | str] | None = None,
+        launch_us: float | str | None = None,
     ) -> None:
         if not isinstance(name, str) or not name.strip():
             raise AnalysisError(f"a GPU's name must be a string that is not empty, not {name!r}")
@@ -81,6 +96,9 @@ class Gpu:
             sms=_optional("sms", sms, _count),
             l2_cache=_optional("l2_cache", l2_cache, partial(_size, least=_LEAST_CACHE)),
             link_bandwidth=_optional("link_bandwidth", link_bandwidth, _rate),
+            watts=_optional("watts", watts, partial(_amount, unit="w")),
+            efficiency=_read("efficiency", {} if efficiency is None else efficiency, _shares),
+            launch_us=_optional("launch_us", launch_us, partial(_amount, unit="us")),
         )
 
     def __repr__(self) -> str:
@@ -96,29 +114,30 @@ def arguments_of(gpu: Gpu) -> dict[str, Any]:
     """The keywords that make this GPU again, as plain values. Figures that it lacks are left out."""
     values = {field.name: getattr(gpu, field.name) for field in fields(gpu)}
     values["peak_flops"] = dict(gpu.peak_flops) or None
+    values["efficiency"] = dict(gpu.efficiency) or None
     return {name: value for name, value in values.items() if value is not None}
 
 
-class _Peaks(Mapping[str, float]):
+class _Figures(Mapping[str, float]):
     """A dict that cannot change, so that a Gpu has a hash and the built-in ones can be shared."""
 
-    def __init__(self, rates: Mapping[str, float]) -> None:
-        self._rates = {dtype: rates[dtype] for dtype in PEAK_DTYPES if dtype in rates}
+    def __init__(self, figures: Mapping[str, float], order: tuple[str, ...]) -> None:
+        self._figures = {name: figures[name] for name in order if name in figures}
 
-    def __getitem__(self, dtype: str) -> float:
-        return self._rates[dtype]
+    def __getitem__(self, name: str) -> float:
+        return self._figures[name]
 
     def __iter__(self) -> Iterator[str]:
-        return iter(self._rates)
+        return iter(self._figures)
 
     def __len__(self) -> int:
-        return len(self._rates)
+        return len(self._figures)
 
     def __hash__(self) -> int:
-        return hash(tuple(self._rates.items()))
+        return hash(tuple(self._figures.items()))
 
     def __repr__(self) -> str:
-        return repr(self._rates)
+        return repr(self._figures)
 
 
 def _read(field: str, value: object, convert: Callable[[Any], T]) -> T:
@@ -165,7 +184,7 @@ def _capability(value: object) -> tuple[int, int]:
     return int(found[1]), int(found[2] or 0)
 
 
-def _peaks(value: object) -> _Peaks:
+def _peaks(value: object) -> _Figures:
     if not isinstance(value, Mapping):
         raise AnalysisError(f'{value!r} names no dtype; write it like {{"bfloat16": "312TFLOP/s"}}')
     rates: dict[str, float] = {}
@@ -177,4 +196,24 @@ def _peaks(value: object) -> _Peaks:
         if dtype in rates:
             raise AnalysisError(f"{dtype} is given twice")
         rates[dtype] = _rate(rate, "peak_flops")
-    return _Peaks(rates)
+    return _Figures(rates, PEAK_DTYPES)
+
+
+def _amount(value: object, *, unit: str) -> float:
+    with contextlib.suppress(ValueError):
+        if 0 < (amount := float(str(value).strip().lower().removesuffix(unit))) < math.inf:
+            return amount
+    raise AnalysisError(f"{value!r} is not a number above 0")
+
+
+def _shares(value: object) -> _Figures:
+    if not isinstance(value, Mapping):
+        raise AnalysisError(f'{value!r} does not say of what; write it like {{"tensor": 0.8, "memory": 0.9}}')
+    shares: dict[str, float] = {}
+    for key, given in value.items():
+        if (name := str(key).strip().lower()) not in EFFICIENCIES:
+            raise unknown_name("efficiency", key, EFFICIENCIES)
+        shares[name] = _amount(given, unit="%") / (100 if "%" in str(given) else 1)
+        if not _LEAST_SHARE <= shares[name] <= 1:
+            raise AnalysisError(f"{given!r} is not a share from {_LEAST_SHARE} to 1; write it like 0.8 or 80%")
+    return _Figures(shares, EFFICIENCIES)

@@ -2,11 +2,16 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from analyzer.analysis.counts import Counts, Memory
+from analyzer.analysis.counts import Counts, Memory, subtree
+from analyzer.analysis.rollup import roll_up
+from analyzer.errors import AnalysisError, unknown_name
 from analyzer.predict.gpu import Gpu
+from analyzer.predict.times import BOUNDS, Time, TimeEntry
 from analyzer.predict.training import Training
 
 LOOP_PHASES = ("forward", "backward", "recompute", "optimizer")
@@ -48,8 +53,77 @@ class Prediction:
     autocast: str | None = None  # a dtype's name
     remedies: tuple[Remedy, ...] = ()
     notes: tuple[str, ...] = ()  # the report's included
+    compiled: bool = False
+    time: Time | None = None  # None for a GPU whose rates are not given, and then a note says so
 
     @property
     def fits(self) -> bool:
         """Whether ``memory.reserved`` is within the GPU's memory."""
         return self.memory.reserved <= self.gpu.memory
+
+    @property
+    def ms(self) -> float | None:
+        """The predicted time of one call, or of one optimizer step with all its micro-batches."""
+        return None if self.time is None else self.time.ms
+
+    @property
+    def ms_range(self) -> tuple[float, float] | None:
+        """The times between which a real run is expected, four times in five or more."""
+        return None if self.time is None else self.time.ms_range
+
+    @property
+    def mfu(self) -> float | None:
+        """Model FLOPs utilization: twice the forward and backward MACs a second, as a share of the datasheet's peak."""
+        return self.time and self._per_second(self.time.model_flops / self.time.peak_flops)
+
+    @property
+    def hfu(self) -> float | None:
+        """Hardware FLOPs utilization: as ``mfu``, with the work that checkpoints repeat."""
+        return self.time and self._per_second(self.time.hardware_flops / self.time.peak_flops)
+
+    @property
+    def samples_per_second(self) -> float | None:
+        """The batch is taken to be the inputs' first dimension."""
+        return self.time and self._per_second(self.time.samples)
+
+    @property
+    def tokens_per_second(self) -> float | None:
+        """None unless the model takes a batch of sequences, of ids or of ``inputs_embeds``."""
+        return self.time and self._per_second(self.time.tokens)
+
+    def by_module(self, *, phase: str | None = None) -> dict[str, float]:
+        """Every module's predicted ms, its children included; ``""`` is the root, which also has the optimizer."""
+        rows = self.report.modules
+        own = ((entry.module, entry.ms) for entry in self._entries("", phase))
+        return {row.name: float(ms) for row, ms in zip(rows, roll_up([row.parent for row in rows], own))}
+
+    def by_operator(self, *, module: str = "", phase: str | None = None) -> dict[str, float]:
+        """A module's predicted ms, split by operator."""
+        return _sum_by((entry.operator, entry.ms) for entry in self._entries(module, phase))
+
+    def by_phase(self, *, module: str = "") -> dict[str, float]:
+        """A module's predicted ms, split into forward, backward, recompute and optimizer, zeros left out."""
+        return _sum_by((entry.phase, entry.ms) for entry in self._entries(module, None))
+
+    def by_bound(self, *, module: str = "", phase: str | None = None) -> dict[str, float]:
+        """A module's predicted ms, split by what bounds each kernel: compute, memory or host, zeros left out."""
+        entries = self._entries(module, phase)
+        return _sum_by((bound, getattr(entry, f"{bound}_ms")) for bound in BOUNDS for entry in entries)
+
+    def _per_second(self, amount: float | None) -> float | None:
+        return None if amount is None or not self.ms else amount / self.ms * 1e3
+
+    def _entries(self, module: str, phase: str | None) -> list[TimeEntry]:
+        if self.time is None:
+            raise AnalysisError(f"this estimate has no time, which takes the peak_flops and bandwidth of {self.gpu.name}")
+        if phase is not None and phase not in LOOP_PHASES:
+            raise unknown_name("phase", phase, LOOP_PHASES)
+        within = subtree(self.report, module)
+        return [entry for entry in self.time.entries if entry.module in within and phase in (None, entry.phase)]
+
+
+def _sum_by(pairs: Iterable[tuple[str, float]]) -> dict[str, float]:
+    sums: dict[str, float] = defaultdict(float)
+    for key, ms in pairs:
+        sums[key] += ms
+    return {key: ms for key, ms in sums.items() if ms}
