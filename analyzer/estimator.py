@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import replace
 from typing import Any
@@ -33,7 +34,7 @@ _AUTOCAST_DTYPES = {
     **dict.fromkeys(("bfloat16", "bf16"), torch.bfloat16),
     **dict.fromkeys(("float16", "fp16", "half"), torch.float16),
 }
-_searching = ContextVar("searching", default=False)  # for a batch size, which has no use for remedies
+_searching = ContextVar("searching", default=False)
 
 
 def estimate(
@@ -43,6 +44,7 @@ def estimate(
     *,
     gpu: Gpu | str | os.PathLike[str],
     autocast: torch.dtype | str | None = None,
+    compiled: bool = False,
     training: Training | None = None,
     method: str | None = None,
     handles: Mapping[Any, Handle] | None = None,
@@ -101,9 +103,16 @@ def largest_batch(run: Callable[[int], Estimate]) -> int:
 
     The batch that it gives fits, and the next one does not.
     """
+    with without_remedies():
+        return _search(run)
+
+
+@contextmanager
+def without_remedies() -> Iterator[None]:
+    """For a search over batches or GPUs, which has no use for them."""
     token = _searching.set(True)
     try:
-        return _search(run)
+        yield
     finally:
         _searching.reset(token)
 
