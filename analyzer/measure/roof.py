@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Callable
 from functools import partial
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -13,6 +11,7 @@ from torch import Tensor
 from analyzer.analysis.timings import Roof
 from analyzer.errors import AnalysisError
 from analyzer.measure.clocks import Clock, clock_for
+from analyzer.trace.devices.tf32 import allows_tf32
 from analyzer.trace.tensors import torch_name
 
 _SIDES = {"cpu": (128, 256, 512, 1024, 2048), "cuda": (1024, 2048, 4096, 8192)}
@@ -53,13 +52,7 @@ def _uses_tf32(device: torch.device, form: _Form) -> bool:
     """Whether float32 runs on tensor cores. By default torch allows that for convolutions, and not for products."""
     if device.type != "cuda" or not torch.version.cuda or torch.cuda.get_device_capability(device) < (8, 0):
         return False
-    if os.environ.get("NVIDIA_TF32_OVERRIDE") == "0":
-        return False
-    flags: Any = torch.backends.cuda.matmul
-    if form is _as_convolution and torch.backends.cudnn.enabled:  # without cuDNN, a convolution is a product
-        flags = getattr(torch.backends.cudnn, "conv", torch.backends.cudnn)
-    # Where torch has both, reading allow_tf32 raises once fp32_precision has been set.
-    return flags.fp32_precision == "tf32" if hasattr(flags, "fp32_precision") else flags.allow_tf32
+    return allows_tf32("conv" if form is _as_convolution else "matmul")
 
 
 def _matmul_rate(device: torch.device, dtype: torch.dtype, form: _Form) -> float:

@@ -7,6 +7,7 @@ import os
 
 from analyzer.graph import Event, Kernel, Node
 from analyzer.notes import Note, NoteKind
+from analyzer.trace.devices.tf32 import Tf32Watch
 from analyzer.trace.outcomes import NeedsCuda, NeedsValues, Obstacle
 from analyzer.trace.scopes.calls import Scopes
 from analyzer.trace.storages import StorageTracker
@@ -25,9 +26,24 @@ class Recording:
         self.notes: dict[NoteKind, Note] = {}
         self.escapes: list[tuple[int, str | None]] = []  # (call, autograd.Function) where memory left torch's hands
         self.obstacle: Obstacle | None = None
+        self.tf32 = Tf32Watch()
+        self._early: tuple[Kernel, ...] = ()  # kernels from before the first node
         self._ends: list[int] = []  # for each node, the length of the storages' log after it
 
     def add(self, op: Op, copied: int = 0, kernels: tuple[Kernel, ...] = ()) -> None:
+        if kernels:
+            self.tf32.note(kernels)
+            kernels, self._early = self._early + kernels, ()
+        self._append(op, copied, kernels)
+
+    def add_kernel(self, kernel: Kernel) -> None:
+        """One that no operator is recorded for, as for ``item()``. It goes with its neighbour in the run."""
+        if self.nodes and not self._early:
+            self.nodes[-1] = self.nodes[-1]._replace(kernels=(*self.nodes[-1].kernels, kernel))
+        else:
+            self._early += (kernel,)
+
+    def _append(self, op: Op, copied: int, kernels: tuple[Kernel, ...]) -> None:
         scopes = self.scopes
         self.nodes.append(tuple.__new__(Node, (op, scopes.current, scopes.phase, scopes.category, copied, kernels)))
         self._ends.append(len(self.storages.log))
@@ -40,7 +56,7 @@ class Recording:
         """Put one operator in place of ``nodes[start:]``. By default their kernels become its own."""
         kernels = kernels or tuple(kernel for node in self.nodes[start:] for kernel in node.kernels)
         self.rewind(start, len(self.escapes))
-        self.add(op, kernels=kernels)
+        self._append(op, 0, kernels)
         if formula is not None:
             self.formulas[op] = formula
 

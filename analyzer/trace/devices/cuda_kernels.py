@@ -13,6 +13,8 @@ from analyzer.trace.torch_internals import cuda_backward
 
 Arguments = dict[str, Any]
 GATES = {"lstm": 4, "gru": 3, "rnn_tanh": 1, "rnn_relu": 1}
+# Composite on the CPU, and one call of a kernel or of cuDNN on CUDA.
+WHOLE = frozenset(f"aten::{name}" for name in (*GATES, "_fused_rms_norm"))
 # What cuDNN keeps of each step for the backward pass, in multiples of the hidden state.
 _KEPT_STATES = {"lstm": 5, "gru": 5, "rnn_tanh": 1, "rnn_relu": 1}
 

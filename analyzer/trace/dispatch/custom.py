@@ -10,20 +10,20 @@ from typing import Any
 
 import torch
 
-from analyzer.graph import Node
+from analyzer.graph import Kernel, Node
 from analyzer.trace.devices.carriers import carried_by
 from analyzer.trace.operators import Operator
 from analyzer.trace.outcomes import NeedsValues
 from analyzer.trace.recording import Recording
 from analyzer.trace.tensors import tensors_in
 from analyzer.trace.torch_internals.dispatcher import python_body
-from handles import Cost
+from handles import Cost, Op
 
 _ALLOCATION = re.compile(r"aten::(new_)?(empty|zeros)(_like|_strided)?")
 
 
 class CustomOperators:
-    """``record`` runs and records an operator, and ``modes`` records a block of Python.
+    """``record`` runs and records an operator, ``own_kernel`` lists it whole, and ``modes`` records Python.
 
     On stand-ins, one way of running an operator may fail where another works. With ``recovers``, the other is tried.
     """
@@ -32,11 +32,13 @@ class CustomOperators:
         self,
         recording: Recording,
         record: Callable[[Operator, tuple, dict[str, Any]], Any],
+        own_kernel: Callable[[Op, Any, Any], tuple[Kernel, ...]],
         modes: Callable[[], AbstractContextManager],
         *,
         recovers: bool,
     ) -> None:
         self._recording, self._record, self._modes, self._recovers = recording, record, modes, recovers
+        self._own_kernel = own_kernel
         self._opaque: set[str] = set()  # those whose bodies turned out not to be all torch operators
 
     def run(self, operator: Operator, args: tuple, kwargs: dict[str, Any]) -> Any:
@@ -53,7 +55,8 @@ class CustomOperators:
             self._recording.recover_from(error)
             result = self._run_body(operator, args, kwargs)
         flops, op = int(formula(*args, **kwargs, out_val=result)), operator.describe(args, kwargs, result)
-        self._recording.replace_since(start, op, lambda _: Cost(macs=flops // 2, flops=flops))
+        kernels = self._own_kernel(op, (args, kwargs), result)
+        self._recording.replace_since(start, op, lambda _: Cost(macs=flops // 2, flops=flops), kernels)
         return result
 
     def _run_body(self, operator: Operator, args: tuple, kwargs: dict[str, Any]) -> Any:
@@ -81,7 +84,8 @@ class CustomOperators:
             return self._record(operator, args, kwargs)
         if len(recording.escapes) > escapes or only_allocates(recording.nodes[start:]):
             recording.rewind(len(recording.nodes), escapes)
-            recording.replace_since(start, operator.describe(args, kwargs, result))
+            op = operator.describe(args, kwargs, result)
+            recording.replace_since(start, op, kernels=self._own_kernel(op, (args, kwargs), result))
         return result
 
 

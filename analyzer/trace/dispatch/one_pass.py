@@ -82,7 +82,9 @@ def _compilers_loaded() -> tuple[bool, bool]:
 class _Pass:
     def __init__(self, job: Job, settings: Settings, backward: bool) -> None:
         self._job, self._backward = job, backward
-        self.recording = recording = Recording(autograd=settings.autograd or backward, detail=job.detail)
+        # Only the pass that gives the lifetimes lists its kernels.
+        detail = job.detail and backward == job.backward and settings.fuses
+        self.recording = recording = Recording(autograd=settings.autograd or backward, detail=detail)
         self.executor: Any
         if settings.real:
             self.executor = RealExecutor(recording, RealTensors(job.tree, private=settings.private_weights))
@@ -113,6 +115,7 @@ class _Pass:
                 recording.stop(obstacle)
             except Exception as error:
                 recording.stop(scopes.failure(error, sandbox.input_specs, self._stage))
+            self._lifetimes.tf32 = recording.tf32.allowed()  # before the flags that the model set are put back
             self._holdings.measure_weights(sandbox)
             modules = job.modules(sandbox.modules, scopes)
         graph = Graph(job.tracer, modules, scopes.calls, recording.nodes[:], sandbox.input_specs, scopes.outputs)

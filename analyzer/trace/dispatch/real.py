@@ -6,15 +6,18 @@ from typing import Any
 
 from torch import Tensor
 
+from analyzer.graph import Kernel
 from analyzer.trace.devices import device_named
 from analyzer.trace.isolation.real_tensors import RealTensors
-from analyzer.trace.kernels import Work, all_storages, copied_by_view, run_in_pieces, run_whole
+from analyzer.trace.kernels import Pieces, Work, all_storages, copied_by_view, run_in_pieces, run_whole
 from analyzer.trace.operators import Operator
 from analyzer.trace.outcomes import WritesWeights
+from analyzer.trace.placements import own_kernel, storage_number
 from analyzer.trace.recording import Recording
 from analyzer.trace.tensors import is_dense, is_wrapper, storages_of, tensors_in
 from analyzer.trace.torch_internals.modes import no_function_modes, unrecorded
 from analyzer.trace.torch_internals.objects import is_transformed
+from handles import Op
 
 
 class RealExecutor:
@@ -52,7 +55,7 @@ class RealExecutor:
             before = operator.describe(args, kwargs, None) if changes_layout else None
             plain = all(is_dense(tensor) and not is_wrapper(tensor) for tensor in tensors_in((args, kwargs)))
             if plain and operator.is_composite and (operator.has_temporaries or self._recording.detail):
-                result, pieces = run_in_pieces(operator, args, kwargs, run_whole, detail=self._recording.detail)
+                result, pieces = run_in_pieces(operator, args, kwargs, _run_kernel, detail=self._recording.detail)
             else:
                 result, pieces = run_whole(operator, args, kwargs), None
             op, start = before or operator.describe(args, kwargs, result), len(tracker.log)
@@ -63,9 +66,17 @@ class RealExecutor:
                     op, operator.bind(args, kwargs), first.is_contiguous()
                 )
                 copied = copied_by_view(op) if operator.is_view else copied
+            kernels = self._kernels(op, (args, kwargs), result, pieces) if self._recording.detail else ()
         if scratch:
             tracker.temporary(scratch)
-        return result, Work(op, copied, pieces)
+        return result, Work(op, copied, kernels)
+
+    def _kernels(self, op: Op, given: Any, result: Any, pieces: Pieces | None) -> tuple[Kernel, ...]:
+        tracker = self._recording.storages
+        if pieces is None:
+            return own_kernel(op, given, result, tracker)
+        numbers = [storage_number(tensor, tracker) for tensor in (*tensors_in(given), *tensors_in(result))]
+        return pieces.listing.placed(numbers + [next(tracker.other_numbers) for _ in pieces.listing.temporaries])
 
     def _protect(self, written: list[Tensor]) -> None:
         """Shared weights need a new start. Anything else from outside, such as a global's buffer, is put back."""
@@ -74,3 +85,8 @@ class RealExecutor:
         for tensor in written:
             if not self.tensors.owns(tensor):
                 self.tensors.back_up(tensor, made_in_run=self._recording.storages)
+
+
+def _run_kernel(operator: Operator, args: tuple, kwargs: dict[str, Any]) -> tuple[Any, Op]:
+    result = run_whole(operator, args, kwargs)
+    return result, operator.describe(args, kwargs, result)

@@ -11,19 +11,20 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
+from analyzer.graph import Kernel
 from analyzer.notes import NoteKind
 from analyzer.trace.devices import device_named
 from analyzer.trace.dispatch.custom import CustomOperators
-from analyzer.trace.kernels import Work, all_storages, kernels_of
+from analyzer.trace.kernels import Work, all_storages
 from analyzer.trace.operators import Operator, operator_of
 from analyzer.trace.outcomes import NeedsAutograd
+from analyzer.trace.placements import own_kernel
 from analyzer.trace.recording import Recording
 from analyzer.trace.scopes.backward import NodeOwners
 from analyzer.trace.scopes.calls import Position
 from analyzer.trace.scopes.scripted import ScriptedOwners
 from analyzer.trace.standins.shape_rules import ATTENTION
 from analyzer.trace.standins.tensor import simulating
-from analyzer.trace.tensors import swap
 from analyzer.trace.torch_internals.dispatcher import COMPOSITE, call_kernel
 from analyzer.trace.torch_internals.modes import below_autograd, dispatch_mode, no_function_modes
 from analyzer.trace.torch_internals.objects import generator_id
@@ -69,12 +70,14 @@ class Recorder:
         self.recording, self.executor, self._handles = recording, executor, handles
         self._owners, self._scripted = owners, scripted
         self._locates = bool(owners or scripted)
-        self._is_simple = not self._locates and not recording.detail
+        self._is_simple = not self._locates
         self._watch = watch(self)
         self._routes: dict[int, tuple[Route | None, Operator]] = {}
         # The generators that were passed to operators, each with a copy of how it was.
         self._generators: dict[int, tuple[torch.Generator, torch.Generator]] = {}
-        self._custom = CustomOperators(recording, self._run, self.modes, recovers=not executor.is_real)
+        self._custom = CustomOperators(
+            recording, self._run, self._own_kernel, self.modes, recovers=not executor.is_real
+        )
 
     @contextmanager
     def active(self) -> Iterator[None]:
@@ -110,7 +113,7 @@ class Recorder:
         try:
             if route is None:  # the commonest case, kept short
                 result, work = self.executor.run(operator, args, kwargs or {})
-                self.recording.add(work[0], work[1])
+                self.recording.add(*work)
                 return result
             if self._locates:
                 return self._run_in_its_place(route, operator, args, kwargs or {})
@@ -146,10 +149,13 @@ class Recorder:
         """Record one kernel that never reaches the dispatcher, in place of what was recorded since node ``start``."""
         recording, before = self.recording, self.recording.scopes.position
         recording.scopes.move_to(self._locate(()) if self._locates else before)
-        with no_function_modes():
-            kernels = kernels_of(Work(op), inputs, {}, result, recording.storages) if recording.detail else []
-        recording.replace_since(start, op, kernels=tuple(kernels))
+        recording.replace_since(start, op, kernels=self._own_kernel(op, inputs, result))
         recording.scopes.move_to(before)
+
+    def _own_kernel(self, op: Op, inputs: Any, result: Any) -> tuple[Kernel, ...]:
+        if not self.recording.detail:
+            return ()
+        return own_kernel(op, inputs, result, self.recording.storages)
 
     def _route_for(self, operator: Operator) -> tuple[Route | None, Operator]:
         route = self._choose_route(operator)
@@ -169,14 +175,8 @@ class Recorder:
         return self._open_composite if operator.has_kernel(COMPOSITE) else self._run
 
     def _run(self, operator: Operator, args: tuple, kwargs: dict[str, Any]) -> Any:
-        recording = self.recording
         result, work = self.executor.run(operator, args, kwargs)
-        if recording.detail:
-            with no_function_modes():
-                args, kwargs = swap((args, kwargs), Tensor, self.executor.adopt)
-                recording.add(work.op, work.copied, tuple(kernels_of(work, args, kwargs, result, recording.storages)))
-        else:
-            recording.add(work.op, work.copied)
+        self.recording.add(*work)
         return result
 
     def _run_random(self, operator: Operator, args: tuple, kwargs: dict[str, Any]) -> Any:
@@ -202,7 +202,8 @@ class Recorder:
         if query_ends and (used or (key_ends and named.get("seqused_k") is None)):
             queries, keys = ([end - start for start, end in pairwise(ends or ())] for ends in (query_ends, key_ends))
             lengths = tuple(zip(queries, used or keys))
-            recording.replace_since(len(recording.nodes) - 1, replace(op, args={**op.args, "lengths": lengths}))
+            op = replace(op, args={**op.args, "lengths": lengths})
+            recording.replace_since(len(recording.nodes) - 1, op, kernels=self._own_kernel(op, (args, kwargs), result))
         else:
             recording.note(NoteKind.LONGEST_LENGTHS)
         return result

@@ -89,7 +89,7 @@ def _attention(func: Any, a: Arguments) -> Any:
         options["scale"] = options.get("scale") or width**-0.5
         operands = [F.pad(x, (0, padding)) for x in operands]
     if mask is not None:
-        mask = _as_bias(mask, *operands[:2])
+        mask = as_bias(mask, *operands[:2])
 
     def forward(query: Tensor, key: Tensor, value: Tensor, bias: Tensor | None) -> Any:
         output = func(query, key, value, bias, **options)
@@ -103,7 +103,7 @@ def _attention(func: Any, a: Arguments) -> Any:
     return output if output.shape[3] == width else output[..., :width]
 
 
-def _as_bias(mask: Tensor, query: Tensor, key: Tensor) -> Tensor:
+def as_bias(mask: Tensor, query: Tensor, key: Tensor) -> Tensor:
     """Efficient attention takes a mask that can be added, with aligned rows, for every head."""
     if mask.dtype is torch.bool:
         mask = torch.where(mask, query.new_zeros(()), query.new_full((), -torch.inf))
@@ -133,7 +133,7 @@ def _recurrent(func: Any, a: Arguments) -> Any:
     return _run(forward, backward, x, *states, *weights)
 
 
-def _cell(func: Any, a: Arguments) -> Any:
+def fused_cell(func: Any, a: Arguments) -> Any:
     x, states = a["input"], tensors_in(a["hx"])
     gates = torch.matmul(x, a["w_ih"].t()), torch.matmul(states[0], a["w_hh"].t())
     if func is aten.lstm_cell.default:
@@ -149,5 +149,5 @@ FUSED: dict[str, Callable[[Any, Arguments], Any]] = {
     "rms_norm": _rms_norm,
     "scaled_dot_product_attention": _attention,
     **{f"{name}.{form}": _recurrent for name in cuda_kernels.GATES for form in ("input", "data")},
-    **dict.fromkeys(CELLS, _cell),
+    **dict.fromkeys(CELLS, fused_cell),
 }

@@ -72,10 +72,34 @@ def _loss_in_its_buffer(a: Arguments) -> Any:
     return layout_of(dense_layout((x.numel(),), x.dtype, x.device).on_meta()[-1], x.device), 0
 
 
+def _attention_kernel(a: Arguments, order: Any) -> tuple:
+    """The result, and each row's log-sum-exp."""
+    query = a["query"]
+    rows = dense_layout(query.shape[:3], torch.float32, query.device)
+    return new_like((*query.shape[:3], a["value"].shape[3]), query, order), rows
+
+
+def _flash(a: Arguments) -> Any:
+    lengths = None, None, a["query"].shape[2], a["key"].shape[2]
+    return *_attention_kernel(a, a["query"].standin_layout.memory_order), *lengths, None, None, None
+
+
+def _efficient(a: Arguments) -> Any:
+    output, rows = _attention_kernel(a, _HEADS_INSIDE)
+    return output, rows if a["compute_log_sumexp"] else None, None, None
+
+
 def _efficient_backward(a: Arguments) -> Any:
     grads = [new_like(a[name].shape, a[name], _HEADS_INSIDE) for name in ("query", "key", "value")]
     bias = a["attn_bias"]
     return *grads, new_like(bias.shape, bias) if bias is not None and a["grad_input_mask"][3] else None
+
+
+def _rms_norm_kernel(a: Arguments) -> Any:
+    """The result, and each row's reciprocal deviation."""
+    x, count = a["input"], len(a["normalized_shape"])
+    rows = dense_layout((*x.shape[:-count], *[1] * count), torch.promote_types(x.dtype, torch.float32), x.device)
+    return new_like(x.shape, x), rows
 
 
 def _rms_norm_backward(a: Arguments) -> Any:
@@ -114,10 +138,13 @@ _WHOLE: dict[str, Callable[[Arguments], Any]] = {
     ATTENTION: _attention,
 }
 _KERNELS: dict[str, Callable[[Arguments], Any]] = {
+    "aten::_scaled_dot_product_flash_attention": _flash,
+    "aten::_scaled_dot_product_efficient_attention": _efficient,
     "aten::_scaled_dot_product_flash_attention_backward": lambda a: tuple(
         _like(a[name]) for name in ("query", "key", "value")
     ),
     "aten::_scaled_dot_product_efficient_attention_backward": _efficient_backward,
+    "aten::_fused_rms_norm": _rms_norm_kernel,
     "aten::_fused_rms_norm_backward": _rms_norm_backward,
     "aten::_cudnn_rnn_backward": _recurrent_backward,
     "aten::_thnn_fused_gru_cell": lambda a: (_gates(a["hx"], 1), _gates(a["hx"], 5)),

@@ -13,14 +13,16 @@ import torch
 from torch import Tensor
 from torch.nn.parameter import UninitializedTensorMixin
 
+from analyzer.graph import Kernel
 from analyzer.notes import NoteKind
 from analyzer.trace.devices.carriers import GPU
 from analyzer.trace.kernels import Pieces, Work, run_whole
-from analyzer.trace.operators import Operator
+from analyzer.trace.operators import Operator, operator_of
 from analyzer.trace.outcomes import NeedsValues, Settings, summary
+from analyzer.trace.placements import own_kernel
 from analyzer.trace.recording import Recording
 from analyzer.trace.standins.checks import check_output_is_separate
-from analyzer.trace.standins.layout import Storage, layout_of
+from analyzer.trace.standins.layout import Storage, dense_layout, layout_of
 from analyzer.trace.standins.meta import needs_values
 from analyzer.trace.standins.planner import NotAllStandIns, Planner
 from analyzer.trace.standins.plans import Plan, result_devices
@@ -40,6 +42,7 @@ from analyzer.trace.standins.values import (
 )
 from analyzer.trace.tensors import CPU, is_dense, swap, tensors_in
 from analyzer.trace.torch_internals.clues import harmless_answer
+from analyzer.trace.torch_internals.dispatcher import COPY_TO, READ_SCALAR
 from analyzer.trace.torch_internals.modes import unrecorded
 
 _VALUE_TAGS = frozenset({"data_dependent_output", "dynamic_output_shape"})
@@ -60,6 +63,8 @@ class StandInExecutor:
         self.adopt, self.note_subclass, self.stop = tensors.adopt, tensors.note_subclass, recording.stop
         self._recording, self._planner = recording, Planner(detail=recording.detail)
         self._find_plan, self._begin = self._planner.find, recording.storages.begin
+        self._detail = recording.detail
+        self._logged: dict[Plan, dict[int, int]] = {}  # a temporary's number in its plan -> that in the last call
         self._from_zeros: dict[int, Tensor] = {}  # real sparse, nested or quantized tensors whose values are made up
 
     def run(self, operator: Operator, args: tuple, kwargs: dict[str, Any], adopted: bool = False) -> tuple[Any, Work]:
@@ -79,16 +84,26 @@ class StandInExecutor:
         result = self._apply(plan, inputs)
         if plan.fresh or plan.written:
             self._note_values(plan, args, kwargs, inputs, result)
-        return result, plan.work
+        return result, self._with_kernels(plan, inputs, result) if self._detail else plan.work
+
+    def _with_kernels(self, plan: Plan, inputs: list[StandIn], result: Any) -> Work:
+        listing, tracker = plan.listing, self._recording.storages
+        if not (listing and listing.kernels):
+            return plan.work
+        tensors = (*inputs, result) if type(result) is StandIn else (*inputs, *tensors_in(result))
+        numbers = [tracker.number(tensor.standin_storage) for tensor in tensors]
+        if listing.temporaries:
+            logged = self._logged.get(plan, {})
+            numbers += [logged[n] if n in logged else next(tracker.other_numbers) for n in listing.temporaries]
+        return Work(plan.work.op, plan.work.copied, listing.placed(numbers))
 
     def _apply(self, plan: Plan, inputs: list[StandIn]) -> Any:
         """The call's result, with its storages and its temporaries logged."""
         if self.is_on_gpu and plan.is_on_host:
             return plan.apply(inputs, self._allocate_on_host)
-        if self.is_on_gpu and plan.scratch and plan.work.pieces and plan.operator.has_temporaries:
-            pieces = plan.work.pieces
-            if len(plan.fresh) == 1 and pieces.boundary[-1] >= 0:
-                return self._apply_in_order(plan, inputs, pieces)
+        pieces = plan.pieces
+        if pieces and self.is_on_gpu and plan.scratch and len(plan.fresh) == 1 and pieces.boundary[-1] >= 0:
+            return self._apply_in_order(plan, inputs, pieces)
         result = plan.apply(inputs, self._allocate)
         if plan.scratch:
             self._recording.storages.temporary(plan.scratch)
@@ -96,11 +111,12 @@ class StandInExecutor:
 
     def _apply_in_order(self, plan: Plan, inputs: list[StandIn], pieces: Pieces) -> Any:
         """Each temporary by itself, before or after the result, since the blocks of CUDA's allocator depend on that."""
-        result, alive = None, {}
+        result, alive, log, logged = None, {}, self._recording.storages.log, self._logged.setdefault(plan, {})
         for nbytes, number in pieces.changes:
             if number == pieces.boundary[-1]:
                 result = plan.apply(inputs, self._allocate)
             elif nbytes > 0:
+                logged[number] = len(log)
                 alive[number] = self._allocate(nbytes)
             else:
                 alive.pop(number, None)
@@ -130,10 +146,26 @@ class StandInExecutor:
 
     def integers(self, tensor: Any) -> list[int] | None:
         tensor = self.adopt(tensor)
-        return self.read(tensor, "tolist") if tensor.standin_storage.value else None
+        return self._read(tensor, "tolist") if tensor.standin_storage.value else None
 
     def read(self, tensor: StandIn, method: str, **request: bool) -> Any:
         """What a method such as ``tolist`` gives for the real tensor."""
+        if self._detail and tensor.is_cuda:
+            self._recording.add_kernel(self._transfer(tensor, whole=method in ("tolist", "numpy")))
+        return self._read(tensor, method, **request)
+
+    def _transfer(self, tensor: StandIn, *, whole: bool) -> Kernel:
+        """What brings a value to the host, which waits for it."""
+        layout, tracker = tensor.standin_layout, self._recording.storages
+        source = layout.placed_in(tracker.number(tensor.standin_storage))
+        if not whole:
+            return Kernel(operator_of(READ_SCALAR).describe((layout.spec,), {}, None), (source,), ())
+        op = operator_of(COPY_TO).describe((layout.spec,), {"device": CPU}, layout.spec)
+        return Kernel(
+            op, (source,), (dense_layout(layout.shape, layout.dtype, CPU).placed_in(next(tracker.other_numbers)),)
+        )
+
+    def _read(self, tensor: StandIn, method: str, **request: bool) -> Any:
         if tensor.standin_storage.value is None and (answer := harmless_answer(method)) is not None:
             return answer
         if request.get("raw_memory") and tensor.is_floating_point():
@@ -184,7 +216,7 @@ class StandInExecutor:
                 for tensor, made in zip(tensors_in(result), tensors_in(trial.result)):
                     if type(made) is not StandIn and not made.is_meta and not operator.written:
                         tensor.standin_storage.value = known(made.untyped_storage())
-                return result, plan.work
+                return result, self._with_kernels(plan, inputs, result) if self._detail else plan.work
         if len(valued) == len(inputs):
             return self._run_for_real(operator, args, kwargs, yes_or_no)
         if wants_values:
@@ -237,11 +269,12 @@ class StandInExecutor:
             sources = {id(reals[id(tensor)]): tensor for tensor in stand_ins}
             call = swap((args, kwargs), StandIn, lambda tensor: reals[id(tensor)])
             result = run_whole(operator, *swap(call, torch.device, lambda device: real_device(device, gpu)))
-            work = Work(operator.describe(args, kwargs, result))
+            op = operator.describe(args, kwargs, result)
             homes = result_devices(operator, args, kwargs, stand_ins) if self.is_on_gpu else itertools.repeat(None)
-            return swap(
-                result, Tensor, lambda t: self._wrap(t, sources.get(id(t)), has_value, origins, next(homes))
-            ), work
+            result = swap(result, Tensor, lambda t: self._wrap(t, sources.get(id(t)), has_value, origins, next(homes)))
+            return result, Work(
+                op, 0, own_kernel(op, tensors, result, self._recording.storages) if self._detail else ()
+            )
 
     def take_in(self, result: Tensor) -> Tensor:
         return self._wrap(result, None, has_value=False, origins=0, device=GPU if self.is_on_gpu else None)

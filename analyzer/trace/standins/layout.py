@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from analyzer.graph import Placement
 from analyzer.trace.devices.carriers import carried_by, carrier_of
 from analyzer.trace.tensors import CPU, META, torch_name, view_of
 from handles import TensorSpec
@@ -58,6 +59,9 @@ class Layout:
         if all(size == 1 or stride == usual for size, stride, usual in zip(self.shape, self.strides, dense)):
             return dims
         return sorted(dims, key=lambda dim: (-self.strides[dim], -self.shape[dim]))
+
+    def placed_in(self, storage: int) -> Placement:
+        return Placement(self.spec, self.strides, self.offset, str(self.device), storage)
 
     def view(self, storage: torch.UntypedStorage) -> Tensor:
         return view_of(storage, self.shape, self.strides, self.offset, self.dtype)

@@ -6,17 +6,20 @@ stand-ins, and torch's meta kernel.
 
 from __future__ import annotations
 
+from contextlib import suppress
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from analyzer.trace.devices import device_named
+from analyzer.trace.devices import cuda_kernels, device_named
 from analyzer.trace.devices.assumed import assumed_gpu
 from analyzer.trace.devices.cuda_workspace import DEPEND_ON_SIZE_OF_GPU
 from analyzer.trace.kernels import run_in_pieces
 from analyzer.trace.operators import Operator
+from analyzer.trace.placements import Listing
 from analyzer.trace.standins.checks import check_call
+from analyzer.trace.standins.cuda_pieces import cuda_body
 from analyzer.trace.standins.cuda_rules import by_cuda_rule
 from analyzer.trace.standins.layout import Storage
 from analyzer.trace.standins.meta import check_host_arguments, needs_values, run_on_meta
@@ -25,6 +28,7 @@ from analyzer.trace.standins.shape_rules import ATTENTION, RECURRENT, by_rule
 from analyzer.trace.standins.tensor import StandIn, stand_in
 from analyzer.trace.tensors import CPU, META, swap
 from analyzer.trace.torch_internals.modes import autocast_dtype_at_call, no_function_modes
+from handles import Op
 
 PLANS_KEPT = 1 << 14
 _KEYED_AS_IS = frozenset({int, type(None), str, torch.dtype, torch.device, torch.layout, torch.memory_format})
@@ -69,12 +73,12 @@ class Planner:
         self._custom_plans: dict[tuple, Plan] = {}  # a library can give its operator another fake kernel at any time
 
     def find(self, operator: Operator, args: tuple, kwargs: dict[str, Any], tensors: list[StandIn]) -> Plan:
-        """The call's plan. Its stand-ins are added to ``tensors``."""
+        """The call's plan. Its stand-ins are added to ``tensors``. Passes with and without detail share the plans."""
         key: tuple = (operator, torch.get_default_dtype(), _key_of(args, tensors))
         if kwargs:
             key += (tuple(kwargs), _key_of(kwargs.values(), tensors))
-        if operator.is_composite and (self._detail or not (operator.is_view or operator.name in _BY_ARGUMENTS_ALONE)):
-            key += (self._detail, _circumstances(operator, args, kwargs, tensors))
+        if operator.is_composite and not (operator.is_view or operator.name in _BY_ARGUMENTS_ALONE):
+            key += (_circumstances(operator, args, kwargs, tensors),)
         elif operator.ends_in_matmul:
             key += (_autocast(operator, tensors),)
         elif operator.name in DEPEND_ON_SIZE_OF_GPU:
@@ -86,6 +90,9 @@ class Planner:
             if len(table) >= PLANS_KEPT:
                 table.clear()
             table[key] = plan
+        elif self._detail and plan.listing is None:
+            with no_function_modes():
+                plan.listing = self._listing(plan, args, kwargs, tensors, {})
         return plan
 
     def make(
@@ -94,8 +101,8 @@ class Planner:
         """A new plan, and the run that it was read from. ``known`` has real tensors to use, by a stand-in's ``id``."""
         autocast = _autocast(operator, given)
         with no_function_modes():
-            fused = by_cuda_rule(operator, args, kwargs, given)
-            ruled = fused or by_rule(operator, args, kwargs, autocast=bool(autocast))
+            ruled = by_cuda_rule(operator, args, kwargs, given)
+            ruled = ruled or by_rule(operator, args, kwargs, autocast=bool(autocast))
             trial = ruled and Trial(given, *ruled)
             if trial is None and operator.has_temporaries:
                 trial = self._in_pieces(operator, args, kwargs, known)
@@ -104,12 +111,27 @@ class Planner:
                 trial = trial._replace(result=trial.result.to(autocast[1]))
             if not ruled or operator.written:
                 check_call(operator, args, kwargs, given)
-            if self._detail and operator.is_composite and trial.pieces is None and not fused:
-                opened = self._in_pieces(operator, args, kwargs, known)
-                trial = trial._replace(pieces=opened and opened.pieces)
-            return Plan(operator, args, kwargs, given, trial, autocast), trial
+            plan = Plan(operator, args, kwargs, given, trial, autocast)
+            if self._detail:
+                listed = trial.pieces and not cuda_body(operator, args, kwargs) and trial.pieces.listing
+                plan.listing = listed or self._listing(plan, args, kwargs, given, known)
+            return plan, trial
 
-    def _in_pieces(self, operator: Operator, args: tuple, kwargs: dict[str, Any], known: dict) -> Trial | None:
+    def _listing(self, plan: Plan, args: tuple, kwargs: dict[str, Any], given: list[StandIn], known: dict) -> Listing:
+        """The call's kernels. They are found apart from the rest of the plan, which detail must not change."""
+        operator, opened = plan.operator, None
+        body = cuda_body(operator, args, kwargs)
+        if body or (operator.is_composite and not (operator.name in cuda_kernels.WHOLE and given[0].is_cuda)):
+            with suppress(Exception):  # the CPU's pieces may refuse a call that a rule took; it is then listed whole
+                opened = self._in_pieces(operator, args, kwargs, known, body)
+        if opened is None or opened.pieces is None:
+            return plan.as_own_kernel(given)
+        listing = opened.pieces.listing
+        return listing._replace(temporaries=(-1,) * len(listing.temporaries)) if body else listing  # not the plan's
+
+    def _in_pieces(
+        self, operator: Operator, args: tuple, kwargs: dict[str, Any], known: dict, body: Any = None
+    ) -> Trial | None:
         """Run a composite operator on new stand-ins. None if it reads their values."""
         operands: list[Tensor] = []
 
@@ -120,14 +142,15 @@ class Planner:
             operands.append(known.get(id(value), twin))
             return operands[-1]
 
-        def run_kernel(piece: Operator, args: tuple, kwargs: dict[str, Any]) -> Any:
+        def run_kernel(piece: Operator, args: tuple, kwargs: dict[str, Any]) -> tuple[Any, Op]:
             tensors: list[StandIn] = []
-            return self.find(piece, args, kwargs, tensors).apply(tensors, Storage)
+            plan = self.find(piece, args, kwargs, tensors)
+            return plan.apply(tensors, Storage), plan.work.op
 
         try:
             check_host_arguments(operator, args, kwargs, known)
             args, kwargs = swap((args, kwargs), (StandIn, torch.device), renew)
-            result, pieces = run_in_pieces(operator, args, kwargs, run_kernel, detail=self._detail)
+            result, pieces = run_in_pieces(operator, args, kwargs, run_kernel, detail=self._detail, body=body)
         except Exception as error:
             if isinstance(error, NotAllStandIns) or needs_values(error):
                 return None

@@ -9,10 +9,12 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from analyzer.graph import Kernel
 from analyzer.trace.devices import device_named
 from analyzer.trace.devices.carriers import carried_by
 from analyzer.trace.kernels import Pieces, Work, copied_by_view
 from analyzer.trace.operators import Operator
+from analyzer.trace.placements import Listing, is_only_a_view
 from analyzer.trace.standins.layout import Layout, Storage, layout_of
 from analyzer.trace.standins.meta import NoPlan
 from analyzer.trace.standins.tensor import StandIn, become, stand_in
@@ -57,10 +59,21 @@ class Plan:
         if self.fresh and self.reads is not None:
             first = outputs[0].layout
             device = device_named(first.device_type)
-            if not (trial.pieces and operator.has_temporaries):  # or its pieces have had theirs
+            if not trial.pieces:  # or its pieces have had theirs
                 self.scratch += device.workspace(op, operator.bind(args, kwargs), first.strides[-1:] == (1,))
             copied = copied_by_view(op) if operator.is_view else copied
-        self.work = Work(op, copied, trial.pieces)
+        self.work, self.pieces = Work(op, copied), trial.pieces
+        self.listing: Listing | None = None  # the planner fills it in when a pass first wants detail
+        self._outputs = outputs
+
+    def as_own_kernel(self, given: list[StandIn]) -> Listing:
+        inputs = tuple(tensor.standin_layout.placed_in(slot) for slot, tensor in enumerate(given))
+        outputs = tuple(
+            layout.placed_in(slot if source < 0 else source)
+            for slot, (layout, source, _) in enumerate(self._outputs, len(given))
+        )
+        op = self.work.op
+        return Listing() if is_only_a_view(op, inputs, outputs) else Listing((Kernel(op, inputs, outputs),))
 
     def constants(self, args: tuple, kwargs: dict[str, Any]) -> tuple[tuple, dict[str, Any]]:
         """The arguments with an ellipsis for each tensor. Calls that share a plan differ only in their generators."""

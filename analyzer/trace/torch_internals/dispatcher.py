@@ -16,6 +16,7 @@ from analyzer.trace.torch_internals import interception
 
 __all__ = ["HigherOrderOperator", "OpOverload", "OpOverloadPacket"]
 
+READ_SCALAR, COPY_TO = torch.ops.aten._local_scalar_dense.default, torch.ops.aten._to_copy.default
 COMPOSITE = _C.DispatchKey.CompositeImplicitAutograd
 STRUCTURED = _C.DispatchKey.CompositeExplicitAutogradNonFunctional  # makes the outputs, then calls the out= form
 AUTOCAST_KEYS = {name[8:].lower(): key for name, key in _C.DispatchKey.__members__.items() if name[:8] == "Autocast"}
