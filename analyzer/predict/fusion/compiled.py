@@ -1,0 +1,103 @@
+"""Runs the stages, and writes the result as a pass like the traced one."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from analyzer.graph import Kernel, Lifetimes, Placement
+from analyzer.predict.fusion.buffers import Buffers
+from analyzer.predict.fusion.dataflow import dense
+from analyzer.predict.fusion.decomposition import decomposed
+from analyzer.predict.fusion.grouping import groups_of
+from analyzer.predict.fusion.inlining import loops_of
+from analyzer.predict.fusion.partition import partitioned
+from analyzer.predict.fusion.steps import Kind, Read, Step, connect
+from analyzer.predict.fusion.traffic import Launch, launches_of
+from handles import Op, TensorSpec
+
+FUSED = "inductor::fused"
+
+
+def compiled_pass(lifetimes: Lifetimes) -> Lifetimes:
+    """The same nodes with the kernels that would run for them, and the storages of that run.
+
+    ``lifetimes`` must have been traced with ``detail``, as on CUDA. Each generated kernel is a ``FUSED`` one. Its
+    arguments are the ``operators`` that it stands for, whether it ``reduces``, and the ``elements`` of its loop.
+    """
+    nodes = lifetimes.nodes
+    backward_from = max((index + 1 for index, node in enumerate(nodes) if node.phase == "forward"), default=0)
+    flow = decomposed(lifetimes, backward_from)
+    ended = {storage for nbytes, storage, _ in lifetimes.events if nbytes < 0}
+    for nbytes, storage, _ in lifetimes.events:
+        if nbytes > 0 and storage not in ended and storage in flow.values:
+            flow.values[storage].is_result = True
+    steps = connect(flow.steps)
+    if backward_from < len(nodes):
+        steps = connect(partitioned(steps, nodes, backward_from))
+    launches = launches_of(groups_of(loops_of(steps)))
+    made = {storage for storage, value in flow.values.items() if value.owner.maker is not None}
+    buffers = Buffers(launches, lifetimes, _untouched(lifetimes, flow.steps, made, ended), backward_from)
+    kernels: list[list[Kernel]] = [[] for _ in nodes]
+    for launch in launches:
+        if launch.is_generated:
+            kernels[launch.step.node].append(_fused(launch, buffers))
+        elif launch.step.kind is Kind.LIBRARY:
+            kernels[launch.step.node].append(_library(launch, buffers))
+    # One call computes all the gradients, and they are stored when it returns.
+    stored = [
+        gradient._replace(
+            storage=buffers.storage_of(flow.values[gradient.storage]) if gradient.storage in made else gradient.storage,
+            stored_at=len(buffers.events),
+        )
+        for gradient in lifetimes.stored
+    ]
+    return replace(
+        lifetimes,
+        nodes=[node._replace(kernels=tuple(own)) if own or node.kernels else node for node, own in zip(nodes, kernels)],
+        events=buffers.events,
+        saved=dict(buffers.saved),
+        overwrites=buffers.overwrites,
+        stored=stored,
+    )
+
+
+def _untouched(lifetimes: Lifetimes, steps: list[Step], made: set[int], ended: set[int]) -> set[int]:
+    """The storages that no kernel gives: workspace of the kernels that stay, and what nodes without kernels make."""
+    is_whole = [len(node.kernels) <= 1 for node in lifetimes.nodes]
+    calls = {step.node for step in steps if step.kind is Kind.LIBRARY}
+    return {
+        storage
+        for nbytes, storage, node in lifetimes.events
+        if nbytes > 0
+        and storage >= 0
+        and storage not in made
+        and (storage not in ended or (node in calls and is_whole[node]))
+    }
+
+
+def _library(launch: Launch, buffers: Buffers) -> Kernel:
+    inputs = tuple(read.place._replace(storage=buffers.storage_of(read.value)) for read in launch.reads)
+    outputs = tuple(value.place._replace(storage=buffers.storage_of(value)) for value in launch.writes)
+    return Kernel(launch.step.source.op, inputs, outputs)
+
+
+def _fused(launch: Launch, buffers: Buffers) -> Kernel:
+    group = launch.group
+    inputs = tuple(
+        _part(read)._replace(storage=buffers.storage_of(read.value)) for read in launch.reads if read.elements
+    )
+    outputs = tuple(value.place._replace(storage=buffers.storage_of(value)) for value in launch.writes)
+    sources = {id(step.source): step.source for loop in group.loops for step in loop.steps}
+    names = tuple(kernel.op.name for kernel in sources.values())
+    args = {"operators": names, "reduces": group.rows > 0, "elements": group.elements}
+    return Kernel(
+        Op(FUSED, tuple(place.spec for place in inputs), tuple(place.spec for place in outputs), args), inputs, outputs
+    )
+
+
+def _part(read: Read) -> Placement:
+    """A tensor of just the elements that are read."""
+    place, dtype = read.place, read.value.place.spec.dtype
+    if place.spec.numel == read.elements and place.spec.dtype == dtype:
+        return place
+    return dense(TensorSpec((read.elements,), dtype), place)
