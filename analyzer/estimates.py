@@ -14,14 +14,18 @@ from analyzer.files.atomic import write_atomically
 from analyzer.predict.catalog import find_gpu
 from analyzer.predict.gpu import Gpu
 from analyzer.predict.records import Prediction
+from analyzer.render.estimate_csv import estimate_csv
 from analyzer.render.estimate_page import estimate_page
-from analyzer.render.estimate_table import estimate_csv, estimate_latex, estimate_markdown, estimate_text
+from analyzer.render.estimate_table import estimate_latex, estimate_markdown, estimate_text
+from analyzer.render.estimate_view import PLAIN, EstimateView
 from analyzer.render.formats import format_among
 from analyzer.render.table import limit
+from analyzer.render.time_rows import AUTO
 from analyzer.report import Report
 
-FORMATS: dict[str, Callable[[Prediction], str]] = {
-    ".json": lambda prediction: document.dumps(estimate_json.encode(prediction)),
+# Each takes a prediction, and optionally an EstimateView.
+FORMATS: dict[str, Callable[..., str]] = {
+    ".json": lambda prediction, view=PLAIN: document.dumps(estimate_json.encode(prediction, view)),
     ".csv": estimate_csv,
     ".md": estimate_markdown,
     ".tex": estimate_latex,
@@ -31,7 +35,7 @@ FORMATS: dict[str, Callable[[Prediction], str]] = {
 
 @dataclass(frozen=True, repr=False, kw_only=True)
 class Estimate(Prediction):
-    """Whether a run is predicted to fit on a GPU. It is immutable plain data, and prints as its table.
+    """Whether a run is predicted to fit on a GPU, and how fast. It is immutable plain data, and prints as its table.
 
     >>> import torch
     >>> from analyzer import estimate
@@ -40,23 +44,28 @@ class Estimate(Prediction):
     (True, 4194304)
 
     ``fits`` is the verdict, and ``memory`` the figures behind it: ``memory.peak`` predicts
-    ``torch.cuda.max_memory_allocated()``, and ``memory.reserved`` what nvidia-smi shows. ``report`` has the exact
-    counts of one micro-batch. ``remedies`` are the changes that were tried on a run that does not fit.
+    ``torch.cuda.max_memory_allocated()``, and ``memory.reserved`` what nvidia-smi shows. ``ms`` is the predicted time,
+    which ``by_module`` and its like divide. ``report`` has the exact counts of one micro-batch. ``remedies`` are the
+    changes that were tried on a run that does not fit.
     """
 
     report: Report
 
-    def table(self, *, width: int | None = 100) -> str:
-        """The verdict, what holds the memory, the setting, any remedies, and all notes, as plain text.
+    def table(self, *, max_depth: int | str | None = AUTO, width: int | None = 100) -> str:
+        """The verdict, the time, what holds the memory, any remedies, where the time goes, and all notes, as text.
 
         Args:
+            max_depth: levels of modules in the table of time, or None for all. ``"auto"`` keeps that table short.
             width: the number of terminal columns to fit, or None for any. No name or number is cut.
         """
-        return estimate_text(self, limit("width", width, 1))
+        return estimate_text(self, limit("width", width, 1), EstimateView(max_depth))
 
-    def save(self, path: str | os.PathLike[str]) -> None:
-        """Write a .json, .csv, .md, .tex or .html file, by the extension. If that fails, an old file stays whole."""
-        write_atomically(path, FORMATS[format_among(path, FORMATS)](self))
+    def save(self, path: str | os.PathLike[str], *, max_depth: int | str | None = AUTO) -> None:
+        """Write a .json, .csv, .md, .tex or .html file, by the extension. If that fails, an old file stays whole.
+
+        ``max_depth`` is that of ``table``, for .md and .tex.
+        """
+        save_estimate(self, path, EstimateView(max_depth))
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> Estimate:
@@ -78,6 +87,10 @@ class Estimate(Prediction):
 
     def _repr_html_(self) -> str:
         return f"<pre>{html.escape(self.table(width=None))}</pre>"
+
+
+def save_estimate(prediction: Prediction, path: str | os.PathLike[str], view: EstimateView) -> None:
+    write_atomically(path, FORMATS[format_among(path, FORMATS)](prediction, view))
 
 
 def _values(record: Any) -> dict[str, Any]:

@@ -9,19 +9,22 @@ from __future__ import annotations
 from typing import Any
 
 from analyzer.errors import AnalysisError
-from analyzer.files import gpu_json, report_json
+from analyzer.files import gpu_json, report_json, time_json
 from analyzer.files.document import Field, open_document
 from analyzer.predict.gpu import Gpu
 from analyzer.predict.records import HOLDERS, LOOP_PHASES, GpuMemory, Prediction, Remedy
 from analyzer.predict.training import Training
+from analyzer.render.estimate_csv import asked_cells
+from analyzer.render.estimate_view import PLAIN, EstimateView
 
 FORMAT = "flop-analyzer estimate"
 VERSION = 1
 
 
-def encode(prediction: Prediction) -> dict[str, Any]:
-    """Plain data for JSON. Modules are referred to by name."""
-    memory, training = prediction.memory, prediction.training
+def encode(prediction: Prediction, view: EstimateView = PLAIN) -> dict[str, Any]:
+    """Plain data for JSON. Modules are referred to by name. What ``view`` asks is for other programs to read."""
+    memory, training, time = prediction.memory, prediction.training, prediction.time
+    asked = {} if time is None else asked_cells(time, view)
     names = [row.name for row in prediction.report.modules]
     return {
         "format": FORMAT,
@@ -29,12 +32,15 @@ def encode(prediction: Prediction) -> dict[str, Any]:
         "fits": prediction.fits,
         "gpu": gpu_json.encode_record(prediction.gpu),
         "autocast": prediction.autocast,
+        "compiled": prediction.compiled,
         "training": None if training is None else _encode_training(training),
         "remedies": [
             {"change": remedy.change, "peak": remedy.peak, "reserved": remedy.reserved, "fits": remedy.fits}
             for remedy in prediction.remedies
         ],
         "notes": list(prediction.notes),
+        **({"asked": asked} if asked else {}),
+        "time": None if time is None else time_json.encode(time, names),
         "memory": {
             "reserved": memory.reserved,
             "context": memory.context,
@@ -63,14 +69,20 @@ def decode(data: Any) -> Prediction:
         raise document["report"].wrong("a report")
     counts = report_json.decode(document["report"].value)
     gpu = gpu_json.decode_record(document["gpu"])
+    index = {row.name: at for at, row in enumerate(counts.modules)}
+    compiled, time = document.get("compiled"), document.get("time")  # an earlier file has neither
+    if time is not None and gpu.bandwidth is None:
+        raise document["gpu"].damaged("has no bandwidth, without which there can be no time")
     prediction = Prediction(
         report=counts,
         gpu=gpu,
-        memory=_memory(document["memory"], {row.name: at for at, row in enumerate(counts.modules)}),
+        memory=_memory(document["memory"], index),
         training=None if document["training"].value is None else _training(document["training"]),
         autocast=None if document["autocast"].value is None else document["autocast"].text(),
         remedies=tuple(map(_remedy, document["remedies"])),
         notes=tuple(note.text() for note in document["notes"]),
+        compiled=compiled is not None and compiled.boolean(),
+        time=None if time is None else time_json.decode(time, index),
     )
     _check_verdict(document["fits"], prediction.memory.reserved, gpu)
     for item, remedy in zip(document["remedies"], prediction.remedies):

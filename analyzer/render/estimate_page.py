@@ -5,9 +5,11 @@ from __future__ import annotations
 from typing import Any
 
 from analyzer.predict.records import Prediction
-from analyzer.render import verdict
+from analyzer.render import speed, verdict
+from analyzer.render.estimate_view import PLAIN, EstimateView
 from analyzer.render.page import count_tiles, fill_template, script_data, timeline_data
 from analyzer.render.table import share_cell
+from analyzer.render.time_page import roof_text, time_tiles, with_time
 from analyzer.render.units import format_bytes
 
 # The name of each part's colour in page.css. A part without one is a sum of others.
@@ -25,15 +27,16 @@ _COLOURS = {
 }
 
 
-def estimate_page(prediction: Prediction) -> str:
+def estimate_page(prediction: Prediction, view: EstimateView = PLAIN) -> str:
     report, memory, gpu = prediction.report, prediction.memory, prediction.gpu
     scale = max(memory.reserved, gpu.memory)  # the bytes of the bar's whole width
     tones = [_tone(remedy.reserved, prediction) for remedy in prediction.remedies]
     remedies = verdict.remedy_sheet(prediction)
+    data = script_data(report, None, "macs") | {"timeline": timeline_data(memory, predicted=True)}
     return fill_template(
         "estimate.html",
         report,
-        data=script_data(report, None, "macs") | {"timeline": timeline_data(memory, predicted=True)},
+        data=with_time(data, prediction),
         tiles=count_tiles(report, "macs"),
         caveats=verdict.estimate_caveats(prediction),
         verdict=verdict.verdict(prediction),
@@ -46,6 +49,10 @@ def estimate_page(prediction: Prediction) -> str:
         remedy_header=remedies.header,
         remedies=list(zip(remedies.rows, tones)),
         no_remedy=verdict.no_remedy_sentence(prediction),
+        speed=speed.speed_sentences(prediction),
+        asked=speed.asked_paragraphs(prediction, view),
+        time_tiles=time_tiles(prediction, view),
+        roof=roof_text(prediction),
     )
 
 

@@ -16,7 +16,7 @@ from analyzer.render.text import printable
 from analyzer.render.units import format_bytes
 from handles.records import CATEGORIES
 
-_SCRIPTS = ("core.js", "icicle.js", "charts.js", "table.js", "start.js")
+_SCRIPTS = ("core.js", "icicle.js", "charts.js", "predicted.js", "table.js", "start.js")
 _EXACT_DOUBLE = 2**53
 
 
@@ -103,7 +103,7 @@ def script_data(counts: Counts, timings: Timings | None, convention: str) -> dic
         own = [0.0] * len(modules)
         for layer in timings.layers(counts, own=True):
             own[layer.module] = layer.ms
-        metrics.insert(0, _metric("time", "Time", "ms", roll_up(parents, enumerate(own)), own))
+        metrics.insert(0, metric_data("time", "Time", "ms", roll_up(parents, enumerate(own)), own))
     return {
         "start": "time" if timings else convention,
         "categories": CATEGORIES,
@@ -155,11 +155,11 @@ def _metrics(counts: Counts, parents: Sequence[int], convention: str) -> list[di
         for module in range(1, len(totals)):
             own[parents[module]] -= totals[module]
         unit = "bytes" if key.endswith("bytes") else "count"
-        metrics.append(_metric(phase or key, label, unit, _exact(totals), _exact(own)) | {"phase": bool(phase)})
+        metrics.append(metric_data(phase or key, label, unit, _exact(totals), _exact(own)) | {"phase": bool(phase)})
     return metrics
 
 
-def _metric(key: str, label: str, unit: str, totals: Sequence[Any], own: Sequence[Any]) -> dict[str, Any]:
+def metric_data(key: str, label: str, unit: str, totals: Sequence[Any], own: Sequence[Any]) -> dict[str, Any]:
     return {"key": key, "label": label, "unit": unit, "totals": totals, "own": own}
 
 

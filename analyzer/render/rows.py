@@ -13,6 +13,7 @@ OWN, TOTAL = "(own)", "(total)"
 _NUMBERED = re.compile(r"(.*?)([0-9]{1,9})", re.DOTALL)
 
 Measure = tuple[str, str | None]  # a metric, and a phase or None for all
+Amounts = tuple[int, ...]
 
 
 class Row(NamedTuple):
@@ -20,7 +21,7 @@ class Row(NamedTuple):
 
     label: str
     depth: int
-    amounts: tuple[int, ...]  # one for each measure asked for
+    amounts: Amounts  # one for each measure asked for
     module: int | None = None  # the first of the modules that it stands for; None for own work and for operators
     repeat: int = 1  # the length of the run of identical blocks that was folded into it
 
@@ -41,46 +42,62 @@ def module_rows(
     counts: Counts, measures: Sequence[Measure], *, max_depth: int | None = None, fold: bool = True
 ) -> list[Row]:
     """The tree from the root down. A module whose children are shown has its own part, if any, in a row after them."""
-    totals = list(zip(*(counts.by_module(metric, phase=phase).values() for metric, phase in measures)))
+    totals = module_totals(counts, measures)
+    return tree_rows(counts, totals, alike_in=totals if fold else None, max_depth=max_depth)
+
+
+def module_totals(counts: Counts, measures: Sequence[Measure]) -> list[Amounts]:
+    """Each module's amounts, its children's included."""
+    return list(zip(*(counts.by_module(metric, phase=phase).values() for metric, phase in measures)))
+
+
+def tree_rows(
+    counts: Counts, totals: Sequence[Amounts], *, alike_in: Sequence[Amounts] | None, max_depth: int | None
+) -> list[Row]:
+    """The rows of any ``totals``. Blocks fold if they agree in ``alike_in``, and their row has the sum of theirs."""
     keys = [short_name(counts, module) for module in range(len(totals))]
     children: list[list[int]] = [[] for _ in totals]
     for module, row in enumerate(counts.modules[1:], 1):
         children[row.parent].append(module)
-    likeness = _likeness(counts, children, keys, totals) if fold else range(len(totals))
+    likeness = range(len(totals)) if alike_in is None else _likeness(counts, children, keys, alike_in)
 
-    def own(module: int) -> list[int]:
-        return [total - sum(parts) for total, *parts in zip(totals[module], *(totals[c] for c in children[module]))]
+    # Blocks that fold have the same structure, so a module's copies lie at fixed offsets from it.
+    def summed(modules: Sequence[int], offsets: Sequence[int]) -> Amounts:
+        return tuple(map(sum, zip(*(totals[module + offset] for module in modules for offset in offsets))))
+
+    def widened(offsets: Sequence[int], run: Sequence[int]) -> list[int]:
+        return [offset + member - run[0] for offset in offsets for member in run]
 
     rows, free = [], wrappers(counts)
-    pending = [(Row(TOTAL, 0, totals[0], 0), 1, 0)]  # with the number of copies that the row sums, and its level
+    pending = [(Row(TOTAL, 0, totals[0], 0), [0], 0)]  # with the offsets of the copies that the row sums, and its level
     while pending:
-        line, copies, level = pending.pop()
+        line, offsets, level = pending.pop()
         if line.module is None or not children[line.module] or level == max_depth:
             rows.append(line)
             continue
         module, depth = line.module, line.depth + 1
-        rest = own(module)
+        rest = tuple(total - inside for total, inside in zip(line.amounts, summed(children[module], offsets)))
         runs = list(_runs(children[module], keys, likeness))
         if module and line.repeat == 1 and len(runs) == 1 and len(runs[0]) > 1 and not any(rest):
             # A list that is nothing but one run shares its row.
             run = runs[0]
             merged = line._replace(label=f"{line.label}.{_span(run, keys)}", module=run[0], repeat=len(run))
-            pending.append((merged, copies * len(run), level))
+            pending.append((merged, widened(offsets, run), level))
             continue
         rows.append(line)
         if any(rest):
-            pending.append((Row(OWN, depth, tuple(amount * copies for amount in rest)), copies, level + 1))
+            pending.append((Row(OWN, depth, rest), offsets, level + 1))
         for run in reversed(runs):
-            label, times = _span(run, keys), copies * len(run)
+            label = _span(run, keys)
             if keys[run[0]].isdigit() and module and not keys[module].isdigit():
                 label = f"{keys[module]}.{label}"
-            child = Row(label, depth, tuple(n * times for n in totals[run[0]]), run[0], len(run))
-            pending.append((child, times, level + (run[0] not in free)))
+            child = Row(label, depth, summed(run, offsets), run[0], len(run))
+            pending.append((child, widened(offsets, run), level + (run[0] not in free)))
     return rows
 
 
 def _likeness(
-    counts: Counts, children: Sequence[Sequence[int]], keys: Sequence[str], totals: Sequence[tuple[int, ...]]
+    counts: Counts, children: Sequence[Sequence[int]], keys: Sequence[str], totals: Sequence[Amounts]
 ) -> list[int]:
     """A number for each module, equal for those with the same structure and the same amounts all the way down."""
     unknown: list[set[tuple]] = [set() for _ in children]

@@ -15,7 +15,9 @@ _GAP = "  "
 _NARROWEST_LABEL = 24
 # An underscore between two letters or digits has no meaning in Markdown, and names are full of them.
 _MARKUP = re.compile(r"[\\`*\[\]<>|~&$#@]|(?<![^\W_])_|_(?![^\W_])|(?<=:)/(?=/)|(?<=www)\.")
-_BEFORE_UNIT = re.compile(r"(?<=\d) (?=(?:[KMGTPE]i)?B\b|ms\b)|(?<=\d,) (?=\d+[],])")  # or within a shape
+_BEFORE_UNIT = re.compile(
+    r"(?<=\d) (?=(?:[KMGTPE]i)?B\b|[mu]?s\b|[KMGTP]?FLOP/s)|(?<=\d,) (?=\d+[],])"
+)  # or within a shape
 _LIST_MARK = re.compile(r"^(\d*)([-+=]|(?<=\d)[.)])(?=[-+= ]|$)")
 
 

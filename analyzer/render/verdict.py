@@ -12,7 +12,7 @@ from analyzer.render.summary import unknown_sentence
 from analyzer.render.units import format_bytes
 
 CACHE, CONTEXT = "allocator's cache", "CUDA context"
-_CLOSE_PERCENT = 5  # of the GPU's memory; about what a prediction of reserved bytes may be off by
+CLOSE_PERCENT = 5  # of the GPU's memory; about what a prediction of reserved bytes may be off by
 _PHASES = {
     "forward": "the forward pass",
     "backward": "the backward pass",
@@ -30,7 +30,7 @@ class Part(NamedTuple):
 
 
 def is_close(reserved: int, gpu: Gpu) -> bool:
-    return 100 * abs(reserved - gpu.memory) <= _CLOSE_PERCENT * gpu.memory
+    return 100 * abs(reserved - gpu.memory) <= CLOSE_PERCENT * gpu.memory
 
 
 def verdict(prediction: Prediction) -> str:
@@ -50,7 +50,7 @@ def verdict(prediction: Prediction) -> str:
 def findings(prediction: Prediction) -> list[str]:
     """The sentences that follow the verdict: whether it is close, and where the peak is."""
     memory = prediction.memory
-    close = f"That is close, within {_CLOSE_PERCENT}% of the GPU's memory, so a real run may go either way."
+    close = f"That is close, within {CLOSE_PERCENT}% of the GPU's memory, so a real run may go either way."
     module = "" if memory.peak_phase == "optimizer" else f", in {memory.peak_module or 'the root module'}"
     peak = f"The peak is in {_PHASES[memory.peak_phase]}{module}."
     return [close, peak] if is_close(memory.reserved, prediction.gpu) else [peak]
@@ -72,6 +72,8 @@ def setting(prediction: Prediction) -> str:
     choices = ["inference"] if prediction.training is None else _training_choices(prediction.training)
     if prediction.autocast:
         choices.append(f"autocast to {prediction.autocast}")
+    if prediction.compiled:
+        choices.append("compiled with torch.compile")
     return f"Setting: {'; '.join(choices)}."
 
 

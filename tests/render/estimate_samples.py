@@ -6,6 +6,7 @@ from analyzer.analysis.counts import Moment
 from analyzer.estimates import Estimate
 from analyzer.predict.gpu import Gpu
 from analyzer.predict.records import GpuMemory, Remedy
+from analyzer.predict.times import Time, TimeEntry
 from analyzer.predict.training import Training
 from tests.render.samples import AWKWARD_NAMES, awkward, stack
 
@@ -72,11 +73,54 @@ def fitting(report=None):
     return Estimate(report=report, gpu=CARD, memory=memory, training=None, autocast=None, notes=report.notes)
 
 
+def timed(**changes):
+    """A step of 800 ms on 8 samples of 500 tokens, whose 28.4T FLOPs would take half of that at the peak.
+
+    The stem takes 60 ms, the blocks 140, 160, 160 and 160, the head 70 and the optimizer 50.
+    """
+    report = replace(on_cuda(stack(train=True)), unknown=(), notes=())
+    index = {row.name: at for at, row in enumerate(report.modules)}
+
+    def entry(name, operator, phase, *, compute=0.0, memory=0.0, host=0.0):
+        flops = int(compute * 40e9)  # 40 TFLOP/s, at 400 FLOPs a byte
+        return TimeEntry(index[name], operator, phase, 1, flops, flops // 400 or 10**9, compute, memory, host)
+
+    entries = [
+        entry("stem", "linear", "forward", compute=20.0),
+        entry("stem", "relu", "forward", memory=6.0, host=14.0),
+        entry("stem", "linear", "recompute", compute=20.0),
+    ]
+    for n in range(4):
+        entries += [
+            entry(f"layers.{n}", "add", "forward", memory=10.0),
+            entry(f"layers.{n}.up", "linear", "forward", compute=30.0),
+            entry(f"layers.{n}.up", "mm", "backward", compute=60.0 if n else 40.0),
+            entry(f"layers.{n}.down", "linear", "forward", compute=20.0),
+            entry(f"layers.{n}.down", "mm", "backward", compute=40.0),
+        ]
+    entries += [entry("head", "linear", "forward", compute=25.0), entry("head", "mm", "backward", compute=45.0)]
+    entries.append(entry("", "adamw", "optimizer", memory=50.0))
+    time = Time(
+        entries=tuple(entries),
+        ms_range=(700.0, 1000.0),
+        peak_dtype="bfloat16",
+        peak_flops=71e12,
+        model_flops=28_400 * 10**9,
+        hardware_flops=34_080 * 10**9,
+        samples=8,
+        tokens=4000,
+    )
+    return replace(fitting(report), training=Training(), compiled=True, time=replace(time, **changes))
+
+
 def awkward_estimate():
     """A misfit with markup in every place that a user's text can reach."""
+    entries = (TimeEntry(at, name, "forward", 1, 8, 4, at / 7, 0.1, 0.0) for at, name in enumerate(AWKWARD_NAMES, 1))
+    time = timed(entries=tuple(entries), extrapolated=tuple(AWKWARD_NAMES), untimed=tuple(AWKWARD_NAMES)).time
     return replace(
         fitting(replace(awkward(), model_name="=cmd|<u>")),
-        gpu=Gpu("=1+1 </h2><i>*x*_\x1b[31m 5% #", "4GiB"),
+        gpu=Gpu("=1+1 </h2><i>*x*_\x1b[31m 5% #", "4GiB", bandwidth="1TB/s"),
+        time=time,
         training=Training(checkpoint=AWKWARD_NAMES),
         autocast="<b>half",
         remedies=tuple(Remedy(name, 5 * GIB, 6 * GIB, False) for name in AWKWARD_NAMES),

@@ -5,14 +5,18 @@ import pytest
 
 from analyzer.analysis.counts import Moment
 from analyzer.render.estimate_page import estimate_page
+from analyzer.render.estimate_view import EstimateView, Work
 from analyzer.render.text import printable
-from tests.render.estimate_samples import CARD, GIB, awkward_estimate, fitting, misfit
+from tests.render.estimate_samples import CARD, GIB, awkward_estimate, fitting, misfit, timed
 from tests.render.samples import AWKWARD_NAMES
+from tests.render.test_page import bars, column, names
+
+ASKED = EstimateView(work=Work(36 * 10**6, "tokens"), price=3, measured_ms=1000)
 
 
 @pytest.fixture
 def show(open_page):
-    return lambda estimate: open_page(estimate_page(estimate))
+    return lambda *args: open_page(estimate_page(*args))
 
 
 def rows(tab, table):
@@ -69,11 +73,50 @@ def test_the_optimizers_step_can_be_seen_after_a_long_pass(show):
 
 @pytest.mark.parametrize("memory", ["256MiB", "3.9GiB", "4.1GiB", "80GiB"])
 def test_nothing_leaves_a_phones_screen(show, memory):
-    tab = show(replace(awkward_estimate(), gpu=replace(CARD, name="W" * 60, memory=memory)))
+    tab = show(replace(awkward_estimate(), gpu=replace(CARD, name="W" * 60, memory=memory)), ASKED)
     tab.set_viewport_size({"width": 390, "height": 800})
     label = tab.locator("#limit span").bounding_box()
     assert 0 < label["x"] < label["x"] + label["width"] < 390
     assert tab.evaluate("document.documentElement.scrollWidth") == 390
+
+
+def test_the_time_is_labelled_as_predicted_and_follows_the_module_in_view(show):
+    tab = show(timed(), ASKED)
+    assert [text.split("\n")[:2] for text in tab.locator("#speeds > div").all_inner_texts()] == [
+        ["Predicted time of a step", "800 ms"],
+        ["Predicted tokens/s", "5,000"],
+        ["Predicted MFU", "50.0%"],
+        ["Predicted GPU-hours", "2.00"],
+        ["Predicted cost", "6.00"],
+        ["MFU of the measured time", "40.0%"],
+    ]
+    assert tab.inner_text('#metrics [aria-pressed="true"]') == "Predicted time"
+    table = list(zip(names(tab), column(tab, "Predicted time"), column(tab, "Predicted bound")))
+    assert table[0] == ("Net", "800.0 ms", "compute 86%, memory 12%")
+    assert table[-1] == ("(own)", "50.000 ms", "memory")
+    assert bars(tab, "time-operators")[0] == ["mm", "425.0", "ms", "53.1%"]
+    tab.click("#label-1")
+    assert tab.inner_text("#time-of") == "in stem"
+    shown = {bar[0]: float(bar[1]) for chart in ("operators", "phases", "bounds") for bar in bars(tab, f"time-{chart}")}
+    assert shown == {"linear": 40, "relu": 20, "forward": 40, "recompute": 20, "compute": 40, "memory": 6, "host": 14}
+
+
+def test_the_roofline_has_each_modules_products(show):
+    tab = show(timed(entries=timed().time.entries[:3]))
+    sweep = """() => {
+        for (let offsetX = 0; offsetX < 600; offsetX += 12) for (let offsetY = 0; offsetY < 290; offsetY += 12) {
+            $("roofline").onmousemove({ offsetX, offsetY, clientX: 0, clientY: 0 });
+            if (!$("tip").hidden) return $("tip").innerText;
+        }
+    }"""
+    assert tab.evaluate(sweep).split("\n") == [
+        "stem",
+        "Linear, predicted 40.000 ms",
+        "40.000T FLOP/s at 400 FLOPs per byte",
+        f"compute-bound, at {40 / 71:.1%} of the roof",
+    ]
+    assert show(timed(entries=())).inner_text("#time-phases") == "None"
+    assert 'id="roofline"' not in estimate_page(fitting())
 
 
 def test_users_text_stays_text(show):
@@ -82,4 +125,7 @@ def test_users_text_stays_text(show):
     assert printable(estimate.gpu.name) in tab.text_content("#verdict h2")
     assert "autocast to <b>half" in tab.text_content("#verdict")
     assert tab.locator("#remedies td:first-child").all_text_contents() == list(map(printable, AWKWARD_NAMES))
+    assert all(printable(name) in tab.text_content("#speed") for name in AWKWARD_NAMES)
+    assert tab.locator("#time-operators > div > :first-child").first.text_content() == printable(AWKWARD_NAMES[-1])
+    assert tab.locator("#speed p *").count() == 0
     assert tab.locator("#verdict h2 *, #verdict p *, #remedies td *, #remedies p *, #caveats li *").count() == 0

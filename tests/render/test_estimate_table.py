@@ -6,10 +6,12 @@ from pathlib import Path
 
 import pytest
 
+from analyzer.errors import AnalysisError
 from analyzer.estimates import FORMATS
 from analyzer.predict.training import Training
+from analyzer.render.estimate_view import EstimateView, Work
 from analyzer.render.text import printable
-from tests.render.estimate_samples import CARD, GIB, MIB, awkward_estimate, fitting, misfit
+from tests.render.estimate_samples import CARD, GIB, MIB, awkward_estimate, fitting, misfit, timed
 from tests.render.samples import AWKWARD_NAMES, check_golden
 
 GOLDEN = Path(__file__).with_name("golden")
@@ -28,7 +30,7 @@ def csv_rows(estimate):
     return list(csv.DictReader(io.StringIO(FORMATS[".csv"](estimate).removeprefix("\ufeff"))))
 
 
-@pytest.mark.parametrize(("name", "estimate"), [("misfit", misfit), ("fitting", fitting)])
+@pytest.mark.parametrize(("name", "estimate"), [("misfit", misfit), ("fitting", fitting), ("timed", timed)])
 def test_golden_text(name, estimate):
     check_golden(GOLDEN / f"estimate_{name}.txt", estimate().table() + "\n")
 
@@ -109,15 +111,16 @@ def test_every_rendering_says_that_it_is_a_prediction_and_has_each_caveat_once(e
     assert [text.count(phrase) for phrase in phrases] == [1] * len(phrases)
 
 
-def test_a_narrow_terminal_loses_no_word():
-    narrow, wide = misfit().table(width=50), misfit().table(width=None)
-    assert max(map(len, narrow.splitlines())) <= 50
+@pytest.mark.parametrize(("estimate", "width"), [(misfit(), 50), (timed(), 70)], ids=["misfit", "timed"])
+def test_a_narrow_terminal_loses_no_word(estimate, width):
+    narrow, wide = estimate.table(width=width), estimate.table(width=None)
+    assert max(map(len, narrow.splitlines())) <= width
     assert {word for word in wide.split() if word.strip("-")} <= set(narrow.split())
 
 
 def test_csv_has_exact_integers_that_add_up():
     run, *remedies = csv_rows(misfit())
-    figures = {name.removeprefix("predicted_"): int(cell) for name, cell in run.items() if "predicted" in name}
+    figures = {name.removeprefix("predicted_"): int(run[name]) for name in run if "predicted" in name and run[name]}
     fits, reserved, peak, cache, context = map(figures.pop, ("fits", "reserved", "peak", "cache", "context"))
     assert (fits, reserved, peak + cache + context, sum(figures.values())) == (0, 32 * GIB, 32 * GIB, 30 * GIB)
     assert [(row["predicted_fits"], int(row["predicted_reserved"])) for row in remedies] == [
@@ -125,7 +128,30 @@ def test_csv_has_exact_integers_that_add_up():
         ("1", 23 * GIB + 512 * MIB),
         ("1", 16 * GIB),
     ]
-    assert list(csv_rows(fitting())[0]) == list(run)
+    assert list(csv_rows(fitting())[0]) == list(csv_rows(timed())[0]) == list(run)
+
+
+def test_csv_has_the_time_and_what_was_asked():
+    view = EstimateView(work=Work(36 * 10**6, "tokens"), price=3, measured_ms=1000)
+    [row] = csv.DictReader(io.StringIO(FORMATS[".csv"](timed(extrapolated=("why",)), view)))
+    hours = 36e6 / 4000 / 3600  # for each second of a step
+    expected = {"predicted_ms": 800, "predicted_ms_low": 700, "predicted_ms_high": 1000, "predicted_optimizer_ms": 50}
+    expected |= {"predicted_host_bound_ms": 14, "predicted_tokens_per_second": 5000, "predicted_mfu": 0.5}
+    expected |= {"predicted_gpu_hours": 0.8 * hours, "predicted_cost_low": 3 * 0.7 * hours, "job_tokens": 36e6}
+    expected |= {"measured_mfu": 28.4 / 71, "measured_hfu": 34.08 / 71, "compiled": 1, "extrapolated": 1}
+    assert {name: float(row[name]) for name in expected} == pytest.approx(expected)
+    for parts in ("forward backward recompute optimizer", "compute_bound memory_bound host_bound"):
+        assert sum(float(row[f"predicted_{part}_ms"]) for part in parts.split()) == 800
+    assert row["job_samples"] == csv_rows(fitting())[0]["predicted_ms"] == ""
+
+
+def test_the_depth_reaches_the_text_and_the_files(tmp_path):
+    timed().save(tmp_path / "shallow.md", max_depth=1)
+    for text in (timed().table(max_depth=1), (tmp_path / "shallow.md").read_text(encoding="utf-8")):
+        assert "layers " in text and "down" not in text
+    assert "down" in timed().table(max_depth=None) == timed().table(max_depth="Auto")
+    with pytest.raises(AnalysisError, match="max_depth must be a whole number"):
+        timed().table(max_depth="deep")
 
 
 def test_users_text_stays_text():

@@ -1,4 +1,4 @@
-// The splits by category and operator, memory over the step, and a profile's times and roofline.
+// The splits by category and operator, memory over the step, a profile's times, and the roofline.
 const TOP_OPERATORS = 5, TOP_LAYERS = 12, LEAST_OPTIMIZER_SHARE = 0.08;
 
 function drawBars(id, items, whole, unit) {
@@ -20,8 +20,7 @@ const compare = (a, b) => (a < b ? -1 : a > b ? 1 : 0);
 function drawSplits() {
   // Time, parameters and saved bytes belong to modules, not to operators.
   const entries = data.entries, metric = state.metric.key in entries ? state.metric : metricOf("flops");
-  let last = state.focus;
-  while (children[last].length) last = children[last].at(-1);
+  const last = lastWithin(state.focus);
   const split = (field, names) => {
     const sums = new Map();
     entries[metric.key].forEach((amount, at) => {
@@ -134,8 +133,9 @@ function drawSlowest() {
 
 function drawRoofline() {
   const { pen, width, height, colour } = surface($("roofline"), 290);
-  const { peak, bandwidth } = data.profile, ridge = peak / bandwidth;
-  const layers = data.profile.layers.filter((layer) => layer.rate && layer.intensity);
+  const source = data.profile ?? data.predicted, predicted = data.predicted ? "predicted " : "";
+  const { peak, bandwidth } = source, ridge = peak / bandwidth;
+  const layers = source.layers.filter((layer) => layer.rate && layer.intensity);
   const decades = (values) => [
     Math.floor(Math.log10(values.reduce((a, b) => Math.min(a, b)))),
     Math.ceil(Math.log10(values.reduce((a, b) => Math.max(a, b)))),
@@ -154,7 +154,7 @@ function drawRoofline() {
     stroke(pen, colour("line"), [[left, y(10 ** power)], [right, y(10 ** power)]]);
     write(pen, colour("dim"), label(power), left - 8, y(10 ** power), "right");
   }
-  write(pen, colour("dim"), "FLOP/s", 0, 7, "left");
+  write(pen, colour("dim"), `${predicted}FLOP/s`, 0, 7, "left");
   write(pen, colour("dim"), "FLOPs per byte; a disc's area is its time", (left + right) / 2, height - 8, "center");
   stroke(pen, colour("ink"), [[left, y(bandwidth * 10 ** x0)], [x(ridge), y(peak)], [right, y(peak)]], 1.5);
   layers.sort((a, b) => b.ms - a.ms);
@@ -174,7 +174,7 @@ function drawRoofline() {
   };
   explain($("roofline"), nearest, (point) => [
     fullName(point.module),
-    `${modules.kind[point.module]}, ${brief(point.ms, "ms")}`,
+    `${modules.kind[point.module]}, ${predicted}${brief(point.ms, "ms")}`,
     `${brief(point.rate, "count")} FLOP/s at ${trimmed(point.intensity.toPrecision(3))} FLOPs per byte`,
     `${point.bound}-bound, at ${(100 * point.roofShare).toFixed(1)}% of the roof`,
   ]);

@@ -27,6 +27,12 @@ function shortName(index) {
   return index && name.startsWith(prefix) ? name.slice(prefix.length) : name;
 }
 
+// A module's descendants follow it without a gap, up to this one.
+function lastWithin(index) {
+  while (children[index].length) index = children[index].at(-1);
+  return index;
+}
+
 function lineage(index) {
   const path = [];
   for (; index >= 0; index = modules.parent[index]) path.push(index);

@@ -65,6 +65,14 @@ function chooseColumns() {
     order: byAmount(metric.totals),
     cell: (line) => amountCell(amountOf(metric, line), metric.unit),
   }));
+  if (data.predicted) {
+    const { bounds, ownBounds } = data.predicted;
+    const cell = ({ index, own }) => {
+      const bound = (own ? ownBounds : bounds)[index];
+      return element("span", { className: "faint", title: bound }, bound);
+    };
+    amounts.splice(1, 0, { ...text("Predicted bound", bounds, 190), cell }); // after the time, which is first
+  }
   const sizes = modules.outputBytes;
   return [
     { ...text("Module", modules.name, 210), grow: 3, cell: nameCell },

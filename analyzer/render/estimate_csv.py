@@ -1,0 +1,111 @@
+"""Estimates as CSV. The columns are always the same, so that files can be joined."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+
+from analyzer.predict.gpu import Gpu
+from analyzer.predict.records import HOLDERS, LOOP_PHASES, Prediction
+from analyzer.predict.times import BOUNDS, Time
+from analyzer.render.estimate_view import PLAIN, EstimateView, Span
+from analyzer.render.speed import asked_paragraphs, speed_sentences
+from analyzer.render.spreadsheet import Cell, csv_text
+from analyzer.render.summary import title
+from analyzer.render.verdict import estimate_caveats, setting, verdict
+
+Cells = dict[str, Cell | None]  # by column; one that is None or absent is left empty
+
+
+def _with_range(name: str) -> tuple[str, str, str]:
+    return name, f"{name}_low", f"{name}_high"
+
+
+_HOLDER_COLUMNS = {kind: f"predicted_{kind.replace(' ', '_')}" for kind in HOLDERS}
+_COLUMNS = (
+    *("model", "gpu", "gpu_memory", "remedy", "predicted_fits", "predicted_reserved", "predicted_peak"),
+    *("predicted_cache", "predicted_context", *_HOLDER_COLUMNS.values(), "peak_phase", "peak_module"),
+    *("predicted_largest_batch", "compiled", *_with_range("predicted_ms")),
+    *(f"predicted_{phase}_ms" for phase in LOOP_PHASES),
+    *(f"predicted_{bound}_bound_ms" for bound in BOUNDS),
+    *("predicted_samples_per_second", "predicted_tokens_per_second", "predicted_mfu", "predicted_hfu"),
+    *("peak_dtype", "peak_flops", "extrapolated", "untimed_operators"),
+    *("job_samples", "job_tokens", *_with_range("predicted_gpu_hours"), "price", *_with_range("predicted_cost")),
+    *("measured_ms", "measured_mfu", "measured_hfu", "notes"),
+)
+
+
+def estimate_csv(prediction: Prediction, view: EstimateView = PLAIN) -> str:
+    """A row for the run, and one for each remedy."""
+    remedies = (_memory_cells(prediction, item.change, item.reserved, item.peak) for item in prediction.remedies)
+    return csv_of([run_cells(prediction, view), *remedies])
+
+
+def csv_of(rows: Iterable[Mapping[str, Cell | None]]) -> str:
+    return csv_text(_COLUMNS, (["" if (cell := row.get(name)) is None else cell for name in _COLUMNS] for row in rows))
+
+
+def subject_cells(prediction: Prediction, gpu: Gpu) -> Cells:
+    report = prediction.report
+    return {"model": report.model_name or report.modules[0].kind, "gpu": gpu.name, "gpu_memory": gpu.memory}
+
+
+def run_cells(prediction: Prediction, view: EstimateView) -> Cells:
+    memory, time = prediction.memory, prediction.time
+    held = dict(memory.at_peak)
+    notes = [verdict(prediction), *speed_sentences(prediction)]
+    notes += [sentence for paragraph in asked_paragraphs(prediction, view) for sentence in paragraph]
+    notes += [title(prediction.report), setting(prediction), *estimate_caveats(prediction)]
+    return {
+        **_memory_cells(prediction, "", memory.reserved, memory.peak),
+        "predicted_cache": memory.reserved - memory.peak - memory.context,
+        "predicted_context": memory.context,
+        **{column: held.get(kind, 0) for kind, column in _HOLDER_COLUMNS.items()},
+        "peak_phase": memory.peak_phase,
+        "peak_module": memory.peak_module,
+        "predicted_largest_batch": view.largest_batch,
+        "compiled": int(prediction.compiled),
+        **({} if time is None else _time_cells(prediction, time) | asked_cells(time, view)),
+        "notes": " | ".join(notes),
+    }
+
+
+def _memory_cells(prediction: Prediction, remedy: str, reserved: int, peak: int) -> Cells:
+    return {
+        **subject_cells(prediction, prediction.gpu),
+        "remedy": remedy,
+        "predicted_fits": int(reserved <= prediction.gpu.memory),
+        "predicted_reserved": reserved,
+        "predicted_peak": peak,
+    }
+
+
+def _time_cells(prediction: Prediction, time: Time) -> Cells:
+    phases, bounds = prediction.by_phase(), prediction.by_bound()
+    return {
+        **_span_cells("predicted_ms", Span(time.ms, *time.ms_range)),
+        **{f"predicted_{phase}_ms": phases.get(phase, 0) for phase in LOOP_PHASES},
+        **{f"predicted_{bound}_bound_ms": bounds.get(bound, 0) for bound in BOUNDS},
+        "predicted_samples_per_second": prediction.samples_per_second,
+        "predicted_tokens_per_second": prediction.tokens_per_second,
+        "predicted_mfu": prediction.mfu,
+        "predicted_hfu": prediction.hfu,
+        "peak_dtype": time.peak_dtype,
+        "peak_flops": time.peak_flops,
+        "extrapolated": int(bool(time.extrapolated)),
+        "untimed_operators": len(time.untimed),
+    }
+
+
+def asked_cells(time: Time, view: EstimateView) -> Cells:
+    """The figures that were asked for beyond the estimate's own, and no others."""
+    cells: Cells = {} if view.work is None else {f"job_{view.work.unit}": view.work.amount}
+    cells |= _span_cells("predicted_gpu_hours", view.gpu_hours(time))
+    if (cost := view.cost(time)) is not None:
+        cells |= {"price": view.price, **_span_cells("predicted_cost", cost)}
+    if (shares := view.measured_utilization(time)) is not None:
+        cells |= {"measured_ms": view.measured_ms, "measured_mfu": shares[0], "measured_hfu": shares[1]}
+    return cells
+
+
+def _span_cells(name: str, span: Span | None) -> Cells:
+    return {} if span is None else dict(zip(_with_range(name), span))
