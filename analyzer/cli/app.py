@@ -17,7 +17,7 @@ from analyzer.cli.terminal import BAD_INPUT, PROGRAM, tell
 from analyzer.errors import AnalysisError, AnalysisWarning
 
 _COMMANDS = {
-    "estimate": "whether a model fits in a GPU's memory, and what would make it",
+    "estimate": "whether a model fits on a GPU, how fast it runs there, and at what cost",
     "gpus": "the GPUs that estimate knows by name",
     "diff": "what changed between two models or saved reports",
     "scale": "how the cost grows with sequence length, batch or resolution",

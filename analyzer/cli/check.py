@@ -15,7 +15,8 @@ from functools import partial
 
 from analyzer.analysis.quantities import BUDGETS, parse_quantity, parse_tolerance
 from analyzer.cli import loop, options, terminal
-from analyzer.cli.outputs import protect_gpu, protect_models
+from analyzer.cli.gpu_list import gpu_words, read_gpus
+from analyzer.cli.outputs import protect_gpus, protect_models
 from analyzer.cli.results import refuse_for_saved, reports_of, saved_format
 from analyzer.cli.terminal import FAILED
 from analyzer.errors import AnalysisError
@@ -55,7 +56,7 @@ def run(args: argparse.Namespace) -> int:
     baseline = args.baseline
     if args.update:
         protect_models(baseline, [args.model], args.arg)
-        protect_gpu(baseline, args.gpu)
+        protect_gpus(baseline, gpu_words(args.gpu))
     elif baseline:
         if not os.path.exists(os.path.expanduser(baseline)):
             raise AnalysisError(f"there is no baseline {baseline!r}; make it by running this once with --update")
@@ -109,7 +110,10 @@ def _estimated(args: argparse.Namespace) -> tuple[Report, Estimate, str]:
     for option, allowed in (("device", "cuda"), ("tracer", "auto")):
         if getattr(args, option) not in (None, allowed):
             raise AnalysisError(f"--{option} {getattr(args, option)} does not go with --gpu; leave it out")
-    request, settings = loop.read(args)
+    gpu, *others = read_gpus(args.gpu)
+    if others:
+        raise AnalysisError(f"check holds a model to one GPU; for a row on each, use {terminal.PROGRAM} estimate")
+    request, settings = loop.read(args, gpu)
     from analyzer.cli.models import Loader
 
     estimate, heading = Loader(args.model, request).estimate(request, settings)

@@ -1,20 +1,34 @@
-"""Whether a model fits in a GPU's memory, predicted on any machine. MODEL may also be an estimate saved as .json.
+"""Whether a model fits on a GPU and how fast it runs there, predicted on any machine. MODEL may be a saved estimate.
 
 flop-analyzer estimate resnet50 --gpu rtx4090 --train --autocast float16 --batch max
-flop-analyzer estimate hf:openai-community/gpt2 --gpu t4 --seq 1024 --batch 8 --train --checkpoint
+flop-analyzer estimate hf:openai-community/gpt2 --gpu a100-80gb,h100 --seq 1024 --batch 8 --train --tokens 10B --price 2
 flop-analyzer estimate hf:mistralai/Mistral-7B-v0.1 --gpu a100-40gb --seq 4096 --lora 16 -o estimate.html
 """
 
 from __future__ import annotations
 
 import argparse
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import TYPE_CHECKING
 
-from analyzer.cli import loop, options, terminal
+from analyzer.cli import loop, options, questions, terminal
+from analyzer.cli.gpu_list import gpu_words, read_gpus
 from analyzer.cli.outputs import check_outputs
 from analyzer.cli.results import refuse_for_saved, saved_format, strict_status
 from analyzer.errors import AnalysisError
-from analyzer.estimates import FORMATS, Estimate
+from analyzer.estimates import FORMATS, Estimate, save_estimate
 from analyzer.files import estimate_json
+from analyzer.files.atomic import write_atomically
+from analyzer.predict.gpu import Gpu
+from analyzer.render import gpu_comparison
+from analyzer.render.estimate_table import estimate_text
+from analyzer.render.estimate_view import EstimateView
+from analyzer.render.formats import format_among
+from analyzer.render.gpu_comparison import Failure, OnGpu
+
+if TYPE_CHECKING:
+    from analyzer.cli.search import Runner
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -23,19 +37,28 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     analysis = parser.add_argument_group("the analysis")
     options.add_train_argument(analysis)
     options.add_real_weights_argument(analysis)
-    loop.add_arguments(parser)
+    loop.add_arguments(parser, several_gpus=True)
+    questions.add_arguments(parser)
     view = parser.add_argument_group("the result")
-    options.add_output_argument(view, ".json, .csv, .md, .tex or .html")
+    options.add_depth_argument(view, "as many as give a short table")
+    options.add_output_argument(view, ".json, .csv, .md, .tex or .html (for several GPUs, .csv, .md or .tex)")
     options.add_strict_argument(view)
 
 
 def run(args: argparse.Namespace) -> int:
-    check_outputs(args.output, FORMATS, [args.model], args.arg, gpu=args.gpu)
-    estimate, opening = (_load(args), "") if saved_format(args.model) else _predict(args)
-    for path in args.output:  # before printing, which a closed pipe would cut short
-        estimate.save(path)
-    print(*filter(None, [opening, estimate.table(width=terminal.width())]), sep="\n\n")
-    return strict_status(args.strict, [estimate.report])
+    check_outputs(args.output, FORMATS, [args.model], args.arg, gpus=gpu_words(args.gpu))
+    if saved_format(args.model):
+        estimate = _load(args)
+        return _show(args, estimate, *questions.read(args, [estimate.gpu]))
+    if not args.gpu:
+        raise AnalysisError(f"--gpu is missing; name one, such as --gpu h100, from {terminal.PROGRAM} gpus")
+    gpus = read_gpus(args.gpu)
+    views = questions.read(args, gpus)
+    if len(gpus) > 1:
+        return _compare(args, gpus, views)
+    found = _runner(args, gpus[0]).on(gpus[0])
+    view = replace(views[0], largest_batch=found.largest_batch)
+    return _show(args, found.estimate, view, heading=found.heading, finding=found.finding)
 
 
 def _load(args: argparse.Namespace) -> Estimate:
@@ -46,14 +69,53 @@ def _load(args: argparse.Namespace) -> Estimate:
     return Estimate.load(args.model)
 
 
-def _predict(args: argparse.Namespace) -> tuple[Estimate, str]:
-    """The estimate, and what is printed above it."""
-    if args.gpu is None:
-        raise AnalysisError(f"--gpu is missing; name one, such as --gpu h100, from {terminal.PROGRAM} gpus")
+def _runner(args: argparse.Namespace, gpu: Gpu) -> Runner:
     searches = args.batch == options.LARGEST
-    request, settings = loop.read(argparse.Namespace(**{**vars(args), "batch": None}) if searches else args)
-    from analyzer.cli.models import Loader
-    from analyzer.cli.search import at_largest_batch
+    request, settings = loop.read(argparse.Namespace(**{**vars(args), "batch": None}) if searches else args, gpu)
+    from analyzer.cli.search import Runner
 
-    loader = Loader(args.model, request)
-    return at_largest_batch(loader, request, settings) if searches else loader.estimate(request, settings)
+    return Runner(args.model, request, settings, searches=searches)
+
+
+def _show(
+    args: argparse.Namespace, estimate: Estimate, view: EstimateView, *, heading: str = "", finding: str = ""
+) -> int:
+    """The terminal has a search's ``finding`` above the table, and the files have it among their notes."""
+    questions.check_answers(args, estimate)
+    noted = replace(estimate, notes=(*estimate.notes, finding)) if finding else estimate
+    for path in args.output:  # before printing, which a closed pipe would cut short
+        save_estimate(noted, path, view)
+    print(*filter(None, [heading, finding, estimate_text(estimate, terminal.width(), view)]), sep="\n\n")
+    return strict_status(args.strict, [estimate.report])
+
+
+def _compare(args: argparse.Namespace, gpus: Sequence[Gpu], views: Sequence[EstimateView]) -> int:
+    for path in args.output:
+        if format_among(path, FORMATS) not in gpu_comparison.FORMATS:
+            raise AnalysisError(
+                f"cannot write {path!r}: that format holds the estimate for one GPU; for several, use .csv, .md or .tex"
+            )
+    runner = _runner(args, gpus[0])
+    outcomes: list[OnGpu | Failure] = []
+    headings, reports = set(), []
+    errors: list[AnalysisError] = []
+    for gpu, view in zip(gpus, views):
+        try:
+            found = runner.on(gpu, remedies=False)
+        except AnalysisError as error:
+            errors.append(error)
+            outcomes.append(Failure(gpu, terminal.one_line(str(error))))
+            continue
+        questions.check_answers(args, found.estimate, needs_time=False)
+        headings.add(found.heading)
+        reports.append(found.estimate.report)
+        outcomes.append(OnGpu(found.estimate, replace(view, largest_batch=found.largest_batch)))
+    if not reports:
+        raise errors[0]
+    for path in args.output:
+        write_atomically(path, gpu_comparison.FORMATS[format_among(path, gpu_comparison.FORMATS)](outcomes))
+    shared = headings if len(headings) == 1 else ()  # they differ where each GPU has its own batch
+    print(*shared, gpu_comparison.comparison_text(outcomes, terminal.width()), sep="\n\n")
+    if failed := [item.gpu.name for item in outcomes if isinstance(item, Failure)]:
+        raise AnalysisError(f"there is no estimate for {', '.join(failed)}; the table says why") from errors[0]
+    return strict_status(args.strict, reports)

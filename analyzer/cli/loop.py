@@ -6,35 +6,42 @@ import argparse
 import contextlib
 from typing import NamedTuple
 
+from analyzer.cli.gpu_list import ALL
 from analyzer.cli.options import Request, flag, reader
 from analyzer.cli.shapes import parse_dtype, parse_whole
 from analyzer.cli.terminal import PROGRAM, tell
 from analyzer.errors import AnalysisError
-from analyzer.estimates import as_gpu
 from analyzer.predict.gpu import Gpu
 from analyzer.predict.optimizers import OPTIMIZERS, optimizer_name
 from analyzer.predict.training import Training
 
 _NO_OPTIMIZER, _DEFAULT_OPTIMIZER = "none", "adamw"
 _AUTOCAST_DTYPES = ("bfloat16", "float16")
+_SPEEDUPS = ("compile", "tf32", "channels_last")
 _LORA_OPTIONS = ("lora_targets", "lora_dropout")
 _TRAINING_OPTIONS = ("accumulate", "checkpoint", "checkpoint_modules", "master_weights", "lora", *_LORA_OPTIONS)
 
 
 class Loop(NamedTuple):
-    """The fields are ``estimate``'s arguments."""
+    """``estimate``'s arguments, and then what a script would set before the call."""
 
     gpu: Gpu
     autocast: str | None
     training: Training | None
+    compiled: bool
+    tf32: bool
+    channels_last: bool
 
 
-def add_arguments(parser: argparse.ArgumentParser) -> None:
+def add_arguments(parser: argparse.ArgumentParser, *, several_gpus: bool = False) -> None:
     add = parser.add_argument_group("the GPU").add_argument
-    add(
-        "--gpu", metavar="NAME|FILE", help=f"such as h100 or rtx4090 (see {PROGRAM} gpus), or a file that describes one"
-    )
+    described = f"such as h100 or rtx4090 (see {PROGRAM} gpus), or a file that describes one"
+    more = f"; several, repeated or with commas, or {ALL}, give a row for each" if several_gpus else ""
+    add("--gpu", action="append", metavar="NAME|FILE", help=described + more)
     add("--autocast", type=reader(_parse_autocast), metavar="DTYPE", help="run under autocast to bfloat16 or float16")
+    add("--compile", action="store_true", default=None, help="fuse the kernels that torch.compile would")
+    add("--tf32", action="store_true", default=None, help="let matrix products in float32 run in TF32")
+    add("--channels-last", action="store_true", default=None, help="put 4-d weights and inputs in that layout")
     add = parser.add_argument_group("the training loop on that GPU (each option implies --train)").add_argument
     add(
         "--optimizer",
@@ -65,12 +72,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def given(args: argparse.Namespace) -> list[str]:
     """Those options that mean nothing without --gpu."""
-    return [option for option in ("autocast", *_TRAINING_OPTIONS) if getattr(args, option) is not None]
+    return [option for option in ("autocast", *_SPEEDUPS, *_TRAINING_OPTIONS) if getattr(args, option) is not None]
 
 
-def read(args: argparse.Namespace) -> tuple[Request, Loop]:
+def read(args: argparse.Namespace, gpu: Gpu) -> tuple[Request, Loop]:
     """The model's options and the loop's. The optimizer is the loop's, and not the request's."""
-    gpu = as_gpu(args.gpu)
     for option in _LORA_OPTIONS:
         if option in given(args) and not args.lora:
             raise AnalysisError(f"{flag(option)} needs --lora RANK")
@@ -82,9 +88,10 @@ def read(args: argparse.Namespace) -> tuple[Request, Loop]:
         raise AnalysisError(
             f"--past is a step of decoding, and {flag([*implying, 'train'][0])} is for training; keep one"
         )
-    request = Request.of(argparse.Namespace(**{**vars(args), "train": trains, "optimizer": None}))
+    request = Request.of(argparse.Namespace(**{**vars(args), "train": trains, "optimizer": None, "gpu": gpu}))
+    loop = Loop(gpu, args.autocast, None, bool(args.compile), bool(args.tf32), bool(args.channels_last))
     if not trains:
-        return request, Loop(gpu, args.autocast, None)
+        return request, loop
     optimizer = args.optimizer or _DEFAULT_OPTIMIZER
     if not args.train:
         tell(f"note: {flag(implying[0])} is for training, so this is --train --optimizer {optimizer}")
@@ -94,7 +101,7 @@ def read(args: argparse.Namespace) -> tuple[Request, Loop]:
         checkpoint=args.checkpoint_modules or bool(args.checkpoint),
         master_weights=bool(args.master_weights),
     )
-    return request, Loop(gpu, args.autocast, training)
+    return request, loop._replace(training=training)
 
 
 def _parse_optimizer(text: str) -> str:

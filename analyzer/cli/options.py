@@ -20,6 +20,7 @@ from analyzer.cli.shapes import (
     parse_whole,
 )
 from analyzer.errors import AnalysisError
+from analyzer.predict.gpu import Gpu
 from handles.records import CONVENTIONS
 
 MODEL_HELP = (
@@ -48,7 +49,7 @@ class Request:
     optimizer: str | None = None
     tracer: str | None = None
     device: str | None = None
-    gpu: str | None = None
+    gpu: Gpu | None = None
     lora: int | None = None
     lora_targets: tuple[str, ...] = ()
     lora_dropout: float | None = None

@@ -25,7 +25,7 @@ def check_outputs(
     models: Sequence[str],
     settings: Sequence[Setting] | None,
     *,
-    gpu: str | None = None,
+    gpus: Sequence[str] = (),
 ) -> None:
     for path in paths:
         if format_among(path, formats) in IMAGES:
@@ -34,12 +34,12 @@ def check_outputs(
         if folder and not os.path.isdir(folder):
             raise AnalysisError(f"cannot write {path!r}: the directory {folder!r} does not exist; create it first")
         protect_models(path, models, settings)
-        protect_gpu(path, gpu)
+        protect_gpus(path, gpus)
 
 
-def protect_gpu(path: str, gpu: str | None) -> None:
+def protect_gpus(path: str, gpus: Sequence[str]) -> None:
     target = os.path.expanduser(path)
-    if gpu and os.path.isfile(target) and _same(os.path.expanduser(gpu), target):
+    if os.path.isfile(target) and any(_same(os.path.expanduser(gpu), target) for gpu in gpus):
         raise AnalysisError(f"cannot write {path!r}: that would overwrite the file of --gpu; choose another name")
 
 

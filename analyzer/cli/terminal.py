@@ -13,11 +13,15 @@ _LONGEST_MESSAGE = 900
 
 
 def tell(message: str) -> None:
-    """One line on stderr. Libraries raise whole pages at times; the start has the cause, and our advice is last."""
+    print(f"{PROGRAM}: {printable(one_line(message))}", file=sys.stderr)
+
+
+def one_line(message: str) -> str:
+    """Libraries raise whole pages at times; the start has the cause, and our advice is last."""
     line = " ".join(filter(None, (part.strip() for part in message.splitlines())))
     if len(line) > _LONGEST_MESSAGE:
         line = f"{line[: _LONGEST_MESSAGE * 2 // 3]} ... {line[-_LONGEST_MESSAGE // 3 :]}"
-    print(f"{PROGRAM}: {printable(line)}", file=sys.stderr)
+    return line
 
 
 def width() -> int:

@@ -90,7 +90,8 @@ def test_an_unknown_operator_fails_strict_and_check(cli):
 def test_the_largest_batch_fits_and_the_next_does_not(cli, predict):
     found = predict(f"{MODEL} --gpu small.json --train --batch max")
     batch = found.report.inputs[0].shape[0]
-    assert batch > 2 and found.fits and f"is predicted to fit is {batch}." in cli.last.out
+    assert batch > 2 and found.fits and cli.last.out.count(f"is predicted to fit is {batch}.") == 1
+    assert found.notes[-1] == f"The largest batch that is predicted to fit is {batch}."
     assert not predict(f"{MODEL} --gpu small.json --train --batch {batch + 1}").fits
 
 

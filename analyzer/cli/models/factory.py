@@ -26,13 +26,27 @@ from analyzer.cli.models.tensors import Arguments, Maker
 from analyzer.cli.options import SIZES, Request
 from analyzer.cli.shapes import InputSpec
 from analyzer.errors import AnalysisError, unknown_name
-from analyzer.estimates import as_gpu
 from analyzer.render.units import format_bytes
 from analyzer.trace import AssumedGpu, as_arguments
 from analyzer.trace.pretence.building import building_without_gpu
 
 _MODELS = (nn.Module, ExportedProgram)
 _DEFAULT_RESOLUTION = (224, 224)
+
+
+class _WatchedGpu(AssumedGpu):
+    """Shows whether code has asked about the GPU, as it does to choose a dtype by the capability."""
+
+    was_read = False
+
+    def __getattribute__(self, name: str) -> Any:
+        if name in AssumedGpu._fields:
+            self.was_read = True
+        return super().__getattribute__(name)
+
+    def __iter__(self) -> Iterator[Any]:
+        self.was_read = True
+        return super().__iter__()
 
 
 class Factory(Source):
@@ -80,11 +94,13 @@ class Factory(Source):
         if self._timed:
             yield
             return
-        gpu = None if request.gpu is None else AssumedGpu.of(as_gpu(request.gpu))
+        gpu = None if request.gpu is None else _WatchedGpu(*AssumedGpu.of(request.gpu))
         with building_without_gpu(available=request.device == "cuda" or gpu is not None, gpu=gpu) as requests:
             yield
         if requests.asked:
             self.cuda_reason = "asks for CUDA"
+        if gpu is not None and gpu.was_read:
+            self.depends_on_gpu = True
 
     @contextmanager
     def confined(self) -> Iterator[None]:

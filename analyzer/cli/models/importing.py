@@ -13,6 +13,10 @@ from types import ModuleType
 from analyzer.errors import AnalysisError
 
 
+class ImportFailed(AnalysisError):
+    """The user's code raised as it was imported."""
+
+
 def import_module(where: str) -> ModuleType:
     path = Path(where).expanduser()
     if path.suffix == ".py" and not path.is_file():
@@ -27,7 +31,7 @@ def import_module(where: str) -> ModuleType:
             raise AnalysisError(
                 f"no Python module named {error.name!r}; before the colon comes timm, hf, a file.py or a package.module"
             ) from None
-        raise AnalysisError(f"importing {where} raised {explain(error)}") from error
+        raise ImportFailed(f"importing {where} raised {explain(error)}") from error
 
 
 def _import_file(path: Path) -> ModuleType:

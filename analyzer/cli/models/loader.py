@@ -23,6 +23,7 @@ from analyzer.cli.models.hf import Transformers
 from analyzer.cli.models.hf_hub import HUB_PAGE
 from analyzer.cli.models.hf_inputs import is_transformers
 from analyzer.cli.models.source import Built, Fit, Source
+from analyzer.cli.models.speedups import CHANNELS_LAST_NOTE, TF32_NOTE, tf32_allowed, to_channels_last
 from analyzer.cli.models.targets import empty_target
 from analyzer.cli.models.tensors import Arguments, Maker, swapped
 from analyzer.cli.models.vision import Timm, Torchvision
@@ -67,6 +68,11 @@ class Loader:
         self._builder = Builder(source)
         self._name = public_name(name) + (f"@{request.revision}" if request.revision and "@" not in name else "")
         self._settings = public_settings(request.arg)
+
+    @property
+    def depends_on_gpu(self) -> bool:
+        """Whether the model, as it was loaded, may be right for one GPU only."""
+        return self._source.depends_on_gpu
 
     def analyze(self, request: Request) -> tuple[Report, str]:
         """The report and its heading."""
@@ -181,11 +187,15 @@ class Loader:
 
     def _estimate(self, request: Request, loop: Loop, *, real: bool) -> tuple[Estimate, str]:
         model, args, kwargs, heading = self._call(request, real=real)
-        with self._advised(), self._model_code():
-            result = estimate(model, args, kwargs, gpu=loop.gpu, autocast=loop.autocast, training=loop.training)
+        if loop.channels_last:
+            args, kwargs = to_channels_last(model, Arguments(args, kwargs))
+        with self._advised(), self._model_code(), tf32_allowed() if loop.tf32 else contextlib.nullcontext():
+            settings: dict[str, Any] = {"autocast": loop.autocast, "compiled": loop.compiled, "training": loop.training}
+            result = estimate(model, args, kwargs, gpu=loop.gpu, **settings)
         report = self.annotated(result.report, real=real or self._builder.real)
         added = report.notes[len(result.report.notes) :]
-        return replace(result, report=report, notes=(*result.notes, *added)), heading
+        chosen = [note for note, given in ((TF32_NOTE, loop.tf32), (CHANNELS_LAST_NOTE, loop.channels_last)) if given]
+        return replace(result, report=report, notes=(*result.notes, *added, *chosen)), heading
 
     @contextlib.contextmanager
     def _advised(self) -> Iterator[None]:

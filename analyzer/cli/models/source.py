@@ -45,6 +45,7 @@ class Source:
     needs_values = False
     values_note = "The weights are random and the input is made up; a trained model on real data may cost more or less."
     cuda_reason = ""  # what the model has done that shows it is meant for a GPU
+    depends_on_gpu = False  # its code has asked which GPU there is
     advice = ""  # added to the error of a forward pass that fails
 
     def __init__(self, name: str) -> None:
