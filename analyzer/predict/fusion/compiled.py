@@ -6,12 +6,13 @@ from dataclasses import replace
 
 from analyzer.graph import Kernel, Lifetimes, Placement
 from analyzer.predict.fusion.buffers import Buffers
-from analyzer.predict.fusion.dataflow import dense
+from analyzer.predict.fusion.dataflow import Dataflow, dense
 from analyzer.predict.fusion.decomposition import decomposed
 from analyzer.predict.fusion.grouping import groups_of
 from analyzer.predict.fusion.inlining import loops_of
+from analyzer.predict.fusion.outputs import add_unused_gradient
 from analyzer.predict.fusion.partition import partitioned
-from analyzer.predict.fusion.steps import Kind, Read, Step, connect
+from analyzer.predict.fusion.steps import Kind, Read, connect
 from analyzer.predict.fusion.traffic import Launch, launches_of
 from handles import Op, TensorSpec
 
@@ -31,18 +32,19 @@ def compiled_pass(lifetimes: Lifetimes) -> Lifetimes:
     for nbytes, storage, _ in lifetimes.events:
         if nbytes > 0 and storage not in ended and storage in flow.values:
             flow.values[storage].is_result = True
+    add_unused_gradient(flow, lifetimes, backward_from)
     steps = connect(flow.steps)
     if backward_from < len(nodes):
         steps = connect(partitioned(steps, nodes, backward_from))
     launches = launches_of(groups_of(loops_of(steps)))
     made = {storage for storage, value in flow.values.items() if value.owner.maker is not None}
-    buffers = Buffers(launches, lifetimes, _untouched(lifetimes, flow.steps, made, ended), backward_from)
+    buffers = Buffers(launches, lifetimes, _untouched(lifetimes, flow, ended), backward_from)
     kernels: list[list[Kernel]] = [[] for _ in nodes]
     for launch in launches:
         if launch.is_generated:
-            kernels[launch.step.node].append(_fused(launch, buffers))
-        elif launch.step.kind is Kind.LIBRARY:
-            kernels[launch.step.node].append(_library(launch, buffers))
+            kernels[launch.node].append(_fused(launch, buffers))
+        elif launch.step.has_effect:
+            kernels[launch.node].append(_library(launch, buffers))
     # One call computes all the gradients, and they are stored when it returns.
     stored = [
         gradient._replace(
@@ -61,18 +63,26 @@ def compiled_pass(lifetimes: Lifetimes) -> Lifetimes:
     )
 
 
-def _untouched(lifetimes: Lifetimes, steps: list[Step], made: set[int], ended: set[int]) -> set[int]:
-    """The storages that no kernel gives: workspace of the kernels that stay, and what nodes without kernels make."""
-    is_whole = [len(node.kernels) <= 1 for node in lifetimes.nodes]
-    calls = {step.node for step in steps if step.kind is Kind.LIBRARY}
-    return {
-        storage
-        for nbytes, storage, node in lifetimes.events
-        if nbytes > 0
-        and storage >= 0
-        and storage not in made
-        and (storage not in ended or (node in calls and is_whole[node]))
-    }
+def _untouched(lifetimes: Lifetimes, flow: Dataflow, ended: set[int]) -> set[int]:
+    """The storages that no kernel gives: the workspace of the kernels that stay, and what is made without a kernel.
+
+    What a convolution takes for itself are copies in another layout, which it no longer needs.
+    """
+    calls = {step.node for step in flow.steps if step.kind is Kind.LIBRARY and "convolution" not in step.source.op.name}
+    found = set()
+    for nbytes, storage, node in lifetimes.events:
+        if nbytes <= 0 or node < 0:
+            continue
+        if storage in flow.values:
+            if flow.values[storage].owner.maker is None:
+                found.add(storage)
+        elif (
+            storage not in ended
+            or (node in calls and len(lifetimes.nodes[node].kernels) == 1)
+            or not lifetimes.nodes[node].kernels
+        ):
+            found.add(storage)
+    return found
 
 
 def _library(launch: Launch, buffers: Buffers) -> Kernel:

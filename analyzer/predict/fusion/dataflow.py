@@ -86,6 +86,11 @@ class Dataflow:
         place = like if dtype is None else dense(TensorSpec(like.spec.shape, dtype), like)
         return self.add(Kind.POINTWISE, reads, place, like.spec.numel, **traits)
 
+    def widened(self, read: Read) -> Read:
+        """An operand in float32, as a decomposition has it that uses it more than once. That is what may be stored."""
+        dtype = read.place.spec.dtype
+        return self.pointwise([read], read.place, "float32" if dtype.endswith("float16") else dtype, is_shared=True)
+
     def reduce(self, reads: Sequence[Read], dims: Iterable[int], out: Placement, *, cost: int = 1) -> Read:
         """Over those dimensions of the first operand."""
         shape = reads[0].place.spec.shape
@@ -104,7 +109,9 @@ class Dataflow:
         if elements != place.spec.numel:
             place = dense(TensorSpec((elements,), place.spec.dtype), place)
         operands = (Read(old, place, 0, Access.SCATTERED), *reads)
-        new = self.add(Kind.UPDATE, operands, place, elements, is_repeatable=False).value
+        new = self.add(
+            Kind.UPDATE, operands, place, elements, is_repeatable=False, has_effect=old.owner.maker is None
+        ).value
         new.home, new.elements, new.nbytes = old, old.elements, 0
         return Read(new, target.place, target.elements)
 
@@ -119,7 +126,7 @@ class Dataflow:
     def call(self, kernel: Kernel, reads: list[Read] | None = None) -> list[Read]:
         """Leave a kernel to its library."""
         reads = [self.read(place) for place in kernel.inputs] if reads is None else reads
-        step = Step(Kind.LIBRARY, kernel, self.node, self.graph, reads, 0, is_repeatable=False)
+        step = Step(Kind.LIBRARY, kernel, self.node, self.graph, reads, 0, is_repeatable=False, has_effect=True)
         for place in kernel.outputs:
             if any(old.place.storage == place.storage for old in step.outputs) or self._is_operand(place):
                 old = self.values[place.storage]

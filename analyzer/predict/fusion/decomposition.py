@@ -18,6 +18,7 @@ _RULES: dict[str, Rule] = {
     for names, rule in (
         (operators.ELEMENTWISE, rules.elementwise),
         (operators.CONSTANTS, rules.constant),
+        (operators.ALLOCATIONS, rules.allocation),
         (operators.RANDOM, rules.random),
         (operators.REDUCTIONS, rules.reduction),
         (operators.LOSSES, rules.loss),
@@ -70,6 +71,8 @@ def _rule_for(kernel: Kernel) -> Rule | None:
     rule = _RULES.get(out_of_place(op.name))
     if rule is None and "pointwise" in op.tags and op.name.startswith("aten::"):
         rule = rules.elementwise
+    if rule is rules.allocation and is_on_gpu(outputs[0]):
+        return rule
     if rule is None or not outputs or not outputs[0].spec.numel or not all(map(is_on_gpu, outputs)):
         return None
     if any(place.strides is None or place.spec.dtype.startswith("complex") for place in (*inputs, *outputs)):

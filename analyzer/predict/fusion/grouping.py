@@ -96,7 +96,8 @@ def _have_one_shape(first: Group, second: Group) -> bool:
             return first.rows == second.rows
         return first not in second.needs and _is_tall(first if first.is_rowwise else second)
     reduction, other = (first, second) if first.rows else (second, first)
-    return other.elements == reduction.rows or (other.elements == reduction.elements and reduction.is_rowwise)
+    is_staged = not reduction.is_rowwise and any(loop.step.is_partial for loop in reduction.loops)
+    return other.elements == reduction.rows or (other.elements == reduction.elements and not is_staged)
 
 
 def _is_tall(group: Group) -> bool:

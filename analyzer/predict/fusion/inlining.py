@@ -139,7 +139,7 @@ def _is_stored(step: Step, formula: Formula) -> bool:
             return True
         if user.kind is Kind.UPDATE and user.reads[0].value is value:
             return True
-    if reads > (_MOST_READS_IF_SHARED if len(value.users) > 1 else _MOST_READS):
+    if reads > (_MOST_READS_IF_SHARED if len(value.users) > 1 or step.is_shared else _MOST_READS):
         return True
     return reads + sum(member.cost for member in formula.steps) > _MOST_OPERATIONS
 
@@ -155,7 +155,7 @@ def _stages(step: Step) -> tuple[Step, Step] | None:
         pieces = min(-(-length // _TILE), -(-_BLOCKS_FOR_COLUMNS // blocks)) if results < _ENOUGH_COLUMNS else 1
     if pieces <= 1:
         return None
-    spec, first = TensorSpec((results, pieces)), replace(step, is_rowwise=False)
+    spec, first = TensorSpec((results, pieces)), replace(step, is_rowwise=False, is_partial=True)
     partial = Value(dense(spec, result.place), spec.numel, spec.nbytes, first)
     first.outputs, reads = [partial], [Read(partial, partial.place, spec.numel, Access.SCATTERED)]
     result.maker = replace(step, reads=reads, elements=spec.numel, is_inner=True, is_rowwise=False)

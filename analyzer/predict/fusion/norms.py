@@ -12,7 +12,7 @@ from handles import TensorSpec
 
 
 def softmax(flow: Dataflow) -> None:
-    (out,), (x,), dims = flow.kernel.outputs, flow.operands(), [flow.kernel.op.args["dim"]]
+    (out,), x, dims = flow.kernel.outputs, flow.widened(flow.operands()[0]), [flow.kernel.op.args["dim"]]
     largest, total = (flow.reduce([x], dims, _statistic(x, dims)) for _ in range(2))
     flow.store(out, flow.pointwise([x, largest, total], out, cost=4))
 
@@ -47,7 +47,7 @@ def group_norm(flow: Dataflow) -> None:
 
 
 def _normalize(flow: Dataflow, dims: Sequence[int], statistics: Sequence[Placement]) -> None:
-    out, x = flow.kernel.outputs[0], flow.operands()[0]
+    out, x = flow.kernel.outputs[0], flow.widened(flow.operands()[0])
     found = [flow.reduce([x], dims, place, cost=3) for place in statistics]
     normalized = flow.pointwise([x, *found], out, "float32", cost=6)
     flow.store(out, flow.pointwise([normalized, *flow.operands_named("weight", "bias")], out, cost=3))
@@ -59,6 +59,7 @@ def _normalize(flow: Dataflow, dims: Sequence[int], statistics: Sequence[Placeme
 def batch_norm_backward(flow: Dataflow) -> None:
     op = flow.kernel.op
     gradient, x = flow.operands_named("grad_out", "grad_output", "input")
+    gradient = flow.widened(gradient)
     trains, dims = op.args.get("train", True), _all_but_channels(x)
     known = flow.operands_named(
         *(("save_mean", "save_invstd", "save_var") if trains else ("running_mean", "running_var"))

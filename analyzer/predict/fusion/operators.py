@@ -17,6 +17,11 @@ ELEMENTWISE = named("""
     _prelu_kernel_backward native_dropout_backward mse_loss_backward smooth_l1_loss_backward huber_loss_backward
     binary_cross_entropy_backward __and__ __or__ __xor__ __iand__ __ior__ __ixor__ __lshift__ __rshift__
 """)
+# Their formulas name the input more than once.
+REUSING = named("""
+    silu gelu hardswish mish leaky_relu elu celu softplus _prelu_kernel silu_backward gelu_backward hardswish_backward
+    mish_backward softplus_backward hardsigmoid_backward hardtanh_backward
+""")
 # These take only a shape from their operands.
 CONSTANTS = named("""
     zeros ones full eye arange linspace scalar_tensor zeros_like ones_like full_like new_zeros new_ones new_full fill

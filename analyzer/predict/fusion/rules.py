@@ -5,7 +5,7 @@ from __future__ import annotations
 from math import prod
 
 from analyzer.predict.fusion.dataflow import Dataflow, dense, scattered
-from analyzer.predict.fusion.operators import COSTS, WINDOWS
+from analyzer.predict.fusion.operators import COSTS, REUSING, WINDOWS
 from analyzer.predict.fusion.steps import Kind
 from handles import Op, TensorSpec
 from handles.names import out_of_place
@@ -20,6 +20,9 @@ def elementwise(flow: Dataflow) -> None:
         reads = reads[1:]
     elif "out" in op.args:
         reads = reads[:-1]
+    if out_of_place(op.name) in REUSING:
+        position = op.name.endswith("_backward")  # which has the gradient first
+        reads[position] = flow.widened(reads[position])
     cost = COSTS.get(out_of_place(op.name), 1 + (len(op.inputs) == 1 and "other" in op.args))
     for out in outputs:
         flow.store(out, flow.pointwise(reads, out, cost=cost))
@@ -28,6 +31,12 @@ def elementwise(flow: Dataflow) -> None:
 def constant(flow: Dataflow) -> None:
     (out,) = flow.kernel.outputs
     flow.store(out, flow.pointwise(flow.operands_named("value"), out))
+
+
+def allocation(flow: Dataflow) -> None:
+    """A buffer for others to fill. No kernel runs."""
+    (out,) = flow.kernel.outputs
+    flow.store(out, flow.add(Kind.LIBRARY, (), out, 0, is_repeatable=False))
 
 
 def random(flow: Dataflow) -> None:

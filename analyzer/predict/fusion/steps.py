@@ -36,6 +36,7 @@ class Value:
     maker: Step | None = None  # None for what was there before the pass
     home: Value | None = None  # the value in whose buffer it is written
     is_result: bool = False  # it outlives the pass
+    is_returned: bool = False  # the caller has it too, so it must not be written over
     users: list[Step] = field(default_factory=list)
 
     @property
@@ -64,6 +65,9 @@ class Step:
     outputs: list[Value] = field(default_factory=list)
     cost: int = 1  # scalar operations in a turn
     is_repeatable: bool = True  # the backward pass may compute it again
+    has_effect: bool = False  # it runs even if nothing uses its result
+    is_shared: bool = False  # its one user stands for several
+    is_partial: bool = False  # the first stage of a reduction
     is_window: bool = False  # it reads each element several times
     is_stored: bool = False  # its result goes to memory whoever uses it
     is_rowwise: bool = False  # a reduction over adjacent elements, so that one thread block holds a whole row
@@ -77,7 +81,7 @@ def connect(steps: Sequence[Step]) -> list[Step]:
             value.users = []
     alive = []
     for step in reversed(steps):
-        if step.kind in (Kind.LIBRARY, Kind.UPDATE) or step.outputs[0].users or step.outputs[0].is_result:
+        if step.has_effect or step.outputs[0].users or step.outputs[0].is_result:
             alive.append(step)
             for read in step.reads:
                 users = read.value.users

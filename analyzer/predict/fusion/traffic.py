@@ -10,9 +10,13 @@ from analyzer.predict.fusion.steps import Read, Step, Value
 
 class Launch(NamedTuple):
     group: Group
-    step: Step  # the heaviest, on whose node it is shown
+    node: int  # the one that it is shown on
     reads: list[Read]
     writes: list[Value]
+
+    @property
+    def step(self) -> Step:
+        return self.group.loops[0].step
 
     @property
     def is_generated(self) -> bool:
@@ -24,18 +28,25 @@ def launches_of(groups: list[Group]) -> list[Launch]:
     reads = [_reads(group) for group in groups]
     wanted = {read.value for each in reads for read in each}
     launches = []
-    for group, each in zip(groups, reads):
-        first = group.loops[0]
-        if not first.steps:
-            launches.append(Launch(group, first.step, each, first.step.outputs))
-            continue
-        values = (loop.step.outputs[0] for loop in group.loops)
-        writes = [value for value in values if value in wanted or value.is_result or value.home is not None]
-        steps = (step for loop in group.loops for step in loop.steps)
-        launches.append(
-            Launch(group, max(steps, key=lambda step: (step.elements * step.cost, step.node)), each, writes)
-        )
+    for group, node, each in zip(groups, _nodes(groups), reads):
+        writes = [value for loop in group.loops for value in loop.step.outputs]
+        if group.loops[0].steps:
+            writes = [value for value in writes if value in wanted or value.is_result or value.home is not None]
+        launches.append(Launch(group, node, each, writes))
     return launches
+
+
+def _nodes(groups: list[Group]) -> list[int]:
+    """The node of each kernel's heaviest step, among those that keep it after its operands and before its users."""
+    latest: dict[Group, int] = {}
+    for group in reversed(groups):
+        latest[group] = min([max(loop.step.node for loop in group.loops), *(latest[user] for user in group.feeds)])
+    chosen: dict[Group, int] = {}
+    for group in groups:
+        earliest = max((chosen[needed] for needed in group.needs), default=0)
+        steps = (step for loop in group.loops for step in loop.steps if earliest <= step.node <= latest[group])
+        chosen[group] = max(((step.elements * step.cost, step.node) for step in steps), default=(0, latest[group]))[1]
+    return list(chosen.values())
 
 
 def _reads(group: Group) -> list[Read]:

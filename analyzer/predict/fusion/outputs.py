@@ -1,0 +1,36 @@
+"""An output that is returned beside the loss, as a language model's logits are, and that the caller does not use."""
+
+from __future__ import annotations
+
+from itertools import takewhile
+
+from analyzer.graph import Lifetimes
+from analyzer.predict.fusion.dataflow import Dataflow
+from analyzer.predict.fusion.steps import Kind, Value
+
+
+def add_unused_gradient(flow: Dataflow, lifetimes: Lifetimes, backward_from: int) -> None:
+    """A compiled backward pass takes a gradient for each output. So autograd fills one with zeros, to be added."""
+    backward = [step for step in flow.steps if step.node >= backward_from]
+    if not backward or (output := _beside_the_loss(flow, lifetimes, backward_from)) is None:
+        return
+    # The output's own gradient is the last of its size before the first product.
+    of_loss = takewhile(lambda step: step.kind is not Kind.LIBRARY, backward)
+    alike = [step for step in of_loss if step.kind is Kind.POINTWISE and step.outputs[0].nbytes == output.nbytes]
+    if alike:
+        seed, output.is_returned = backward[0], True
+        flow.kernel, flow.node, flow.graph = seed.source, seed.node, seed.graph
+        zeros = flow.add(Kind.LIBRARY, (), output.place, 0, is_repeatable=False)
+        zeros.value.is_returned = True
+        alike[-1].reads.append(zeros)
+        flow.steps.insert(flow.steps.index(seed) + 1, flow.steps.pop())
+
+
+def _beside_the_loss(flow: Dataflow, lifetimes: Lifetimes, backward_from: int) -> Value | None:
+    """Only the total size of the outputs is known. It must be that of the loss and one other value."""
+    forward = [step for step in flow.steps if step.node < backward_from]
+    values = [value for step in reversed(forward) for value in step.outputs]
+    loss = next((value for value in values if value.is_result and value.elements == 1), None)
+    size = lifetimes.outputs - loss.nbytes if loss else 0
+    alike = [value for value in values if value.nbytes == size and "float" in value.place.spec.dtype]
+    return next((value for value in alike if value.maker and value.maker.kind is Kind.LIBRARY), None) if size else None
