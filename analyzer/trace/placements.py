@@ -51,16 +51,19 @@ def listing_of(kernels: Iterable[Kernel], boundary: Sequence[int]) -> Listing:
     return Listing(tuple(listed), tuple(temporaries))
 
 
-def is_only_a_view(op: Op, inputs: Sequence[Placement], outputs: Sequence[Placement]) -> bool:
+def runs_nothing(op: Op, inputs: Sequence[Placement], outputs: Sequence[Placement]) -> bool:
+    """Whether a call only makes views, or tensors without elements."""
+    if outputs and not any(x.spec.numel for x in outputs):
+        return True
     writes = "mutates" in op.tags and "inplace_view" not in op.tags
     return bool(outputs) and not writes and {x.storage for x in outputs} <= {x.storage for x in inputs}
 
 
 def own_kernel(op: Op, given: Any, result: Any, tracker: StorageTracker) -> tuple[Kernel, ...]:
-    """An operator as its own kernel, or none for a view."""
+    """An operator as its own kernel, unless it runs nothing."""
     with no_function_modes():
         inputs, outputs = (tuple(_place(tensor, tracker) for tensor in tensors_in(value)) for value in (given, result))
-    return () if is_only_a_view(op, inputs, outputs) else (Kernel(op, inputs, outputs),)
+    return () if runs_nothing(op, inputs, outputs) else (Kernel(op, inputs, outputs),)
 
 
 def storage_number(tensor: Tensor, tracker: StorageTracker) -> int:

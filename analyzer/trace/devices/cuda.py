@@ -19,6 +19,10 @@ from analyzer.trace.torch_internals.objects import suggest_memory_format
 from handles import Op
 
 _ATTENTION_PARAMETERS = ("query", "key", "value", "attn_mask", "dropout_p", "is_causal")
+_CONVOLUTIONS = frozenset(
+    f"aten::{name}" for name in "convolution conv2d conv3d conv_transpose2d conv_transpose3d".split()
+)
+_NORM_GRADIENTS = frozenset(f"aten::native_{kind}_norm_backward" for kind in ("batch", "group", "layer"))
 
 
 class Cuda(Device):
@@ -33,11 +37,16 @@ class Cuda(Device):
         return kernel, assumed_gpu().sms, torch.backends.cuda.math_sdp_enabled()
 
     def correct_meta_result(self, name: str, arguments: dict[str, Any], result: Any) -> Any:
-        """A convolution's result is channels-last if its input or its weight is."""
-        if name == "aten::convolution":
-            for operand in (arguments["input"], arguments["weight"]):
+        """Some meta kernels are decompositions, whose results lie in memory otherwise than the real kernel's."""
+        if name in _CONVOLUTIONS and result.dim() == arguments["weight"].dim():
+            for operand in (arguments["input"], arguments["weight"]):  # either makes the result channels-last
                 if (order := suggest_memory_format(operand)) is not torch.contiguous_format:
                     return torch.empty_like(result, memory_format=order)
+        elif name == "aten::glu_backward":
+            return result.contiguous()
+        elif name in _NORM_GRADIENTS and result[0] is not None:
+            order = suggest_memory_format(arguments["input"]) if "batch" in name else torch.contiguous_format
+            return torch.empty_like(result[0], memory_format=order), *result[1:]
         return result
 
     def own_pieces(self, name: str, arguments: dict[str, Any]) -> Any:

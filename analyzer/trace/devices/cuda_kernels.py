@@ -10,6 +10,7 @@ from torch import Tensor
 from analyzer.trace.devices.cuda_attention import HEAD_ALIGNMENT
 from analyzer.trace.tensors import tensors_in
 from analyzer.trace.torch_internals import cuda_backward
+from analyzer.trace.torch_internals.objects import suggest_memory_format
 
 Arguments = dict[str, Any]
 GATES = {"lstm": 4, "gru": 3, "rnn_tanh": 1, "rnn_relu": 1}
@@ -33,6 +34,8 @@ def widens_in_softmax(a: Arguments) -> bool:
 def fuses_rms_norm(a: Arguments) -> bool:
     x, weight, shape = a["input"], a.get("weight"), tuple(a["normalized_shape"])
     if cuda_backward.rms_norm is None or not x.is_floating_point() or not shape or x.shape[-len(shape) :] != shape:
+        return False
+    if suggest_memory_format(x) is not torch.contiguous_format:
         return False
     return weight is None or (weight.dtype is x.dtype and weight.shape == shape)
 

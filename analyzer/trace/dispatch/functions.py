@@ -33,7 +33,7 @@ from handles.names import category_within
 
 GRADIENTS = frozenset({torch.autograd.grad, torch.autograd.backward, Tensor.backward})
 _READS = EXPOSES_MEMORY | {Tensor.tolist}
-_SPECIAL = GRADIENTS | _READS | {SET_DATA, GET_REQUIRES_GRAD, F.scaled_dot_product_attention}
+_SPECIAL = GRADIENTS | _READS | {SET_DATA, GET_REQUIRES_GRAD, F.scaled_dot_product_attention, Tensor.__setitem__}
 _ORDINARY = frozenset(
     {FunctionType, BuiltinFunctionType, MethodDescriptorType, MethodWrapperType, WrapperDescriptorType}
 )
@@ -84,6 +84,8 @@ class Watch(TorchFunctionMode):
             args, kwargs = swap((args, kwargs), Tensor, self._adopt)
         if self._executor.is_real and func in UNTRACKED_ALIASES:
             self._executor.tensors.before_exposing(func, args[0])
+        if func is Tensor.__setitem__ and self._recording.detail and type(args[2]) in ATOMS and args[0].is_cuda:
+            return self._fill(*args)
         if autograd and type(func) is not MethodWrapperType:
             return self._with_autograd(func, types, args, kwargs)
         if func is F.scaled_dot_product_attention and args and args[0].is_nested:
@@ -122,6 +124,14 @@ class Watch(TorchFunctionMode):
             return func(*args, **kwargs)
         with self._recording.scopes.within(category):
             return func(*args, **kwargs)
+
+    def _fill(self, tensor: Tensor, index: Any, number: Any) -> None:
+        """Torch puts the number on a CPU tensor's device, and so on a carrier. For a GPU it stays on the host."""
+        nodes, start = self._recording.nodes, len(self._recording.nodes)
+        tensor[index] = number
+        for position, node in enumerate(nodes[start:], start):
+            if node.op.name == "aten::scalar_tensor":
+                nodes[position] = node._replace(kernels=())
 
     def _set_data(self, tensor: Tensor, new: Tensor) -> None:
         executor = self._executor

@@ -7,6 +7,7 @@ kernel is the whole operator, called below autograd: a shape rule plans that, an
 from __future__ import annotations
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -14,6 +15,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from analyzer.trace.devices import cuda_kernels
+from analyzer.trace.devices.carriers import carrier_of
 from analyzer.trace.devices.cuda_attention import FLASH, HEAD_ALIGNMENT, attention_kernel
 from analyzer.trace.tensors import tensors_in
 from analyzer.trace.torch_internals import cuda_backward
@@ -106,7 +108,8 @@ def _attention(func: Any, a: Arguments) -> Any:
 def as_bias(mask: Tensor, query: Tensor, key: Tensor) -> Tensor:
     """Efficient attention takes a mask that can be added, with aligned rows, for every head."""
     if mask.dtype is torch.bool:
-        mask = torch.where(mask, query.new_zeros(()), query.new_full((), -torch.inf))
+        number = partial(torch.scalar_tensor, dtype=query.dtype, device=carrier_of(query.device))
+        mask = torch.where(mask, number(0.0), number(-torch.inf))
     if not cuda_kernels.is_aligned(mask):
         keys = mask.shape[-1]
         mask = F.pad(mask, (0, HEAD_ALIGNMENT - keys % HEAD_ALIGNMENT))[..., :keys]

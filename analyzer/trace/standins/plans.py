@@ -14,7 +14,7 @@ from analyzer.trace.devices import device_named
 from analyzer.trace.devices.carriers import carried_by
 from analyzer.trace.kernels import Pieces, Work, copied_by_view
 from analyzer.trace.operators import Operator
-from analyzer.trace.placements import Listing, is_only_a_view
+from analyzer.trace.placements import Listing, runs_nothing
 from analyzer.trace.standins.layout import Layout, Storage, layout_of
 from analyzer.trace.standins.meta import NoPlan
 from analyzer.trace.standins.tensor import StandIn, become, stand_in
@@ -73,7 +73,7 @@ class Plan:
             for slot, (layout, source, _) in enumerate(self._outputs, len(given))
         )
         op = self.work.op
-        return Listing() if is_only_a_view(op, inputs, outputs) else Listing((Kernel(op, inputs, outputs),))
+        return Listing() if runs_nothing(op, inputs, outputs) else Listing((Kernel(op, inputs, outputs),))
 
     def constants(self, args: tuple, kwargs: dict[str, Any]) -> tuple[tuple, dict[str, Any]]:
         """The arguments with an ellipsis for each tensor. Calls that share a plan differ only in their generators."""

@@ -25,7 +25,10 @@ _MINIATURE_RANK = 8
 _KEEP_FLOATS = frozenset(f"aten::{name}" for name in "relu silu gelu sigmoid tanh hardswish add mul".split())
 _LIKE_POINTWISE = frozenset(
     f"aten::{name}"
-    for name in "relu6 hardswish hardtanh selu celu log_sigmoid rsub where masked_fill floor_divide".split()
+    for name in """
+        relu6 hardswish hardtanh selu celu log_sigmoid rsub where masked_fill floor_divide hardswish_backward
+        hardtanh_backward
+    """.split()
 )
 
 
