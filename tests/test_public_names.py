@@ -50,7 +50,7 @@ def describe(name, thing):
 
 def test_signatures_and_flags(capsys):
     lines = [line for name, thing in (PUBLIC | RESULTS).items() for line in describe(name, thing)]
-    for command in ([], ["check"], ["diff"], ["estimate"], ["gpus"], ["profile"], ["scale"]):
+    for command in ([], ["calibrate"], ["check"], ["diff"], ["estimate"], ["gpus"], ["profile"], ["scale"]):
         assert main([*command, "--help"]) == 0
         flags = set(re.findall(r"(?:^  |, )(--?[a-z][\w-]*)", capsys.readouterr().out.partition("options:")[2], re.M))
         lines.append(" ".join(["flop-analyzer", *command, *sorted(flags)]))

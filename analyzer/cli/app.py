@@ -19,6 +19,7 @@ from analyzer.errors import AnalysisError, AnalysisWarning
 _COMMANDS = {
     "estimate": "whether a model fits on a GPU, how fast it runs there, and at what cost",
     "gpus": "the GPUs that estimate knows by name",
+    "calibrate": "measure the GPU at hand into a file for estimate",
     "diff": "what changed between two models or saved reports",
     "scale": "how the cost grows with sequence length, batch or resolution",
     "check": "hold a model to a budget, a baseline or a GPU, by exit status",
@@ -88,7 +89,7 @@ def _run(words: list[str], args: argparse.Namespace) -> int:
     words = [*words[1:], "--help"] if words[:1] == ["help"] else words
     name = words.pop(0) if words and words[0] in _COMMANDS else None
     command = importlib.import_module(f"analyzer.cli.{name or 'count'}")
-    others = "".join(f"\n  {PROGRAM} {other:8} {purpose}" for other, purpose in _COMMANDS.items())
+    others = "".join(f"\n  {PROGRAM} {other:9} {purpose}" for other, purpose in _COMMANDS.items())
     parser = _Parser(
         prog=f"{PROGRAM} {name}" if name else PROGRAM,
         description=command.__doc__,
@@ -116,6 +117,6 @@ def _hint(strays: list[str], parser: argparse.ArgumentParser, args: argparse.Nam
         known = re.findall(r"--[a-z-]+", parser.format_usage())
         near = [option for option in known if option[2:] in typed] or difflib.get_close_matches(typed, known, n=1)
         return f"; did you mean {near[0]}?" if near else ""
-    if args.input and all(re.fullmatch(r"[0-9,x()\[\]]+", word) for word in strays):
+    if getattr(args, "input", None) and all(re.fullmatch(r"[0-9,x()\[\]]+", word) for word in strays):
         return "; write a shape without spaces, and --input before each, such as --input 1x3x224x224"
     return f"; name one MODEL, or start with a command: {', '.join(_COMMANDS)}" if main else ""

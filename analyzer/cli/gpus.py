@@ -22,7 +22,8 @@ _REMARKS = (
     "Memory is what torch sees, which is less than the size on the box; for most cards it is derived by a rule. "
     "Rates are datasheet figures, and - is one that no source confirmed.",
     f"For another GPU, give --gpu a .json file such as {gpu_json.EXAMPLE}. "
-    'With "like": "rtx4090" in it, the figures that it leaves out are that GPU\'s.',
+    'With "like": "rtx4090" in it, the figures that it leaves out are that GPU\'s. '
+    f"`{terminal.PROGRAM} calibrate` writes such a file for the GPU at hand.",
 )
 
 

@@ -47,7 +47,8 @@ def decode(data: Any) -> Gpu:
         raise AnalysisError(f'"like" must be the name of a built-in GPU, such as "rtx4090", not {given["like"]!r}')
     base = find_gpu(given["like"])
     changed = replace(base, **figures)
-    return replace(changed, peak_flops={**base.peak_flops, **changed.peak_flops})
+    peaks, shares = {**base.peak_flops, **changed.peak_flops}, {**base.efficiency, **changed.efficiency}
+    return replace(changed, peak_flops=peaks, efficiency=shares)
 
 
 def encode_record(gpu: Gpu) -> dict[str, Any]:

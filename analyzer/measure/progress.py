@@ -14,7 +14,7 @@ _LONG_SECONDS = 2.0
 
 
 @contextmanager
-def progress_bar(steps: int, *, enabled: bool) -> Iterator[Callable[[], None]]:
+def progress_bar(steps: int, *, enabled: bool, label: str = "Profiling") -> Iterator[Callable[[], None]]:
     """Gives the function to call after each step. Only that draws: a thread would disturb what is being timed."""
     if not (enabled and getattr(sys.stderr, "isatty", bool)()):
         yield lambda: None
@@ -22,7 +22,7 @@ def progress_bar(steps: int, *, enabled: bool) -> Iterator[Callable[[], None]]:
     bar = Progress(
         console=Console(stderr=True), auto_refresh=False, transient=True, redirect_stdout=False, redirect_stderr=False
     )
-    task = bar.add_task("Profiling", total=steps)
+    task = bar.add_task(label, total=steps)
     began, done = time.monotonic(), 0
 
     def advance() -> None:

@@ -20,7 +20,8 @@ _SHORT_DTYPES = {"fp32": "float32", "fp16": "float16", "bf16": "bfloat16", "fp8"
 # No GPU comes near these. A figure below them is one whose unit was left out, as in memory=24 or bandwidth=900.
 _LEAST_MEMORY, _LEAST_CACHE, _LEAST_RATE = 2**20, 2**10, 10**6
 _MOST_BYTES = 2**64
-_LEAST_SHARE = 0.001
+_LEAST_SHARE, _LEAST_LAUNCH_US = 0.001, 0.01
+_LEAST_WATTS, _MOST_WATTS = 1, 20_000  # outside these, the figure is in kilowatts or, as NVML gives it, in milliwatts
 
 T = TypeVar("T")
 
@@ -96,9 +97,9 @@ class Gpu:
             sms=_optional("sms", sms, _count),
             l2_cache=_optional("l2_cache", l2_cache, partial(_size, least=_LEAST_CACHE)),
             link_bandwidth=_optional("link_bandwidth", link_bandwidth, _rate),
-            watts=_optional("watts", watts, partial(_amount, unit="w")),
+            watts=_optional("watts", watts, _watts),
             efficiency=_read("efficiency", {} if efficiency is None else efficiency, _shares),
-            launch_us=_optional("launch_us", launch_us, partial(_amount, unit="us")),
+            launch_us=_optional("launch_us", launch_us, _microseconds),
         )
 
     def __repr__(self) -> str:
@@ -199,11 +200,26 @@ def _peaks(value: object) -> _Figures:
     return _Figures(rates, PEAK_DTYPES)
 
 
-def _amount(value: object, *, unit: str) -> float:
+def _amount(value: object, *, unit: str, example: str) -> float:
+    """``unit`` is a pattern for the ways to write it. It may be left out."""
     with contextlib.suppress(ValueError):
-        if 0 < (amount := float(str(value).strip().lower().removesuffix(unit))) < math.inf:
+        if 0 < (amount := float(re.sub(f"({unit})$", "", str(value).strip().lower()))) < math.inf:
             return amount
-    raise AnalysisError(f"{value!r} is not a number above 0")
+    raise AnalysisError(f"{value!r} is not a number above 0; write it like {example}")
+
+
+def _watts(value: object) -> float:
+    watts = _amount(value, unit="w|watts?", example="350 or 350W")
+    if not _LEAST_WATTS <= watts <= _MOST_WATTS:
+        raise AnalysisError(f"{value!r} is not from {_LEAST_WATTS} to {_MOST_WATTS:,} watts")
+    return watts
+
+
+def _microseconds(value: object) -> float:
+    microseconds = _amount(value, unit="[u\u00b5\u03bc]s", example="6 or 6us")  # the micro sign, or a Greek mu
+    if microseconds < _LEAST_LAUNCH_US:
+        raise AnalysisError(f"{value!r} is less than any host takes; give it in microseconds, as in 6 or 6us")
+    return microseconds
 
 
 def _shares(value: object) -> _Figures:
@@ -213,7 +229,9 @@ def _shares(value: object) -> _Figures:
     for key, given in value.items():
         if (name := str(key).strip().lower()) not in EFFICIENCIES:
             raise unknown_name("efficiency", key, EFFICIENCIES)
-        shares[name] = _amount(given, unit="%") / (100 if "%" in str(given) else 1)
+        if name in shares:
+            raise AnalysisError(f"{name} is given twice")
+        shares[name] = _amount(given, unit="%", example="0.8 or 80%") / (100 if "%" in str(given) else 1)
         if not _LEAST_SHARE <= shares[name] <= 1:
             raise AnalysisError(f"{given!r} is not a share from {_LEAST_SHARE} to 1; write it like 0.8 or 80%")
     return _Figures(shares, EFFICIENCIES)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 
-from analyzer.predict.gpu import Gpu
+from analyzer.predict.gpu import EFFICIENCIES, Gpu
 from analyzer.render.sheet import Sheet, text_sheet
 from analyzer.render.units import format_bytes
 
@@ -40,6 +40,9 @@ def gpu_details(gpu: Gpu) -> str:
         ["sms", str(gpu.sms or _ABSENT)],
         ["l2_cache", format_bytes(gpu.l2_cache) if gpu.l2_cache else _ABSENT],
         ["link_bandwidth", _scaled(gpu.link_bandwidth, 1e9, " GB/s")],
+        ["watts", _scaled(gpu.watts, 1, " W")],
+        *([f"efficiency, {name}", _scaled(gpu.efficiency.get(name), 0.01, "%")] for name in EFFICIENCIES),
+        ["launch_us", _scaled(gpu.launch_us, 1, " us")],
     ]
     return text_sheet(Sheet(["", ""], rows, "ll"))
 
