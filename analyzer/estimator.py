@@ -13,20 +13,27 @@ import torch
 from torch import nn
 
 from analyzer.api import report_of, split_handles
+from analyzer.batches import batch_of
 from analyzer.errors import AnalysisError
 from analyzer.estimates import Estimate, as_gpu
 from analyzer.graph import Graph
 from analyzer.notes import Note, NoteKind
+from analyzer.predict.fusion import compiled_pass
 from analyzer.predict.gpu import Gpu
 from analyzer.predict.loop import loop_memory
+from analyzer.predict.loop_time import loop_time
 from analyzer.predict.optimizers import master_copies, plain_name
+from analyzer.predict.speed.chip import has_rates
+from analyzer.predict.times import Time
 from analyzer.predict.training import Training
 from analyzer.remedies import remedies_for
+from analyzer.report import Report
 from analyzer.trace import AssumedGpu, Job, as_arguments, guarded_interrupts, no_collection, trace
 from analyzer.trace.scopes.blocks import chosen_blocks, repeated_blocks
 from analyzer.trace.standins.shape_rules import RECURRENT
 from analyzer.trace.torch_internals.clues import BATCH_OF_ONE
-from handles.registry import Handle
+from handles import Cost, Op
+from handles.registry import Handle, as_cost
 
 LARGEST_BATCH = 2**24
 _GROWTH = 8  # of the batch, while nothing better is known
@@ -49,7 +56,7 @@ def estimate(
     method: str | None = None,
     handles: Mapping[Any, Handle] | None = None,
 ) -> Estimate:
-    """Predict whether a loop of inference or training fits on a GPU. It takes no GPU, and no weights.
+    """Predict whether a loop of inference or training fits on a GPU, and its time. It takes no GPU, and no weights.
 
     >>> import torch
     >>> layer = torch.nn.Linear(65536, 65536, device="meta")
@@ -61,17 +68,16 @@ def estimate(
         model, inputs, kwargs, method, handles: as for ``analyze``. In training, the inputs are one micro-batch.
         gpu: the name of a built-in GPU, the path of a GPU's file, or a ``Gpu``.
         autocast: ``torch.bfloat16`` or ``torch.float16``, to run the forward pass and the loss under autocast.
+        compiled: as under ``torch.compile``, whose fused kernels change both the time and the memory.
         training: the training loop. Without it, the loop is inference under ``torch.no_grad()``.
     """
     gpu = as_gpu(gpu)
     if training is not None and not isinstance(training, Training):
         raise AnalysisError(f'training= takes a Training, such as Training("adamw"), or None; got {training!r}')
-    handle_set, module_handles = split_handles(handles)
-    job = Job(model, *as_arguments(inputs, kwargs), handle_set, method, module_handles)
-    job.device, job.autocast = "cuda", _autocast_dtype(autocast)
-    job.gpu = AssumedGpu.of(gpu)
+    if not isinstance(compiled, bool):
+        raise AnalysisError(f"compiled= must be True or False, not {compiled!r}; it is torch.compile's default mode")
+    job = job_for(model, inputs, kwargs, gpu=gpu, autocast=autocast, training=training, method=method, handles=handles)
     if training is not None:
-        job.backward, job.loss, job.checkpointed = True, training.loss, _checkpointed(job, training)
         kinds = dict.fromkeys(type(job.tree.objects[index]).__name__ for index in job.checkpointed)
         training = replace(training, loss=None, checkpoint=tuple(kinds))  # plain data
     with guarded_interrupts(), no_collection:
@@ -81,15 +87,52 @@ def estimate(
                 f"the model cannot be traced as on CUDA without a GPU, since it has to run for real. {_cause(graph)} "
                 "Leave that part out of the model or its loss, or estimate with the model on a GPU"
             )
-        report = report_of(graph, handle_set, plain_name(training.optimizer) if training else None)
+        report = report_of(graph, job.handles, plain_name(training.optimizer) if training else None)
+        if compiled:
+            graph = replace(graph, lifetimes=compiled_pass(graph.lifetimes))
         memory = loop_memory(graph, gpu, training)
+        time = _time(job, graph, report, gpu, training, compiled) if has_rates(gpu) else None
         needs_remedies = memory.reserved > gpu.memory and not _searching.get()
-        remedies = remedies_for(job, graph, gpu, training, memory) if needs_remedies else ()
+        remedies = remedies_for(job, graph, gpu, training, memory, compiled) if needs_remedies else ()
     notes = (*report.notes, *(note.text("") for note in _notes_on_loop(graph, gpu, training)))
-    cast = graph.lifetimes.autocast
     return Estimate(
-        report=report, gpu=gpu, memory=memory, training=training, autocast=cast, remedies=remedies, notes=notes
+        report=report,
+        gpu=gpu,
+        memory=memory,
+        time=time,
+        training=training,
+        autocast=graph.lifetimes.autocast,
+        compiled=compiled,
+        remedies=remedies,
+        notes=notes,
     )
+
+
+def _time(job: Job, graph: Graph, report: Report, gpu: Gpu, training: Training | None, compiled: bool) -> Time:
+    def cost_of(op: Op) -> Cost | None:
+        return as_cost(graph.formulas[op](op)) if op in graph.formulas else job.handles.cost(op)
+
+    return loop_time(graph, report, gpu, training, compiled=compiled, batch=batch_of(job), cost_of=cost_of)
+
+
+def job_for(
+    model: Any,
+    inputs: Any = (),
+    kwargs: Mapping[str, Any] | None = None,
+    *,
+    gpu: Gpu,
+    autocast: torch.dtype | str | None = None,
+    training: Training | None = None,
+    method: str | None = None,
+    handles: Mapping[Any, Handle] | None = None,
+) -> Job:
+    """What ``estimate`` traces: one micro-batch as on this GPU, with its kernels."""
+    handle_set, module_handles = split_handles(handles)
+    job = Job(model, *as_arguments(inputs, kwargs), handle_set, method, module_handles, detail=True)
+    job.device, job.gpu, job.autocast = "cuda", AssumedGpu.of(gpu), _autocast_dtype(autocast)
+    if training is not None:
+        job.backward, job.loss, job.checkpointed = True, training.loss, _checkpointed(job, training)
+    return job
 
 
 def largest_batch(run: Callable[[int], Estimate]) -> int:
@@ -181,6 +224,8 @@ def _checkpointed(job: Job, training: Training) -> list[int]:
 
 
 def _notes_on_loop(graph: Graph, gpu: Gpu, training: Training | None) -> Iterator[Note]:
+    if not has_rates(gpu):
+        yield Note(NoteKind.NO_RATES, detail=gpu.name)
     if training is not None and graph.mode == "eval":
         yield Note(NoteKind.TRAINED_IN_EVAL_MODE)
     if training is not None and training.master_weights and not master_copies(graph.lifetimes.trained):

@@ -42,6 +42,7 @@ class NoteKind(Enum):
         "GPU when it was made; make it inside forward, or ask estimate for autocast."
     )
     CUDNN_RECURRENT = "What cuDNN takes for a recurrent layer is a rule of thumb here, so the real figure may differ."
+    NO_RATES = "No time is predicted, since the GPU {detail} is given without its peak_flops or its bandwidth."
     NO_BFLOAT16 = "The GPU {detail} has no bfloat16 hardware, and no fused attention for it; float16 has both."
     MAY_DIFFER = "A real run may differ from this one on stand-ins: {detail}."
     CAUGHT_ERROR = "The model caught an error that real tensors might not raise: {detail}"

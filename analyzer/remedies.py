@@ -9,8 +9,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from analyzer.batches import batch_of, is_time_first
 from analyzer.errors import AnalysisError
 from analyzer.graph import Graph, Lifetimes
+from analyzer.predict.fusion import compiled_pass
 from analyzer.predict.gpu import Gpu
 from analyzer.predict.loop import least_memory, peak_and_reserved
 from analyzer.predict.optimizers import plain_name
@@ -32,9 +34,11 @@ class _Change:
     training: dict[str, Any]
 
 
-def remedies_for(job: Job, graph: Graph, gpu: Gpu, training: Training | None, memory: GpuMemory) -> tuple[Remedy, ...]:
+def remedies_for(
+    job: Job, graph: Graph, gpu: Gpu, training: Training | None, memory: GpuMemory, compiled: bool
+) -> tuple[Remedy, ...]:
     """The changes that help by themselves, and if none is enough, several at once. ``memory`` is the run's as it is."""
-    trials = _Trials(job, graph, gpu, training)
+    trials = _Trials(replace(job, detail=compiled), graph, gpu, training)  # only fusing takes the kernels
     of_pass, of_optimizer = list(_changes_to_pass(job, graph, gpu)), list(_changes_to_optimizer(training))
     # Each trial takes time, so those that cannot fit are left out: by what training holds throughout, or by the peak.
     alone = [change for change in of_pass if trials.may_fit([change])]
@@ -89,6 +93,8 @@ class _Trials:
             except AnalysisError:
                 lifetimes = Lifetimes()
             is_on_gpu = lifetimes.device == "cuda"
+            if is_on_gpu and self._job.detail:
+                lifetimes = compiled_pass(lifetimes)
             self._passes[key] = TracedPass(lifetimes, self._gpu, self._job.backward) if is_on_gpu else None
             if self._passes[key] is None and len(key) == 1:
                 self.failed.update(key)
@@ -101,7 +107,7 @@ def _changes_to_pass(job: Job, graph: Graph, gpu: Gpu) -> Iterator[_Change]:
     is_checkpointed = job.checkpointed or any(node.phase == "recompute" for node in graph.nodes)
     if job.backward and not is_checkpointed and (blocks := repeated_blocks(job.tree)):
         yield _Change("activation checkpointing", {"checkpointed": blocks}, {})
-    if (batch := _batch_of(job)) > 1 and not _is_time_first(job):
+    if (batch := batch_of(job).samples or 1) > 1 and not is_time_first(job):
         args, kwargs = swap((job.args, job.kwargs), Tensor, lambda tensor: _first_sample(tensor, batch))
         # The shape is shown, since the first dimension is not the batch in every model.
         shape = "x".join(map(str, next(x.shape for x in tensors_in((args, kwargs)) if x.dim() > 1)))
@@ -119,17 +125,6 @@ def _changes_to_pass(job: Job, graph: Graph, gpu: Gpu) -> Iterator[_Change]:
 def _is_weight_bound(graph: Graph) -> bool:
     """Autocast shrinks only the activations, and adds a copy of the weights."""
     return sum(graph.lifetimes.saved.values()) < 2 * graph.lifetimes.params
-
-
-def _batch_of(job: Job) -> int:
-    """The first dimension of the first input that has more than one."""
-    return next((x.shape[0] for x in tensors_in((job.args, job.kwargs)) if x.dim() > 1 and not x.is_nested), 1)
-
-
-def _is_time_first(job: Job) -> bool:
-    """Whether the first layer with weights is one of torch's for sequences, and takes the batch second."""
-    layers = (module for module in job.tree.objects if next(module.parameters(recurse=False), None) is not None)
-    return not getattr(next(layers, None), "batch_first", True)
 
 
 def _first_sample(tensor: Tensor, batch: int) -> Tensor:

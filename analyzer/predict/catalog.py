@@ -2,7 +2,7 @@
 
 Peaks, bandwidths and links are NVIDIA's datasheet figures as public projects give them, chiefly NVIDIA's
 aiconfigurator, Stas Bekman's ml-engineering, Lightning and NeuSight. Peaks are dense, and a GeForce card's are with
-float32 accumulation. A figure that no source confirmed is left out.
+float32 accumulation. A figure that no source confirmed is left out, but for a few cards' power limits.
 
 Memory is what torch sees. That is a reported figure for the H100 and the 80 GB A100, and follows from ``_seen`` for
 the rest. The context is a reported figure for the H100 alone, and every card is given that one.
@@ -16,6 +16,7 @@ from typing import NamedTuple
 
 from analyzer.errors import AnalysisError, UnknownNameError
 from analyzer.predict.gpu import PEAK_DTYPES, Gpu
+from analyzer.predict.speed import fitted
 
 _DRIVER_MIB = 512
 
@@ -42,6 +43,7 @@ class _Card(NamedTuple):
     sms: int | None
     l2_cache: int | None  # MiB
     link_bandwidth: int | None  # GB/s, one way
+    watts: int
 
 
 _A100 = (19.5, 156, 312, 312, None, 624)
@@ -49,44 +51,53 @@ _H200 = (67, 494.5, 989, 989, 1979, 1979)
 # fmt: off
 _CARDS = (
     _Card("b300", "b300", "sxm", 288, _seen(275_040), 10.3,
-          (80, 1125, 2250, 2250, 4500, 153.5, 14000), 7750, None, None, 900),
+          (80, 1125, 2250, 2250, 4500, 153.5, 14000), 7750, None, None, 900, 1100),
     _Card("gb200", "gb200", "sxm", 186, _seen(189_471), 10.0,
-          (80, 1250, 2500, 2500, 5000, 5000, 10000), 8000, None, 126, 900),
+          (80, 1250, 2500, 2500, 5000, 5000, 10000), 8000, None, 126, 900, 1200),
     _Card("b200", "b200", "sxm", 180, _seen(183_359), 10.0,
-          (80, 1125, 2250, 2250, 4500, 4500, 9000), 7700, 148, None, 900),
-    _Card("h200", "h200", "sxm", 141, _seen(143_771), 9.0, _H200, 4800, 132, 50, 450),
-    _Card("gh200-96gb", "gh200", "sxm", 96, _seen(97_871), 9.0, _H200, 4000, 132, None, None),
-    _Card("h100", "h100", "sxm", 80, "79.19GiB", 9.0, (66.9, 494.7, 989.4, 989.4, 1979, 1979), 3350, 132, 50, 450),
-    _Card("h100-pcie", "h100", "pcie", 80, "79.19GiB", 9.0, (51.2, 378, 756, 756, 1513, 1513), 2000, 114, None, 64),
-    _Card("a100-80gb", "a100", "sxm", 80, "79.15GiB", 8.0, _A100, 2039, 108, 40, 300),
-    _Card("a100-80gb-pcie", "a100", "pcie", 80, "79.15GiB", 8.0, _A100, 1935, 108, 40, 32),
-    _Card("a100-40gb", "a100", "sxm", 40, _marketed(40), 8.0, _A100, 1555, 108, 40, 300),
-    _Card("a100-40gb-pcie", "a100", "pcie", 40, _marketed(40), 8.0, _A100, 1555, 108, 40, 32),
+          (80, 1125, 2250, 2250, 4500, 4500, 9000), 7700, 148, None, 900, 1000),
+    _Card("h200", "h200", "sxm", 141, _seen(143_771), 9.0, _H200, 4800, 132, 50, 450, 700),
+    _Card("gh200-96gb", "gh200", "sxm", 96, _seen(97_871), 9.0, _H200, 4000, 132, None, None, 700),
+    _Card("h100", "h100", "sxm", 80, "79.19GiB", 9.0, (66.9, 494.7, 989.4, 989.4, 1979, 1979), 3350, 132, 50, 450, 700),
+    _Card("h100-pcie", "h100", "pcie", 80, "79.19GiB", 9.0, (51.2, 378, 756, 756, 1513, 1513), 2000, 114, None, 64, 350),
+    _Card("a100-80gb", "a100", "sxm", 80, "79.15GiB", 8.0, _A100, 2039, 108, 40, 300, 400),
+    _Card("a100-80gb-pcie", "a100", "pcie", 80, "79.15GiB", 8.0, _A100, 1935, 108, 40, 32, 300),
+    _Card("a100-40gb", "a100", "sxm", 40, _marketed(40), 8.0, _A100, 1555, 108, 40, 300, 400),
+    _Card("a100-40gb-pcie", "a100", "pcie", 40, _marketed(40), 8.0, _A100, 1555, 108, 40, 32, 250),
     _Card("a40", "a40", "pcie", 48, _marketed(48, ecc=True), 8.6,
-          (37.4, 74.8, 149.7, 149.7, None, 299.3), 696, 84, None, 32),
-    _Card("a30", "a30", "pcie", 24, _marketed(24), 8.0, (None, None, 165, 165, None, 330), 933, None, None, 32),
-    _Card("l40s", "l40s", "pcie", 48, _seen(46_068), 8.9, (91.6, 183, 362, 362, 733, 733), 864, 142, None, 32),
-    _Card("l4", "l4", "pcie", 24, _marketed(24, ecc=True), 8.9, (30.3, 60, 121, 121, 242, 242), 300, 58, 48, 32),
-    _Card("t4", "t4", "pcie", 16, _marketed(16, ecc=True), 7.5, (8.1, None, 65, None, None, 130), 320, 40, 4, None),
-    _Card("v100", "v100", "sxm", 32, _marketed(32), 7.0, (15.7, None, 125), 900, 80, 6, None),
-    _Card("v100-pcie", "v100", "pcie", 32, _marketed(32), 7.0, (14, None, 112), 900, 80, 6, None),
-    _Card("v100-16gb", "v100", "sxm", 16, _marketed(16), 7.0, (15.7, None, 125), 900, 80, 6, None),
-    _Card("v100-16gb-pcie", "v100", "pcie", 16, _marketed(16), 7.0, (14, None, 112), 900, 80, 6, None),
-    _Card("p100", "p100", "pcie", 16, _marketed(16), 6.0, (9.3, None, 18.7), 732, 56, 4, None),
-    _Card("p4", "p4", "pcie", 8, _marketed(8, ecc=True), 6.1, (5.7,), 192, 40, 2, None),
+          (37.4, 74.8, 149.7, 149.7, None, 299.3), 696, 84, None, 32, 300),
+    _Card("a30", "a30", "pcie", 24, _marketed(24), 8.0, (None, None, 165, 165, None, 330), 933, None, None, 32, 165),
+    _Card("l40s", "l40s", "pcie", 48, _seen(46_068), 8.9, (91.6, 183, 362, 362, 733, 733), 864, 142, None, 32, 350),
+    _Card("l4", "l4", "pcie", 24, _marketed(24, ecc=True), 8.9, (30.3, 60, 121, 121, 242, 242), 300, 58, 48, 32, 72),
+    _Card("t4", "t4", "pcie", 16, _marketed(16, ecc=True), 7.5, (8.1, None, 65, None, None, 130), 320, 40, 4, None, 70),
+    _Card("v100", "v100", "sxm", 32, _marketed(32), 7.0, (15.7, None, 125), 900, 80, 6, None, 300),
+    _Card("v100-pcie", "v100", "pcie", 32, _marketed(32), 7.0, (14, None, 112), 900, 80, 6, None, 250),
+    _Card("v100-16gb", "v100", "sxm", 16, _marketed(16), 7.0, (15.7, None, 125), 900, 80, 6, None, 300),
+    _Card("v100-16gb-pcie", "v100", "pcie", 16, _marketed(16), 7.0, (14, None, 112), 900, 80, 6, None, 250),
+    _Card("p100", "p100", "pcie", 16, _marketed(16), 6.0, (9.3, None, 18.7), 732, 56, 4, None, 250),
+    _Card("p4", "p4", "pcie", 8, _marketed(8, ecc=True), 6.1, (5.7,), 192, 40, 2, None, 75),
     _Card("rtx-pro-6000-workstation", "rtxpro6000workstation", "pcie", 96, _seen(97_887), 12.0,
-          (126, 251.9, 503.8, 503.8, 1008, 1008, 2015), 1792, 188, 128, 64),
+          (126, 251.9, 503.8, 503.8, 1008, 1008, 2015), 1792, 188, 128, 64, 600),
     _Card("rtx-pro-6000-max-q", "rtxpro6000maxq", "pcie", 96, _seen(97_887), 12.0,
-          (None, None, 438.9, 438.9), 1792, 188, 128, 64),
+          (None, None, 438.9, 438.9), 1792, 188, 128, 64, 300),
     _Card("rtx-a6000", "rtxa6000", "pcie", 48, _marketed(48), 8.6,
-          (38.7, 77.4, 154.8, 154.8, None, 309.7), 768, 84, None, 32),
+          (38.7, 77.4, 154.8, 154.8, None, 309.7), 768, 84, None, 32, 300),
     _Card("rtx5090", "rtx5090", "pcie", 32, _seen(32_607), 12.0,
-          (104.8, None, 209.5, 209.5, 419, None, 1676), 1792, 170, 96, 64),
+          (104.8, None, 209.5, 209.5, 419, None, 1676), 1792, 170, 96, 64, 575),
     _Card("rtx4090", "rtx4090", "pcie", 24, _marketed(24), 8.9,
-          (82.6, 82.6, 165.2, 165.2, 330.3, 660.6), 1008, 128, 72, 32),
-    _Card("rtx3090", "rtx3090", "pcie", 24, _marketed(24), 8.6, (35.6, 35.6, 71, 71, None, 284), 936, 82, None, 32),
+          (82.6, 82.6, 165.2, 165.2, 330.3, 660.6), 1008, 128, 72, 32, 450),
+    _Card("rtx3090", "rtx3090", "pcie", 24, _marketed(24), 8.6, (35.6, 35.6, 71, 71, None, 284), 936, 82, None, 32, 350),
 )
 # fmt: on
+WITH_ECC_IN_GDDR = ("a40", "l40s", "l4", "t4", "p4")
+
+
+def _efficiency(card: _Card) -> dict[str, float]:
+    """What was fitted to measurements of this card. Error correction in GDDR takes bandwidth, as it takes memory."""
+    corrected = (
+        {"memory": fitted.SHARED["memory with error correction in GDDR"]} if card.name in WITH_ECC_IN_GDDR else {}
+    )
+    return corrected | fitted.EFFICIENCY.get(card.name, {})
 
 
 def _gpu(card: _Card) -> Gpu:
@@ -99,6 +110,8 @@ def _gpu(card: _Card) -> Gpu:
         sms=card.sms,
         l2_cache=card.l2_cache and card.l2_cache * 2**20,
         link_bandwidth=card.link_bandwidth and card.link_bandwidth * 10**9,
+        watts=card.watts,
+        efficiency=_efficiency(card),
     )
 
 

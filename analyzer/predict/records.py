@@ -115,7 +115,9 @@ class Prediction:
 
     def _entries(self, module: str, phase: str | None) -> list[TimeEntry]:
         if self.time is None:
-            raise AnalysisError(f"this estimate has no time, which takes the peak_flops and bandwidth of {self.gpu.name}")
+            raise AnalysisError(
+                f"this estimate has no time, which takes the peak_flops and bandwidth of {self.gpu.name}"
+            )
         if phase is not None and phase not in LOOP_PHASES:
             raise unknown_name("phase", phase, LOOP_PHASES)
         within = subtree(self.report, module)

@@ -1,0 +1,82 @@
+"""Fused attention: a block of threads takes a tile of queries through the tiles of keys, and stores no scores."""
+
+from __future__ import annotations
+
+from math import prod
+from typing import NamedTuple
+
+from analyzer.graph import Kernel
+from analyzer.predict.speed.chip import HALVES, Chip
+from analyzer.predict.speed.demand import Demand, Models, ceil_div, round_up
+from analyzer.predict.speed.operands import traffic
+
+MODELS = Models()
+
+_QUERY_TILE, _KEY_TILE = 128, 64
+_FEWEST_QUERIES = 16  # the rows of one tensor-core instruction
+_WIDTH_ALIGNMENT = 32
+_BACKWARD_PRODUCTS = 2.5  # five products for the forward pass's two, since the scores are computed again
+_TF32_PASSES = 3  # for float32 from Ampere on, which keeps its precision so
+
+
+class Attention(NamedTuple):
+    heads: int  # of the queries, over the whole batch
+    queries: int
+    keys: int
+    widths: tuple[int, int]  # of a key and of a value
+    is_causal: bool
+    dtype: str
+
+
+def attention(family: str, shape: Attention, nbytes: float, chip: Chip, backward: bool = False) -> Demand:
+    """Its ``elements`` are the scores, each of which takes an exponential."""
+    heads, queries, keys, widths, is_causal, dtype = shape
+    tile = min(_QUERY_TILE, round_up(max(queries, 1), _FEWEST_QUERIES))
+    blocks, seen = heads * ceil_div(queries, tile), round_up(keys, _KEY_TILE)
+    pairs = queries * keys
+    if is_causal:  # query i sees keys 0 to i, and the tiles on the diagonal are run whole
+        square = min(queries, keys)
+        pairs = square * (square + 1) // 2 + (queries - square) * keys
+        seen = min(seen, round_up(square + tile, 2) // 2 if queries <= keys else ceil_div(pairs, queries) + tile // 2)
+    if blocks > chip.sms and not is_causal:  # fewer blocks are split along the keys; unequal ones even themselves out
+        blocks = round_up(blocks, chip.sms)
+    scores, products = blocks * tile * seen, _BACKWARD_PRODUCTS if backward else 1
+    padded = 2 * scores * sum(round_up(width, _WIDTH_ALIGNMENT) for width in widths) * products
+    unit = chip.unit(dtype)
+    if dtype not in HALVES and "tf32" in chip.peaks:
+        unit, padded = "tf32", padded * _TF32_PASSES
+    flops = 2 * heads * pairs * sum(widths) * products
+    family += " backward" if backward else ""
+    return Demand(family, nbytes, scores, blocks, flops, max(padded, flops), unit, launches=3 if backward else 1)
+
+
+@MODELS.add("""
+    _scaled_dot_product_flash_attention _scaled_dot_product_flash_attention_backward
+    _scaled_dot_product_cudnn_attention _scaled_dot_product_cudnn_attention_backward
+    _scaled_dot_product_efficient_attention _scaled_dot_product_efficient_attention_backward
+    higher_order::flex_attention higher_order::flex_attention_backward
+""")
+def fused(kernel: Kernel, chip: Chip) -> list[Demand]:
+    """A mask that is a tensor is read, and skips nothing."""
+    # (batch, heads, length, width)
+    name, args = kernel.op.name, kernel.op.args
+    query, key, value = args["query"], args["key"], args["value"]
+    sizes = prod(query.shape[:-2]), query.shape[-2], key.shape[-2], (key.shape[-1], value.shape[-1])
+    family = "efficient attention" if "efficient" in name else "flash attention"
+    shape = Attention(*sizes, bool(args.get("is_causal")), query.dtype)
+    return [attention(family, shape, traffic(kernel), chip, name.endswith("backward"))]
+
+
+@MODELS.add("torch_attn::_varlen_attn torch_attn::_varlen_attn_out torch_attn::_varlen_attn_backward")
+def packed(kernel: Kernel, chip: Chip) -> list[Demand]:
+    """As one launch over sequences of equal length with as many pairs as the real ones."""
+    # (tokens, heads, width), with the sequences end to end
+    args = kernel.op.args
+    query, key, value = args["query"], args["key"], args["value"]
+    lengths = args.get("lengths") or [(args["max_q"], args["max_k"])] * (args["cu_seq_q"].numel - 1)
+    keys = max(1, round(sum(q * k for q, k in lengths) / max(sum(q for q, _ in lengths), 1)))
+    is_causal = bool(args.get("is_causal")) or tuple(args.get("window_size") or ()) == (-1, 0)
+    queries = keys if all(q == k for q, k in lengths) else max(q for q, _ in lengths)
+    heads = ceil_div(query.shape[-2] * sum(q for q, _ in lengths), max(queries, 1))
+    shape = Attention(heads, queries, keys, (key.shape[-1], value.shape[-1]), is_causal, query.dtype)
+    return [attention("flash attention", shape, traffic(kernel), chip, kernel.op.name.endswith("backward"))]

@@ -1,0 +1,72 @@
+"""How far a predicted time can be trusted: whether measurements stand behind it, and how wide its range is."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from typing import NamedTuple
+
+from analyzer.predict.catalog import GPUS
+from analyzer.predict.gpu import Gpu
+from analyzer.predict.speed import fitted
+from analyzer.predict.speed.kernels import UNKNOWN
+from analyzer.predict.speed.rates import efficiency_of
+
+HOST_SPREAD = (0.5, 2.0)  # hosts differ more than GPUs do, by their processor and their Python
+_UNMEASURED_SPREAD = (0.5, 2.5)  # for the share of the time in families of kernels that no measurement covers
+_MUCH = 0.25  # of the time
+
+
+class Workload(NamedTuple):
+    trains: bool
+    compiled: bool
+    dtype: str  # of most of its products
+    host_share: float  # of its time
+    family_shares: Mapping[str, float]  # of the GPU's time
+
+    @property
+    def kind(self) -> str:
+        """A key of ``fitted.SPREADS``."""
+        return "compiled" if self.compiled else "training" if self.trains else "inference"
+
+
+def gpu_spread(gpu: Gpu, workload: Workload) -> tuple[float, float]:
+    """The factors on the GPU's time between which a real run is expected."""
+    low, high = fitted.SPREADS[workload.kind]["measured GPU" if _is_checked(gpu, workload.dtype) else "other GPU"]
+    share = sum(_unmeasured(workload).values())
+    return low * (1 + share * (_UNMEASURED_SPREAD[0] - 1)), high * (1 + share * (_UNMEASURED_SPREAD[1] - 1))
+
+
+def why_extrapolated(gpu: Gpu, workload: Workload) -> Iterator[str]:
+    """A clause for each way in which this run is unlike those that the model was checked on."""
+    if workload.dtype not in gpu.peak_flops and workload.dtype != "float64":
+        yield f"the {workload.dtype} peak of {gpu.name} is inferred from its other figures"
+    if not _is_checked(gpu, workload.dtype):
+        if efficiency_of(workload.dtype) in gpu.efficiency:
+            yield f"only single kernels were measured on {gpu.name}, and no whole model like this"
+        else:
+            yield f"no {workload.dtype} run was measured on {gpu.name}"
+    elif workload.dtype not in ("float32", "float16", "bfloat16"):
+        yield f"no whole model was measured in {workload.dtype}"
+    if workload.compiled and workload.trains:
+        yield "compiled training was not measured"
+    if workload.host_share > _MUCH:
+        yield "much of the time is the host's launches, which depend on its processor and were not measured"
+    unmeasured = _unmeasured(workload)
+    if sum(unmeasured.values()) > _MUCH:
+        largest = max(unmeasured, key=unmeasured.__getitem__)
+        what = "unknown operators" if largest == UNKNOWN else f"kinds of kernel that were not measured ({largest})"
+        yield f"much of the time is in {what}"
+
+
+def _unmeasured(workload: Workload) -> dict[str, float]:
+    return {name: share for name, share in workload.family_shares.items() if name in fitted.UNMEASURED}
+
+
+def _is_checked(gpu: Gpu, dtype: str) -> bool:
+    """Whether whole models were measured on a GPU with these figures, and on the same kind of cores."""
+    checked = (GPUS[name] for name, kinds in fitted.CHECKED.items() if efficiency_of(dtype) in kinds)
+    return _speeds(gpu) in map(_speeds, checked)
+
+
+def _speeds(gpu: Gpu) -> tuple:
+    return gpu.capability, gpu.peak_flops, gpu.bandwidth, gpu.sms, gpu.watts, gpu.efficiency

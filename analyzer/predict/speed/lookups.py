@@ -1,0 +1,92 @@
+"""Kernels whose threads work out where to read or write: pooling, resampling, indexing and sorting."""
+
+from __future__ import annotations
+
+from math import prod
+
+from analyzer.graph import Kernel
+from analyzer.predict.speed.chip import Chip
+from analyzer.predict.speed.demand import Demand, Models
+from analyzer.predict.speed.operands import is_channels_last, traffic
+from handles.free import GATHERS
+from handles.traffic import bytes_moved
+
+MODELS = Models()
+
+_INDEX_BYTES = 8
+
+
+def _pooling(kind: str) -> str:
+    return " ".join(f"{kind}{rank}d{suffix}" for rank in (2, 3) for suffix in ("", "_backward"))
+
+
+@MODELS.add(f"{_pooling('avg_pool')} {_pooling('_adaptive_avg_pool')} {_pooling('adaptive_max_pool')}")
+@MODELS.add("""
+    max_pool2d_with_indices max_pool2d_with_indices_backward max_pool3d_with_indices max_pool3d_with_indices_backward
+""")
+def pool(kernel: Kernel, chip: Chip) -> list[Demand]:
+    """Its ``elements`` are the values in all windows, and its ``rows`` the results. A maximum also stores its index."""
+    x, out = kernel.inputs[0], kernel.outputs[0].spec
+    rank = 3 if "3d" in kernel.op.name else 2
+    sizes = sorted((x.spec.numel, out.numel))
+    window = kernel.op.args.get("kernel_size")
+    read = sizes[0] * prod((window * rank)[:rank]) if window else sizes[1]
+    family = "pooling, channels last" if is_channels_last(x) else "pooling"
+    return [Demand(family, traffic(kernel), read, out.numel)]
+
+
+@MODELS.add(
+    " ".join(
+        f"{prefix}upsample_{mode}{suffix}"
+        for prefix, modes in (("", "nearest1d nearest2d nearest3d linear1d bilinear2d bicubic2d trilinear3d"),)
+        for mode in modes.split()
+        for suffix in ("", "_backward")
+    )
+)
+@MODELS.add("""
+    _upsample_nearest_exact2d _upsample_bilinear2d_aa _upsample_bicubic2d_aa grid_sampler_2d grid_sampler_3d
+    cudnn_grid_sampler im2col col2im unfold_backward reflection_pad1d reflection_pad2d replication_pad1d
+    replication_pad2d replication_pad3d pixel_shuffle pixel_unshuffle repeat
+""")
+def resample(kernel: Kernel, chip: Chip) -> list[Demand]:
+    elements = max(tensor.spec.numel for tensor in (*kernel.inputs, *kernel.outputs))
+    return [Demand("resampling", traffic(kernel), elements)]
+
+
+@MODELS.add(GATHERS)
+def gather(kernel: Kernel, chip: Chip) -> list[Demand]:
+    return [Demand("indexing", bytes_moved(kernel.op), kernel.outputs[0].spec.numel)]
+
+
+@MODELS.add("""
+    index_put _index_put_impl index_copy index_add scatter scatter_add scatter_reduce masked_scatter
+    embedding_dense_backward
+""")
+def scatter(kernel: Kernel, chip: Chip) -> list[Demand]:
+    """Out of place, the result is filled or copied first."""
+    op = kernel.op
+    sources = (op.args.get(name) for name in ("values", "source", "src", "grad_output", "index"))
+    elements = next((source.numel for source in sources if hasattr(source, "numel")), 0)
+    return [Demand("indexing", bytes_moved(op), elements, launches=1 if op.name.endswith("_") else 2)]
+
+
+@MODELS.add("nll_loss_forward nll_loss2d_forward")
+def pick_targets(kernel: Kernel, chip: Chip) -> list[Demand]:
+    """It reads one score for each target."""
+    targets = kernel.op.args["target"]
+    return [Demand("indexing", 2 * targets.nbytes, targets.numel)]
+
+
+@MODELS.add("nll_loss_backward nll_loss2d_backward")
+def mark_targets(kernel: Kernel, chip: Chip) -> list[Demand]:
+    out = kernel.outputs[0].spec
+    return [Demand("element-wise", out.nbytes, out.numel), *pick_targets(kernel, chip)]
+
+
+@MODELS.add("sort topk kthvalue median unique_dim _unique2")
+def sort(kernel: Kernel, chip: Chip) -> list[Demand]:
+    """A radix pass for each byte of a value. A sort moves the values and their indices in each."""
+    x = kernel.inputs[0].spec
+    passes = x.nbytes // max(x.numel, 1)
+    moved = 2 * (x.nbytes + _INDEX_BYTES * x.numel) if kernel.op.name != "aten::topk" else x.nbytes
+    return [Demand("sorting", passes * moved, passes * x.numel)]

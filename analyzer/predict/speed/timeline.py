@@ -1,0 +1,72 @@
+"""Play tasks through the queue between the host, which issues them, and the GPU, which runs them one at a time."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+from analyzer.predict.gpu import Gpu
+from analyzer.predict.speed import fitted, host
+from analyzer.predict.speed.chip import Chip
+from analyzer.predict.speed.demand import Demand
+from analyzer.predict.speed.rates import FAMILIES, Family, Rates, limits, overlapped, rates_of
+from analyzer.predict.speed.tasks import Task
+
+
+class Busy(NamedTuple):
+    """The GPU's seconds for some work, by what bounds them."""
+
+    compute: float
+    memory: float
+    starting: float  # what each launch takes however small it is
+
+
+class Machine:
+    """A GPU and its host. The constants are the fitted ones, unless a fit is trying others."""
+
+    def __init__(
+        self,
+        gpu: Gpu,
+        chip: Chip,
+        families: Mapping[str, Family] = FAMILIES,
+        shared: Mapping[str, float] = fitted.SHARED,
+    ) -> None:
+        self.launch = 1e-6 * (gpu.launch_us or host.USUAL_LAUNCH_US)
+        self._rates: dict[str, Rates] = rates_of(gpu, chip, shared)
+        self._families, self._shared = families, shared
+        self._known: dict[tuple[Demand, ...], Busy] = {}
+
+    def busy(self, demands: tuple[Demand, ...]) -> Busy:
+        if (found := self._known.get(demands)) is None:
+            found = self._known[demands] = Busy(*map(sum, zip((0, 0, 0), *map(self._one, demands))))
+        return found
+
+    def _one(self, demand: Demand) -> Busy:
+        """Instructions that only move data, as in a copy that transposes, are counted with the memory."""
+        parts = arithmetic, memory, instructions = limits(
+            demand, self._families[demand.family], self._rates[demand.dtype]
+        )
+        seconds = overlapped(parts, self._shared["overlap"])
+        starting = 1e-6 * self._shared["microseconds to start a kernel"] * demand.launches
+        is_compute = arithmetic > 0 and max(arithmetic, instructions) > memory
+        return Busy(seconds, 0, starting) if is_compute else Busy(0, seconds, starting)
+
+
+def finishing_times(
+    tasks: Sequence[Task], machine: Machine, *, gpu_factor: float = 1, host_factor: float = 1
+) -> list[float]:
+    """The second at which each task is done, from an idle GPU. The factors make either side slower."""
+    unit, issued, done = machine.launch * host_factor, 0.0, 0.0
+    ends: list[float] = []
+    launched: list[float] = []  # the ends of the tasks that took a place in the queue
+    for _, _, _, (demands, issuing, waits), overhead in tasks:
+        if len(launched) >= host.QUEUE_LENGTH:
+            issued = max(issued, launched[-host.QUEUE_LENGTH])
+        issued += unit * (overhead + issuing)
+        done = max(done, issued) + gpu_factor * sum(machine.busy(demands))
+        ends.append(done)
+        if demands:
+            launched.append(done)
+        if waits:
+            issued = done
+    return ends
