@@ -54,7 +54,11 @@ class Placement(NamedTuple):
 
 
 class Kernel(NamedTuple):
-    """An operator that torch does not take further apart, such as the cast or the ``bmm`` inside an einsum."""
+    """An operator that torch does not take further apart, such as the cast or the ``bmm`` inside an einsum.
+
+    Copies that it makes for itself, as a norm does of an input that is not contiguous, show only in the strides. A
+    temporary that has no events of its own has a negative storage number, like a tensor from before the pass.
+    """
 
     op: Op
     inputs: tuple[Placement, ...]
@@ -69,7 +73,7 @@ class Node(NamedTuple):
     phase: str = "forward"
     category: str | None = None  # set where the operator is a piece of a larger one, such as a recurrent cell
     copied: int = 0  # bytes moved by copies that the operator's shapes do not show, as in a reshape that is no view
-    kernels: tuple[Kernel, ...] = ()  # only in a graph that was traced with ``detail``
+    kernels: tuple[Kernel, ...] = ()  # only in ``Lifetimes.nodes``, and where the job asked for ``detail``
 
 
 class Site(NamedTuple):

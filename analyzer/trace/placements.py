@@ -20,11 +20,23 @@ class Listing(NamedTuple):
     """The kernels of any call whose tensors are laid out alike.
 
     In place of a storage's number each tensor has a slot: the call's inputs come first, then its outputs, and then
-    its temporaries. ``temporaries`` has the number that each of those had in the run that the listing was read from.
+    its temporaries. ``temporaries`` has the number that each of those had in the run that the listing was read from,
+    and ``sizes`` its bytes.
     """
 
     kernels: tuple[Kernel, ...] = ()
     temporaries: tuple[int, ...] = ()
+    sizes: tuple[int, ...] = ()
+    boundary: int | None = None  # how many slots come before the temporaries
+
+    def numbers_of_temporaries(self, tracker: StorageTracker, start: int, taken: Sequence[int]) -> list[int]:
+        """Each is a storage of its size that the call logged from ``start`` on, or else has no events of its own."""
+        spare = [(nbytes, number) for nbytes, number in tracker.begun_since(start) if number not in taken]
+        numbers = []
+        for size in self.sizes:
+            found = next((position for position, (nbytes, _) in enumerate(spare) if nbytes == size), None)
+            numbers.append(next(tracker.other_numbers) if found is None else spare.pop(found)[1])
+        return numbers
 
     def placed(self, numbers: Sequence[int]) -> tuple[Kernel, ...]:
         """The kernels of one call, given the number of the storage in each slot."""
@@ -39,16 +51,16 @@ class Listing(NamedTuple):
 def listing_of(kernels: Iterable[Kernel], boundary: Sequence[int]) -> Listing:
     """``boundary`` has the number of the storage of each of the call's inputs, and then of each output."""
     slots = {number: slot for slot, number in reversed(list(enumerate(boundary)))}
-    temporaries: list[int] = []
+    sizes: dict[int, int] = {}  # of the temporaries
 
     def slotted(item: Placement) -> Placement:
         if item.storage not in slots:
-            slots[item.storage] = len(boundary) + len(temporaries)
-            temporaries.append(item.storage)
+            slots[item.storage] = len(boundary) + len(sizes)
+            sizes[item.storage] = item.spec.nbytes
         return item._replace(storage=slots[item.storage])
 
     listed = [Kernel(op, tuple(map(slotted, given)), tuple(map(slotted, made))) for op, given, made in kernels]
-    return Listing(tuple(listed), tuple(temporaries))
+    return Listing(tuple(listed), tuple(sizes), tuple(sizes.values()), len(boundary))
 
 
 def runs_nothing(op: Op, inputs: Sequence[Placement], outputs: Sequence[Placement]) -> bool:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import bisect
 import os
+import re
 
 from analyzer.graph import Event, Kernel, Node
 from analyzer.notes import Note, NoteKind
@@ -14,6 +15,8 @@ from analyzer.trace.storages import StorageTracker
 from analyzer.trace.torch_internals.clues import enclosing_function, source_line, stack
 from handles import Op
 from handles.registry import Handle
+
+_PRODUCT = re.compile(r"mm$|attention$")
 
 
 class Recording:
@@ -36,10 +39,10 @@ class Recording:
             kernels, self._early = self._early + kernels, ()
         self._append(op, copied, kernels)
 
-    def add_kernel(self, kernel: Kernel) -> None:
-        """One that no operator is recorded for, as for ``item()``. It goes with its neighbour in the run."""
-        if self.nodes and not self._early:
-            self.nodes[-1] = self.nodes[-1]._replace(kernels=(*self.nodes[-1].kernels, kernel))
+    def add_kernel(self, kernel: Kernel, after: int = -1) -> None:
+        """One that no operator is recorded for, as for ``item()``. It goes with a neighbour in the run."""
+        if self.nodes:
+            self.nodes[after] = self.nodes[after]._replace(kernels=(*self.nodes[after].kernels, kernel))
         else:
             self._early += (kernel,)
 
@@ -59,6 +62,19 @@ class Recording:
         self._append(op, 0, kernels)
         if formula is not None:
             self.formulas[op] = formula
+
+    def relist(self, start: int, kernels: tuple[Kernel, ...]) -> None:
+        """Put these kernels in place of those of ``nodes[start:]``. Products go to the nodes that had products."""
+        nodes = self.nodes
+        homes = [i for i in range(start, len(nodes)) if any(_PRODUCT.search(k.op.name) for k in nodes[i].kernels)]
+        if not homes:
+            return
+        nodes[start:] = [node._replace(kernels=()) for node in nodes[start:]]
+        count, seen = sum(bool(_PRODUCT.search(kernel.op.name)) for kernel in kernels), 0
+        for kernel in kernels:
+            seen += bool(_PRODUCT.search(kernel.op.name))
+            home = homes[-1] if seen == count else homes[max(min(seen - 1, len(homes) - 2), 0)]
+            nodes[home] = nodes[home]._replace(kernels=(*nodes[home].kernels, kernel))
 
     def note(self, kind: NoteKind, detail: str = "") -> None:
         """The first note of each kind is kept."""

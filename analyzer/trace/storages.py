@@ -63,6 +63,10 @@ class StorageTracker:
             life.nbytes, life.number = frees, next(self.other_numbers)
         return life.number
 
+    def begun_since(self, position: int) -> list[tuple[int, int]]:
+        """The bytes and the number of each storage that began from there on in the log."""
+        return [(life.nbytes, i) for i, life in enumerate(self.log[position:], position) if life.number == i]
+
     def any_alive(self) -> bool:
         return sum(nbytes for nbytes, number in self.changes() if number >= 0) > 0
 

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from analyzer.graph import Graph, Lifetimes, Node
+from analyzer.graph import Graph, Kernel, Lifetimes, Node
 from analyzer.notes import Note, NoteKind
 from analyzer.trace.devices.assumed import AssumedGpu
 from analyzer.trace.dispatch import triton
@@ -82,7 +82,7 @@ def _compilers_loaded() -> tuple[bool, bool]:
 class _Pass:
     def __init__(self, job: Job, settings: Settings, backward: bool) -> None:
         self._job, self._backward = job, backward
-        # Only the pass that gives the lifetimes lists its kernels.
+        # Only the pass that gives the lifetimes lists kernels, and not those that a training step's counts come from.
         detail = job.detail and backward == job.backward and settings.fuses
         self.recording = recording = Recording(autograd=settings.autograd or backward, detail=detail)
         self.executor: Any
@@ -146,7 +146,7 @@ class _Pass:
         elif job.module_handles and any(map(job.module_handle, range(len(sandbox.modules)))):
             recording.note(NoteKind.HANDLE_IS_FORWARD_ONLY)
         if self._pretence and job.tracer == "dispatch" and has_fast_path(sandbox.modules):
-            scopes.listen(FastPath(recording, sandbox.modules))
+            scopes.listen(FastPath(recording, self.executor, sandbox.modules))
         if has_script:
             scripted = ScriptedOwners(scopes, sandbox.modules, job.tree.parents)
             if scripted.has_children:
@@ -214,6 +214,9 @@ class _Pass:
             if call in self._module_handles.covered:
                 continue
             if function is not None:
-                graph.nodes.append(Node(Op(function), call))
+                graph.nodes.append(Node(op := Op(function), call))
+                if self.recording.detail:
+                    own = (position for position, node in enumerate(self.recording.nodes) if node.call >= call)
+                    self.recording.add_kernel(Kernel(op, (), ()), after=next(own, -1))
             else:
                 graph.add_note(Note(NoteKind.MEMORY_ESCAPES, graph.calls[call].module))

@@ -78,6 +78,9 @@ class RealExecutor:
         numbers = [storage_number(tensor, tracker) for tensor in (*tensors_in(given), *tensors_in(result))]
         return pieces.listing.placed(numbers + [next(tracker.other_numbers) for _ in pieces.listing.temporaries])
 
+    def kernels_on_gpu(self, *_: Any) -> None:
+        """A real run lists what it ran."""
+
     def _protect(self, written: list[Tensor]) -> None:
         """Shared weights need a new start. Anything else from outside, such as a global's buffer, is put back."""
         if self.tensors.is_shared(written):

@@ -45,6 +45,11 @@ class Executor(Protocol):
     def run(self, operator: Operator, args: tuple, kwargs: dict[str, Any]) -> tuple[Any, Work]:
         """Run one operator whole, and track the storages that it makes."""
 
+    def kernels_on_gpu(
+        self, operator: Operator, args: tuple, kwargs: dict[str, Any], result: Any, start: int
+    ) -> tuple[Kernel, ...] | None:
+        """CUDA's own kernels, if it has any, for work that ran as the CPU's pieces from ``start`` in the log on."""
+
     def adopt(self, tensor: Tensor) -> Tensor:
         """The tensor to use in place of one that the model reached from outside the sandbox."""
 
@@ -213,10 +218,14 @@ class Recorder:
 
     def _open_composite(self, operator: Operator, args: tuple, kwargs: dict[str, Any]) -> Any:
         """A composite operator without a handle is counted by its pieces."""
+        first, start = len(self.recording.nodes), len(self.recording.storages.log)
         with (
             self.recording.scopes.within(category_within(operator.name)),
             operator.autocast_inside(),
             dispatch_mode(self),
             no_function_modes(),
         ):
-            return call_kernel(operator.func, COMPOSITE, args, kwargs)
+            result = call_kernel(operator.func, COMPOSITE, args, kwargs)
+        if kernels := self.executor.kernels_on_gpu(operator, args, kwargs, result, start):
+            self.recording.relist(first, kernels)
+        return result

@@ -42,6 +42,30 @@ def _attention(a: Arguments) -> Any:
     return cuda_forward.efficient_attention(*operands, bias, False, **options)[0]
 
 
+def _fast_path(a: Arguments) -> Any:
+    """Self-attention in eval mode. It is fused unless there is a mask or the weights are wanted."""
+    # (batch, length, width)
+    x, mask, heads, need_weights = a["query"], a.get("mask"), a["num_head"], a.get("need_weights", True)
+    is_fused = mask is None and not need_weights and x.shape[2] // heads % HEAD_ALIGNMENT == 0
+    packed = F.linear(x, a["qkv_weight"], a["qkv_bias"] if is_fused else None)
+    packed = packed.unflatten(2, (3, heads, -1)).permute(2, 0, 3, 1, 4)  # (3, batch, heads, length, width)
+    operands = dict(zip(("query", "key", "value"), packed.unbind()))
+    if is_fused and attention_kernel(operands):
+        return F.linear(_attention(operands).transpose(1, 2).flatten(2), a["proj_weight"], a["proj_bias"])
+    query, key, value = packed.contiguous().unbind()  # one kernel, which also adds the bias and scales the queries
+    scores = query @ key.mT
+    if mask is None:
+        scores = scores.softmax(-1)
+    else:
+        if not a.get("mask_type"):  # it is no padding mask, and is spread over all the heads
+            mask = (mask.unflatten(0, (-1, heads)) if mask.dim() == 3 else mask).expand(scores.shape)
+        scores = cuda_forward.masked_softmax(scores, mask.to(torch.bool, copy=True), 3, a.get("mask_type"))
+    output = F.linear((scores @ value).transpose(1, 2).flatten(2), a["proj_weight"], a["proj_bias"])
+    if not need_weights:
+        return output
+    return output, scores.sum(1).div_(heads) if a.get("average_attn_weights", True) else scores
+
+
 def _rms_norm(a: Arguments) -> Any:
     return cuda_forward.rms_norm(a["input"], a["normalized_shape"], a.get("weight"), a.get("eps"))[0]
 
@@ -54,6 +78,7 @@ _BODIES: dict[str, tuple[Callable[[Arguments], Any], Body]] = {
         lambda a: cuda_forward.log_softmax(a["self"], a["dim"], True),
     ),
     "aten::rms_norm": (cuda_kernels.fuses_rms_norm, _rms_norm),
+    "aten::_native_multi_head_attention": (lambda a: a["query"].shape == a["key"].shape, _fast_path),
     "aten::lstm_cell": (bool, partial(fused_cell, torch.ops.aten.lstm_cell.default)),
     "aten::gru_cell": (bool, partial(fused_cell, torch.ops.aten.gru_cell.default)),
 }

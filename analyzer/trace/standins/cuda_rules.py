@@ -144,6 +144,7 @@ _KERNELS: dict[str, Callable[[Arguments], Any]] = {
         _like(a[name]) for name in ("query", "key", "value")
     ),
     "aten::_scaled_dot_product_efficient_attention_backward": _efficient_backward,
+    "aten::_masked_softmax": lambda a: new_like(a["self"].shape, a["self"]),
     "aten::_fused_rms_norm": _rms_norm_kernel,
     "aten::_fused_rms_norm_backward": _rms_norm_backward,
     "aten::_cudnn_rnn_backward": _recurrent_backward,

@@ -19,7 +19,7 @@ from analyzer.trace.devices.carriers import GPU
 from analyzer.trace.kernels import Pieces, Work, run_whole
 from analyzer.trace.operators import Operator, operator_of
 from analyzer.trace.outcomes import NeedsValues, Settings, summary
-from analyzer.trace.placements import own_kernel
+from analyzer.trace.placements import Listing, own_kernel
 from analyzer.trace.recording import Recording
 from analyzer.trace.standins.checks import check_output_is_separate
 from analyzer.trace.standins.layout import Storage, dense_layout, layout_of
@@ -63,7 +63,7 @@ class StandInExecutor:
         self.adopt, self.note_subclass, self.stop = tensors.adopt, tensors.note_subclass, recording.stop
         self._recording, self._planner = recording, Planner(detail=recording.detail)
         self._find_plan, self._begin = self._planner.find, recording.storages.begin
-        self._detail = recording.detail
+        self._detail, self._log = recording.detail, recording.storages.log
         self._logged: dict[Plan, dict[int, int]] = {}  # a temporary's number in its plan -> that in the last call
         self._from_zeros: dict[int, Tensor] = {}  # real sparse, nested or quantized tensors whose values are made up
 
@@ -81,21 +81,41 @@ class StandInExecutor:
             check_output_is_separate(operator, args, kwargs)
         elif operator.name == "aten::multinomial" and inputs[0].nbytes <= BYTE_LIMIT and _value_of(inputs[0]):
             return self._run_for_real(operator, args, kwargs, False, decides=False)  # to refuse a wrong distribution
+        start = len(self._log)
         result = self._apply(plan, inputs)
         if plan.fresh or plan.written:
             self._note_values(plan, args, kwargs, inputs, result)
-        return result, self._with_kernels(plan, inputs, result) if self._detail else plan.work
+        return result, self._with_kernels(plan, inputs, result, start) if self._detail else plan.work
 
-    def _with_kernels(self, plan: Plan, inputs: list[StandIn], result: Any) -> Work:
-        listing, tracker = plan.listing, self._recording.storages
+    def _with_kernels(self, plan: Plan, inputs: list[StandIn], result: Any, start: int) -> Work:
+        listing = plan.listing
         if not (listing and listing.kernels):
             return plan.work
+        return Work(
+            plan.work.op, plan.work.copied, self._placed(listing, inputs, result, start, self._logged.get(plan))
+        )
+
+    def kernels_on_gpu(
+        self, operator: Operator, args: tuple, kwargs: dict[str, Any], result: Any, start: int
+    ) -> tuple[Kernel, ...] | None:
+        """CUDA's own kernels, if it has any, for work that ran as the CPU's pieces from ``start`` in the log on."""
+        inputs = tensors_in((args, kwargs))
+        if not self._detail or any(type(tensor) is not StandIn for tensor in (*inputs, *tensors_in(result))):
+            return None
+        listing = self._planner.listing_on_gpu(operator, args, kwargs)
+        return listing and self._placed(listing, inputs, result, start, None)
+
+    def _placed(
+        self, listing: Listing, inputs: list[StandIn], result: Any, start: int, logged: dict[int, int] | None
+    ) -> tuple[Kernel, ...]:
+        tracker = self._recording.storages
         tensors = (*inputs, result) if type(result) is StandIn else (*inputs, *tensors_in(result))
-        numbers = [tracker.number(tensor.standin_storage) for tensor in tensors]
-        if listing.temporaries:
-            logged = self._logged.get(plan, {})
+        numbers = [tracker.number(tensor.standin_storage) for tensor in tensors[: listing.boundary]]
+        if logged:
             numbers += [logged[n] if n in logged else next(tracker.other_numbers) for n in listing.temporaries]
-        return Work(plan.work.op, plan.work.copied, listing.placed(numbers))
+        elif listing.temporaries:
+            numbers += listing.numbers_of_temporaries(tracker, start, numbers)
+        return listing.placed(numbers)
 
     def _apply(self, plan: Plan, inputs: list[StandIn]) -> Any:
         """The call's result, with its storages and its temporaries logged."""
@@ -111,12 +131,12 @@ class StandInExecutor:
 
     def _apply_in_order(self, plan: Plan, inputs: list[StandIn], pieces: Pieces) -> Any:
         """Each temporary by itself, before or after the result, since the blocks of CUDA's allocator depend on that."""
-        result, alive, log, logged = None, {}, self._recording.storages.log, self._logged.setdefault(plan, {})
+        result, alive, logged = None, {}, self._logged.setdefault(plan, {})
         for nbytes, number in pieces.changes:
             if number == pieces.boundary[-1]:
                 result = plan.apply(inputs, self._allocate)
             elif nbytes > 0:
-                logged[number] = len(log)
+                logged[number] = len(self._log)
                 alive[number] = self._allocate(nbytes)
             else:
                 alive.pop(number, None)
@@ -211,12 +231,13 @@ class StandInExecutor:
                 with unrecorded():
                     values = {key: value.to(CPU, copy=True) for key, value in values.items()}
                 plan, trial = self._planner.make(operator, args, kwargs, inputs, values)
+                start = len(self._log)
                 result = self._apply(plan, inputs)
                 self._note_values(plan, args, kwargs, inputs, result)
                 for tensor, made in zip(tensors_in(result), tensors_in(trial.result)):
                     if type(made) is not StandIn and not made.is_meta and not operator.written:
                         tensor.standin_storage.value = known(made.untyped_storage())
-                return result, self._with_kernels(plan, inputs, result) if self._detail else plan.work
+                return result, self._with_kernels(plan, inputs, result, start) if self._detail else plan.work
         if len(valued) == len(inputs):
             return self._run_for_real(operator, args, kwargs, yes_or_no)
         if wants_values:

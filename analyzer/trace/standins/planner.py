@@ -119,15 +119,27 @@ class Planner:
 
     def _listing(self, plan: Plan, args: tuple, kwargs: dict[str, Any], given: list[StandIn], known: dict) -> Listing:
         """The call's kernels. They are found apart from the rest of the plan, which detail must not change."""
-        operator, opened = plan.operator, None
-        body = cuda_body(operator, args, kwargs)
-        if body or (operator.is_composite and not (operator.name in cuda_kernels.WHOLE and given[0].is_cuda)):
-            with suppress(Exception):  # the CPU's pieces may refuse a call that a rule took; it is then listed whole
-                opened = self._in_pieces(operator, args, kwargs, known, body)
-        if opened is None or opened.pieces is None:
-            return plan.as_own_kernel(given)
-        listing = opened.pieces.listing
-        return listing._replace(temporaries=(-1,) * len(listing.temporaries)) if body else listing  # not the plan's
+        operator = plan.operator
+        listing = self.listing_on_gpu(operator, args, kwargs)
+        is_whole = operator.name in cuda_kernels.WHOLE and given[0].is_cuda
+        if listing is None and operator.is_composite and not is_whole:
+            listing = self._listing_of_pieces(operator, args, kwargs, known)
+        return listing or plan.as_own_kernel(given)
+
+    def listing_on_gpu(self, operator: Operator, args: tuple, kwargs: dict[str, Any]) -> Listing | None:
+        """None unless CUDA takes this call apart in a way of its own."""
+        with no_function_modes():
+            body = cuda_body(operator, args, kwargs)
+            listing = body and self._listing_of_pieces(operator, args, kwargs, {}, body)
+        return listing and listing._replace(temporaries=(-1,) * len(listing.temporaries))  # they are not a plan's
+
+    def _listing_of_pieces(
+        self, operator: Operator, args: tuple, kwargs: dict[str, Any], known: dict, body: Any = None
+    ) -> Listing | None:
+        with suppress(Exception):  # the CPU's pieces may refuse a call that a rule took; it is then listed whole
+            if (trial := self._in_pieces(operator, args, kwargs, known, body)) and trial.pieces:
+                return trial.pieces.listing
+        return None
 
     def _in_pieces(
         self, operator: Operator, args: tuple, kwargs: dict[str, Any], known: dict, body: Any = None
