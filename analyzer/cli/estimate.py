@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING
 
 from analyzer.cli import loop, options, questions, terminal
 from analyzer.cli.gpu_list import gpu_words, read_gpus
+from analyzer.cli.names import public_name
 from analyzer.cli.outputs import check_outputs
 from analyzer.cli.results import refuse_for_saved, saved_format, strict_status
 from analyzer.errors import AnalysisError
@@ -98,13 +99,13 @@ def _compare(args: argparse.Namespace, gpus: Sequence[Gpu], views: Sequence[Esti
     runner = _runner(args, gpus[0])
     outcomes: list[OnGpu | Failure] = []
     headings, reports = set(), []
-    errors: list[AnalysisError] = []
+    errors: list[Exception] = []
     for gpu, view in zip(gpus, views):
         try:
             found = runner.on(gpu, remedies=False)
-        except AnalysisError as error:
+        except Exception as error:
             errors.append(error)
-            outcomes.append(Failure(gpu, terminal.one_line(str(error))))
+            outcomes.append(Failure(gpu, _cause(error, args.model)))
             continue
         questions.check_answers(args, found.estimate, needs_time=False)
         headings.add(found.heading)
@@ -119,3 +120,11 @@ def _compare(args: argparse.Namespace, gpus: Sequence[Gpu], views: Sequence[Esti
     if failed := [item.gpu.name for item in outcomes if isinstance(item, Failure)]:
         raise AnalysisError(f"there is no estimate for {', '.join(failed)}; the table says why") from errors[0]
     return strict_status(args.strict, reports)
+
+
+def _cause(error: Exception, model: str) -> str:
+    """For a table that may be passed around, and so without the folders of an absolute MODEL."""
+    said = str(error) if isinstance(error, AnalysisError) else f"{type(error).__name__}: {error}"
+    for private in (model, model.rpartition(":")[0]):  # the whole, and a factory's file
+        said = said.replace(private, public_name(private))
+    return terminal.one_line(said)

@@ -52,6 +52,7 @@ def estimate_page(prediction: Prediction, view: EstimateView = PLAIN) -> str:
         speed=speed.speed_sentences(prediction),
         asked=speed.asked_paragraphs(prediction, view),
         time_tiles=time_tiles(prediction, view),
+        has_optimizer=prediction.time is not None and "optimizer" in prediction.by_phase(),
         roof=roof_text(prediction),
     )
 

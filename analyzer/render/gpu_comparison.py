@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
@@ -18,7 +19,7 @@ from analyzer.render.units import format_bytes
 from analyzer.render.verdict import CLOSE_PERCENT, estimate_caveats, is_close, setting
 
 _GPU = "Predicted on"  # the first column's heading, so that a table that is quoted alone still says so
-_LEFT_ALIGNED = (_GPU, "Fits", "Peak of", "Basis")
+_LEFT_ALIGNED = (_GPU, "Fits", "Checked")
 
 
 class OnGpu(NamedTuple):
@@ -75,11 +76,10 @@ def _blocks(outcomes: Outcomes) -> list[Block]:
     opening += _gathered(runs, lambda run: [f"Model: {model}." if searched else f"{title(run.report)}.", setting(run)])
     rows = [_row(item) if isinstance(item, OnGpu) else {_GPU: item.gpu.name, "Fits": "failed"} for item in outcomes]
     rate = "Tokens/s" if any("Tokens/s" in row for row in rows) else "Samples/s"
-    peak = ["Peak of"] if len(_peak_dtypes(runs)) > 1 else []
-    blocks: list[Block] = [
-        opening,
-        _sheet([_GPU, "Batch", "Fits", "Need", "Time", "Range", rate, "MFU", *peak, "Basis"], rows),
-    ]
+    sheet = _sheet([_GPU, "Batch", "Fits", "Need", "Time", "Range", rate, "MFU", "Checked"], rows)
+    if searched and len(runs) == len(outcomes):  # the batch tells whether it fits, should a terminal lack the room
+        sheet = sheet._replace(spare=[sheet.header.index("Fits")])
+    blocks: list[Block] = [opening, sheet]
     jobs = [_job_row(run, time) for run in runs if view.work and (time := run.prediction.time)]
     if view.work and jobs:
         blocks.append([f"Predicted for {speed.work_text(*view.work)}. {speed.ONE_GPU}"])
@@ -96,7 +96,7 @@ def _sheet(columns: Iterable[str], rows: Sequence[dict[str, str]]) -> Sheet:
 
 def _row(run: OnGpu) -> dict[str, str]:
     prediction, time = run.prediction, run.prediction.time
-    close = " (close)" if is_close(prediction.memory.reserved, prediction.gpu) else ""
+    close = "*" if is_close(prediction.memory.reserved, prediction.gpu) else ""
     row = {
         _GPU: prediction.gpu.name,
         "Fits": ("yes" if prediction.fits else "no") + close,
@@ -109,8 +109,7 @@ def _row(run: OnGpu) -> dict[str, str]:
     figures = {"Time": speed.duration(time.ms), "Range": speed.duration(*time.ms_range)}
     figures |= {f"{unit.capitalize()}/s": speed.rough(amount) for unit, amount in speed.throughput(time, time.ms)}
     figures |= {"MFU": speed.percent(prediction.mfu)} if prediction.mfu else {}
-    basis = "extrapolated" if time.extrapolated else "checked"
-    return row | _bracketed(figures, prediction) | {"Peak of": time.peak_dtype, "Basis": basis}
+    return row | _bracketed(figures, prediction) | {"Checked": "no" if time.extrapolated else "yes"}
 
 
 def _job_row(run: OnGpu, time: Time) -> dict[str, str]:
@@ -129,10 +128,6 @@ def _bracketed(figures: dict[str, str], prediction: Prediction) -> dict[str, str
     return figures if prediction.fits else {name: f"({cell})" for name, cell in figures.items()}
 
 
-def _peak_dtypes(runs: Sequence[OnGpu]) -> set[str]:
-    return {run.prediction.time.peak_dtype for run in runs if run.prediction.time and run.prediction.mfu}
-
-
 def _remarks(outcomes: Outcomes) -> list[str]:
     runs = _runs(outcomes)
     predictions = [run.prediction for run in runs]
@@ -142,20 +137,26 @@ def _remarks(outcomes: Outcomes) -> list[str]:
     if any(each.time and not each.fits for each in predictions):
         remarks.append("In brackets: the run does not fit, and the figure is as if the GPU had the memory.")
     if any(is_close(each.memory.reserved, each.gpu) for each in predictions):
-        remarks.append(f"close: within {CLOSE_PERCENT}% of the GPU's memory, so a real run may go either way.")
-    if dtypes := _peak_dtypes(runs):
-        named = f" in {min(dtypes)}" if len(dtypes) == 1 else ""
-        remarks.append(f"{speed.DENSE} It is a share of each GPU's peak{named}.")
-    if any(each.time and not each.time.extrapolated for each in predictions):
-        remarks.append("checked: predictions for this GPU and kind of workload were checked against measurements.")
+        remarks.append(f"A need within {CLOSE_PERCENT}% of the GPU's memory (*) may go either way in a real run.")
+    if peaks := _gathered(runs, _peak):
+        remarks += [speed.DENSE, *peaks]
+    if any(each.time for each in predictions):
+        remarks.append("Checked: against measurements of this GPU and kind of workload. Otherwise it is extrapolated.")
     return [*remarks, *_gathered(runs, _doubts), *_gathered(runs, estimate_caveats)]
+
+
+def _peak(prediction: Prediction) -> list[str]:
+    time = prediction.time
+    return [f"MFU is a share of the GPU's peak in {time.peak_dtype}."] if time and prediction.mfu else []
 
 
 def _doubts(prediction: Prediction) -> list[str]:
     if (time := prediction.time) is None:
         return []
     untimed = [speed.untimed_sentence(time.untimed)] if time.untimed else []
-    return [*untimed, *(f"Extrapolated: {reason}." for reason in time.extrapolated)]
+    # Without the GPU's name, one sentence serves all that share a reason.
+    named = re.compile(rf"(?<=\bon ){re.escape(prediction.gpu.name)}(?![\w-])")
+    return [*untimed, *(f"Extrapolated: {named.sub('this GPU', reason)}." for reason in time.extrapolated)]
 
 
 def _gathered(runs: Sequence[OnGpu], said_of: Callable[[Prediction], Iterable[str]]) -> list[str]:
@@ -164,4 +165,12 @@ def _gathered(runs: Sequence[OnGpu], said_of: Callable[[Prediction], Iterable[st
     for prediction, _ in runs:
         for sentence in dict.fromkeys(said_of(prediction)):
             gpus.setdefault(sentence, []).append(prediction.gpu.name)
-    return [text if len(names) == len(runs) else f"[{', '.join(names)}] {text}" for text, names in gpus.items()]
+    everyone = [prediction.gpu.name for prediction, _ in runs]
+    return [_scope(names, everyone) + text for text, names in gpus.items()]
+
+
+def _scope(names: Sequence[str], everyone: Sequence[str]) -> str:
+    others = [name for name in everyone if name not in names]
+    if not others:
+        return ""
+    return f"[all but {', '.join(others)}] " if len(names) > 2 * len(others) else f"[{', '.join(names)}] "

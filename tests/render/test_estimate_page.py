@@ -92,7 +92,7 @@ def test_the_time_is_labelled_as_predicted_and_follows_the_module_in_view(show):
     ]
     assert tab.inner_text('#metrics [aria-pressed="true"]') == "Predicted time"
     table = list(zip(names(tab), column(tab, "Predicted time"), column(tab, "Predicted bound")))
-    assert table[0] == ("Net", "800.0 ms", "compute 86%, memory 12%")
+    assert table[0] == ("Net", "800.0 ms", "compute 86%")
     assert table[-1] == ("(own)", "50.000 ms", "memory")
     assert bars(tab, "time-operators")[0] == ["mm", "425.0", "ms", "53.1%"]
     tab.click("#label-1")

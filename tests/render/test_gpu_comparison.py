@@ -14,7 +14,7 @@ JOB = EstimateView(work=Work(36 * 10**9, "tokens"))
 
 
 def outcomes():
-    small = timed(extrapolated=("nobody measured it",), untimed=("mylib::scan",), peak_dtype="float16")
+    small = timed(extrapolated=("no run was measured on small",), untimed=("mylib::scan",), peak_dtype="float16")
     return [
         OnGpu(timed(), replace(JOB, price=2.5, largest_batch=8)),
         OnGpu(replace(small, gpu=replace(CARD, name="small", memory="7.9GiB")), replace(JOB, largest_batch=0)),
@@ -28,6 +28,13 @@ def outcomes():
 
 def test_golden_text():
     check_golden(Path(__file__).with_name("golden") / "gpus.txt", comparison_text(outcomes(), 120) + "\n")
+
+
+def test_a_reason_that_gpus_share_is_given_once():
+    runs = [timed(extrapolated=(f"no run was measured on {name}",)) for name in "abc"]
+    rows = [OnGpu(replace(run, gpu=replace(CARD, name=name)), JOB) for run, name in zip(runs, "abc")]
+    text = comparison_text([*rows, OnGpu(timed(), JOB)], None)
+    assert re.findall(r".*no run was.*", text) == ["[all but my card] Extrapolated: no run was measured on this GPU."]
 
 
 def test_csv_has_a_row_for_each_and_the_columns_of_one_estimate():

@@ -69,9 +69,9 @@ function chooseColumns() {
     const { bounds, ownBounds } = data.predicted;
     const cell = ({ index, own }) => {
       const bound = (own ? ownBounds : bounds)[index];
-      return element("span", { className: "faint", title: bound }, bound);
+      return element("span", { className: "faint", title: bound }, bound.split(",")[0]); // the largest share
     };
-    amounts.splice(1, 0, { ...text("Predicted bound", bounds, 190), cell }); // after the time, which is first
+    amounts.splice(1, 0, { ...text("Predicted bound", bounds, 136), cell }); // after the time, which is first
   }
   const sizes = modules.outputBytes;
   return [
