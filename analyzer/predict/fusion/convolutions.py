@@ -15,8 +15,8 @@ def convolution(flow: Dataflow) -> None:
     if bias := operands[2:]:
         op = replace(op, inputs=op.inputs[:2], args={**op.args, "bias": None})
     (result,) = _call(flow, Kernel(op, (), flow.kernel.outputs), operands[:2])
-    if bias:
-        flow.store(result.place, flow.pointwise([result, *bias], result.place))
+    if bias:  # it is taken out only after the partition, which sees the sum as the convolution's result
+        flow.store(result.place, flow.pointwise([result, *bias], result.place, is_repeatable=False))
 
 
 def convolution_backward(flow: Dataflow) -> None:

@@ -9,6 +9,7 @@ from analyzer.predict.fusion import convolutions, norms, operators, rules
 from analyzer.predict.fusion.dataflow import Dataflow, is_on_gpu
 from analyzer.predict.fusion.layout import CONVOLUTIONS, prefers_channels_last
 from analyzer.predict.fusion.operators import named
+from handles import Op
 from handles.names import out_of_place
 
 Rule = Callable[[Dataflow], None]
@@ -35,8 +36,8 @@ _RULES: dict[str, Rule] = {
         (named("_softmax _safe_softmax _log_softmax"), norms.softmax),
         (named("_softmax_backward_data _log_softmax_backward_data"), norms.softmax_backward),
         (named("native_batch_norm cudnn_batch_norm _native_batch_norm_legit"), norms.batch_norm),
-        (named("_native_batch_norm_legit_no_training"), norms.batch_norm),
-        (named("native_batch_norm_backward cudnn_batch_norm_backward"), norms.batch_norm_backward),
+        (named("_native_batch_norm_legit_no_training _batch_norm_with_update"), norms.batch_norm),
+        (named("batch_norm_backward native_batch_norm_backward cudnn_batch_norm_backward"), norms.batch_norm_backward),
         (named("native_layer_norm _fused_rms_norm"), norms.layer_norm),
         (named("native_layer_norm_backward _fused_rms_norm_backward"), norms.layer_norm_backward),
         (named("native_group_norm"), norms.group_norm),
@@ -59,10 +60,12 @@ def decomposed(lifetimes: Lifetimes, backward_from: int) -> Dataflow:
                 rule(flow)
             else:
                 flow.call(flow.kernel)
-        flow.graph += node.op.name in operators.GRAPH_BREAKS or (
-            node.op.name == "aten::index" and rules.has_mask(node.op)
-        )
+            flow.graph += _breaks_the_graph(flow.kernel.op)
     return flow
+
+
+def _breaks_the_graph(op: Op) -> bool:
+    return op.name in operators.GRAPH_BREAKS or (op.name == "aten::index" and rules.has_mask(op))
 
 
 def _rule_for(kernel: Kernel) -> Rule | None:

@@ -31,7 +31,7 @@ def groups_of(loops: list[Loop]) -> list[Group]:
     """In the order in which they run."""
     group_of: dict[Loop, Group] = {}
     writer: dict[Value, Loop] = {}
-    readers: dict[Value, list[Loop]] = defaultdict(list)
+    readers: dict[tuple[Value, int], list[Loop]] = defaultdict(list)  # by where they start in the value
     for position, loop in enumerate(loops):
         step = loop.step
         rows = step.outputs[0].elements if step.kind is Kind.REDUCTION else 0
@@ -47,8 +47,8 @@ def groups_of(loops: list[Loop]) -> list[Group]:
         for load in sorted(loop.loads, key=lambda load: -load.elements):
             partners = [writer[load.value]] if load.value in writer else []
             if load.access is not Access.BROADCAST and load.elements:
-                partners += readers[load.value][-_RECENT_READERS:]
-                readers[load.value].append(loop)
+                partners += readers[load.value, load.place.offset][-_RECENT_READERS:]
+                readers[load.value, load.place.offset].append(loop)
             for partner in partners:
                 other = group_of[partner]
                 if other is not group and partner.steps and partner.step.graph == step.graph:

@@ -99,7 +99,8 @@ class _Inliner:
         """Whether the loop that stores this value can be made to write it anywhere."""
         value, maker = read.value, read.value.maker
         is_generated = maker is not None and maker.kind is not Kind.LIBRARY and value not in self._formulas
-        return is_generated and value.home is None and not value.is_result and read.elements == value.elements
+        is_whole = read.elements == value.elements == read.place.spec.numel
+        return is_generated and is_whole and value.home is None and not value.is_result
 
     def _add_parts(self, concat: Step) -> None:
         (joined,), parts = concat.outputs, []
@@ -135,9 +136,7 @@ def _is_stored(step: Step, formula: Formula) -> bool:
     if step.kind in (Kind.REDUCTION, Kind.UPDATE) or step.is_stored or value.is_result:
         return True
     for user in value.users:
-        if user.kind is Kind.LIBRARY or user.graph != step.graph or (user.is_window and reads > 1):
-            return True
-        if user.kind is Kind.UPDATE and user.reads[0].value is value:
+        if user.needs_in_memory(value) or user.graph != step.graph or (user.is_window and reads > 1):
             return True
     if reads > (_MOST_READS_IF_SHARED if len(value.users) > 1 or step.is_shared else _MOST_READS):
         return True

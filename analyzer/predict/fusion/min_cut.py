@@ -1,4 +1,4 @@
-"""The cheapest set of vertices that separates two others in a directed graph."""
+"""The cheapest set of vertices that separates two others in a directed graph without cycles."""
 
 from __future__ import annotations
 

@@ -27,10 +27,13 @@ def softmax_backward(flow: Dataflow) -> None:
 
 def batch_norm(flow: Dataflow) -> None:
     op, (out, *statistics), x = flow.kernel.op, flow.kernel.outputs, flow.operands()[0]
-    if op.args.get("training", "no_" not in op.name):
-        return _normalize(flow, _all_but_channels(x), statistics[:2])
-    flow.store(out, flow.pointwise(flow.operands(), out, cost=13))
-    for place in statistics:  # without training they are unused
+    if op.args.get("training", "no_training" not in op.name):
+        _normalize(flow, _all_but_channels(x), statistics[:2])
+        unused = statistics[2:]  # cuDNN's reserve
+    else:
+        flow.store(out, flow.pointwise(flow.operands(), out, cost=13))
+        unused = statistics
+    for place in unused:
         flow.store(place, flow.pointwise((), place))
 
 

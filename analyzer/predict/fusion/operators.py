@@ -16,6 +16,8 @@ ELEMENTWISE = named("""
     softshrink_backward hardshrink_backward log_sigmoid_forward log_sigmoid_backward _prelu_kernel
     _prelu_kernel_backward native_dropout_backward mse_loss_backward smooth_l1_loss_backward huber_loss_backward
     binary_cross_entropy_backward __and__ __or__ __xor__ __iand__ __ior__ __ixor__ __lshift__ __rshift__
+    abs copysign mish threshold eq ne lt le gt ge soft_margin_loss_backward alias_copy view_copy expand_copy
+    permute_copy transpose_copy t_copy squeeze_copy unsqueeze_copy
 """)
 # Their formulas name the input more than once.
 REUSING = named("""
@@ -40,13 +42,15 @@ REARRANGEMENTS = named("""
     constant_pad_nd reflection_pad1d reflection_pad2d reflection_pad3d replication_pad1d replication_pad2d
     replication_pad3d roll flip repeat pixel_shuffle pixel_unshuffle channel_shuffle im2col slice_backward
     select_backward diagonal_backward slice_scatter select_scatter diagonal_scatter diag_embed glu glu_backward
+    rot90 as_strided_scatter
 """)
-LOOKUPS = named("embedding index _unsafe_index index_select gather take")
+LOOKUPS = named("embedding index _unsafe_index index_select gather take narrow_copy")
 # For each, how many elements make one of the result. None where that follows from the window or the sizes.
 WINDOWS: dict[str, int | None] = {
     name: taps
     for names, taps in (
-        ("upsample_nearest1d upsample_nearest2d upsample_nearest3d _upsample_nearest_exact2d", 1),
+        ("upsample_nearest1d upsample_nearest2d upsample_nearest3d", 1),
+        ("_upsample_nearest_exact1d _upsample_nearest_exact2d _upsample_nearest_exact3d", 1),
         ("upsample_linear1d", 2),
         ("upsample_bilinear2d grid_sampler_2d", 4),
         ("upsample_trilinear3d", 8),

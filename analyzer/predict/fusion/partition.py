@@ -56,15 +56,11 @@ def _unrepeatable(forward: list[Step], bound: dict[Step, None], nodes: Sequence[
             found.update(user for user in users if order[user] > first)  # as a residual connection's sum is
             stops = (order[user] for user in users if not (_is_fusible(step) and _is_fusible(user)))
             barrier[step] = min(barrier[step], first, *stops)
+            # A checkpoint keeps its inputs, and so does a graph after a break.
             later = (user for user in value.users if user in bound or user.graph != step.graph)
-            if any(_needs_memory(user, nodes) for user in later):
+            if any(user.needs_in_memory(value) or nodes[user.node].phase != "backward" for user in later):
                 found.add(step)
     return found
-
-
-def _needs_memory(user: Step, nodes: Sequence[Node]) -> bool:
-    """A library reads its operands from memory. A checkpoint keeps its inputs, and so does a graph after a break."""
-    return user.kind in (Kind.LIBRARY, Kind.UPDATE) or nodes[user.node].phase != "backward"
 
 
 def _values_to_keep(needed: list[Value], unrepeatable: set[Step]) -> set[Value]:

@@ -92,11 +92,15 @@ def nll_loss_backward(flow: Dataflow) -> None:
 
 def rearrangement(flow: Dataflow) -> None:
     (out,), reads = flow.kernel.outputs, flow.operands()
+    if not any(flow.kernel.op.args.get("pad", (1,))):
+        return elementwise(flow)
     flow.store(out, flow.pointwise(map(scattered, reads), out, cost=4, is_repeatable=False))
 
 
 def concatenation(flow: Dataflow) -> None:
     (out,), parts = flow.kernel.outputs, [scattered(read) for read in flow.operands() if read.elements]
+    if len(flow.kernel.inputs) == 1:
+        return elementwise(flow)
     flow.store(out, flow.add(Kind.CONCAT, parts, out, out.spec.numel, cost=4 * len(parts), is_repeatable=False))
 
 
@@ -128,7 +132,7 @@ def window(flow: Dataflow) -> None:
     traits = {"cost": 2 * taps, "is_repeatable": False, "is_window": True, "is_stored": taps > _FEW_TAPS}
     flow.store(out, flow.pointwise(reads, out, None, **traits))
     for place in positions:
-        flow.store(place, flow.pointwise(reads, place, "int8", **traits))
+        flow.store(place, flow.pointwise([flow.pointwise(reads, place, "int8", **traits)], place, cost=4))
 
 
 def scatter(flow: Dataflow) -> None:

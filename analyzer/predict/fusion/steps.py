@@ -73,6 +73,9 @@ class Step:
     is_rowwise: bool = False  # a reduction over adjacent elements, so that one thread block holds a whole row
     is_inner: bool = False  # a reduction along the innermost dimension, among others
 
+    def needs_in_memory(self, operand: Value) -> bool:
+        return self.kind is Kind.LIBRARY or (self.kind is Kind.UPDATE and self.reads[0].value is operand)
+
 
 def connect(steps: Sequence[Step]) -> list[Step]:
     """The steps that have an effect. Each value's ``users`` become those among them that read it."""
