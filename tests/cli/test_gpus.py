@@ -25,6 +25,17 @@ def test_it_shows_what_a_file_means(cli):
     assert ["bandwidth", "936", "GB/s"] in rows
 
 
+def test_it_shows_the_measured_figures(cli):
+    cli.write("card.json", {"name": "x", "memory": "1GiB", "watts": 350, "efficiency": {"tensor": 0.7}, "launch_us": 6})
+    assert [" ".join(line.split()) for line in cli("gpus card.json").out.splitlines()[-5:]] == [
+        "watts 350 W",
+        "efficiency, tensor 70%",
+        "efficiency, float32 -",
+        "efficiency, memory -",
+        "launch_us 6 us",
+    ]
+
+
 def test_it_writes_a_file_to_edit(cli):
     assert cli("gpus 'NVIDIA GeForce RTX 4090' -o card.json").status == 0
     assert as_gpu("card.json") == GPUS["rtx4090"]

@@ -41,6 +41,13 @@ def test_like_starts_from_a_built_in_gpu(read):
     assert read({"name": "same", "like": "rtx4090"}) == replace(base, name="same")
 
 
+def test_like_keeps_the_efficiencies_that_the_file_leaves_out(read, monkeypatch):
+    monkeypatch.setitem(GPUS, "t4", replace(GPUS["t4"], efficiency={"tensor": 0.4, "memory": 0.7}))
+    gpu = read({"name": "x", "like": "t4", "efficiency": {"memory": "80%"}, "watts": "60 W", "launch_us": "6 µs"})
+    assert (gpu.efficiency, gpu.watts, gpu.launch_us) == ({"tensor": 0.4, "memory": 0.8}, 60, 6)
+    assert read(document.dumps(gpu_json.encode(gpu))) == gpu
+
+
 @pytest.mark.parametrize("gpu", [*GPUS.values(), Gpu("bare", "1GiB", context=0)], ids=lambda gpu: gpu.name)
 def test_a_written_file_reads_back(read, gpu):
     assert read(document.dumps(gpu_json.encode(gpu))) == gpu

@@ -11,7 +11,8 @@ from analyzer.predict.gpu import Gpu
 
 def full():
     peaks = {"bfloat16": "71 TFLOP/s", "float32": 35.6e12}
-    return Gpu("x", "24GiB", peak_flops=peaks, bandwidth="936GB/s", sms=82, l2_cache="6MiB", link_bandwidth="32G")
+    gpu = Gpu("x", "24GiB", peak_flops=peaks, bandwidth="936GB/s", sms=82, l2_cache="6MiB", link_bandwidth="32G")
+    return replace(gpu, watts=350, efficiency={"memory": 0.9, "tensor": 0.8}, launch_us=6)
 
 
 def test_a_name_and_a_size_are_enough():
@@ -32,6 +33,21 @@ def test_the_datasheet_is_read_with_its_units():
 )
 def test_sizes(memory, size):
     assert Gpu("x", memory).memory == size
+
+
+@pytest.mark.parametrize("watts", [350, 350.0, "350", "350W", " 350 W ", "350.00 w", "350 watts"])
+def test_spellings_of_a_power_agree(watts):
+    assert Gpu("x", "1GiB", watts=watts).watts == 350
+
+
+@pytest.mark.parametrize("time", [6, "6", "6us", "6 \u00b5s", "6 \u03bcs", " 6.0 US "])
+def test_spellings_of_a_launch_time_agree(time):
+    assert Gpu("x", "1GiB", launch_us=time).launch_us == 6
+
+
+@pytest.mark.parametrize("share", [0.8, "0.8", "80%", " 80 % "])
+def test_spellings_of_a_share_agree(share):
+    assert Gpu("x", "1GiB", efficiency={" Tensor": share, "memory": 1}).efficiency == {"tensor": 0.8, "memory": 1}
 
 
 @pytest.mark.parametrize("capability", ["8.6", " 8.6 ", 8.6, (8, 6), [8, 6]])
@@ -79,6 +95,15 @@ def test_spellings_of_a_dtype_agree(dtype):
         ({"sms": 0}, "sms: 0 is not a whole number"),
         ({"sms": 1.5}, "not a whole number"),
         ({"l2_cache": 50}, "l2_cache: 50 is only 50 bytes"),
+        *(({"watts": bad}, "watts: .* is not a number above 0") for bad in (0, -5, True, "nan", "inf", "1kW", "3,5")),
+        ({"watts": 350_000}, "watts: 350000 is not from 1 to 20,000 watts"),
+        ({"launch_us": "6ms"}, "launch_us: '6ms' is not a number above 0; write it like 6 or 6us"),
+        ({"launch_us": 6e-6}, "give it in microseconds"),
+        ({"efficiency": 0.8}, "efficiency: 0.8 does not say of what"),
+        ({"efficiency": {"tensors": 0.8}}, "no efficiency named 'tensors'; choose from 'tensor'"),
+        ({"efficiency": {"tensor": 0.8, "Tensor": 0.7}}, "tensor is given twice"),
+        *(({"efficiency": {"tensor": bad}}, "is not a share from 0.001 to 1") for bad in (80, "120%", 1e-9)),
+        *(({"efficiency": {"tensor": bad}}, "is not a number above 0") for bad in (0, None, True, "0,8")),
     ],
 )
 def test_a_figure_that_is_not_clear_is_refused_by_name(options, message):
@@ -91,6 +116,7 @@ def test_it_is_a_value():
     reordered = replace(gpu, peak_flops=dict(reversed(list(gpu.peak_flops.items()))))
     copies = [reordered, copy.deepcopy(gpu), pickle.loads(pickle.dumps(gpu)), eval(repr(gpu))]
     assert {gpu, *copies} == {gpu}
+    assert {(other.watts, other.efficiency["tensor"], other.launch_us) for other in copies} == {(350, 0.8, 6)}
     assert replace(gpu, memory="48GiB").memory == 48 * 2**30
     assert replace(gpu, peak_flops={"tf32": "1T"}) != gpu
 

@@ -13,7 +13,7 @@ from torch import Tensor, nn, ones
 
 import analyzer
 import tests.nets
-from analyzer.trace.torch_internals import clues, dispatcher, modes, objects, torchscript
+from analyzer.trace.torch_internals import clues, cuda_forward, dispatcher, modes, objects, torchscript
 
 C, aten = torch._C, torch.ops.aten
 COMPOSITE = C.DispatchKey.CompositeImplicitAutograd
@@ -508,3 +508,20 @@ def test_private_names_are_used_in_one_folder_and_tested_here():
         names -= tested if path.parent.name == "torch_internals" else set()
         stray |= {str(path.relative_to(PACKAGE)): names} if names else {}
     assert stray == {}
+
+
+def test_the_operators_that_kernels_are_listed_by_have_these_arguments():
+    def names(operator):
+        return [argument.name for argument in getattr(operator, "default", operator)._schema.arguments]
+
+    assert names(cuda_forward.flash_attention)[:5] == ["query", "key", "value", "dropout_p", "is_causal"]
+    assert (
+        names(cuda_forward.efficient_attention)[3:] == "attn_bias compute_log_sumexp dropout_p is_causal scale".split()
+    )
+    assert names(cuda_forward.fast_path)[4:] == (
+        "num_head qkv_weight qkv_bias proj_weight proj_bias mask need_weights average_attn_weights mask_type".split()
+    )
+    assert names(cuda_forward.masked_softmax) == ["self", "mask", "dim", "mask_type"]
+    assert names(cuda_forward.softmax) == names(cuda_forward.log_softmax) == ["self", "dim", "half_to_float"]
+    assert cuda_forward.rms_norm is None or names(cuda_forward.rms_norm) == "input normalized_shape weight eps".split()
+    assert (dispatcher.READ_SCALAR(ones(())), dispatcher.COPY_TO(ones(1), dtype=torch.int8).dtype) == (1, torch.int8)

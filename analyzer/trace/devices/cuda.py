@@ -11,7 +11,7 @@ import torch
 from analyzer.trace.devices.assumed import assumed_gpu
 from analyzer.trace.devices.base import Device
 from analyzer.trace.devices.cuda_attention import attention_kernel
-from analyzer.trace.devices.cuda_kernels import fuses_dropout
+from analyzer.trace.devices.cuda_kernels import fuses_dropout, is_cudnn_batch_norm
 from analyzer.trace.devices.cuda_workspace import workspace_of
 from analyzer.trace.torch_internals.cuda_backward import unfused_attention
 from analyzer.trace.torch_internals.modes import no_function_modes
@@ -44,7 +44,9 @@ class Cuda(Device):
                     return torch.empty_like(result, memory_format=order)
         elif name == "aten::glu_backward":
             return result.contiguous()
-        elif name in _NORM_GRADIENTS and result[0] is not None:
+        elif (name in _NORM_GRADIENTS and result[0] is not None) or (
+            name == "aten::native_batch_norm" and is_cudnn_batch_norm(arguments)
+        ):
             order = suggest_memory_format(arguments["input"]) if "batch" in name else torch.contiguous_format
             return torch.empty_like(result[0], memory_format=order), *result[1:]
         return result

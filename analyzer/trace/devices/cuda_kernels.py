@@ -40,6 +40,14 @@ def fuses_rms_norm(a: Arguments) -> bool:
     return weight is None or (weight.dtype is x.dtype and weight.shape == shape)
 
 
+def is_cudnn_batch_norm(a: Arguments) -> bool:
+    """cuDNN's result is contiguous or channels-last, where that of torch's own kernel lies like the input."""
+    x, weight = a["input"], a["weight"]
+    if not torch.backends.cudnn.enabled or weight is None or a["bias"] is None or x.dim() < 3:
+        return False
+    return x.dtype is not torch.bfloat16 and weight.dtype in (torch.float32, torch.float64)
+
+
 def is_aligned(mask: Tensor) -> bool:
     """Whether efficient attention can read a mask as it lies."""
     return mask.stride(-1) == 1 and not any(stride % HEAD_ALIGNMENT for stride in mask.stride()[:-1])

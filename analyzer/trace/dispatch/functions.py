@@ -15,6 +15,7 @@ from torch.nn import functional as F
 from torch.nn.parameter import is_lazy
 from torch.overrides import TorchFunctionMode
 
+from analyzer.graph import Kernel
 from analyzer.notes import NoteKind
 from analyzer.trace.devices.carriers import carrier_of
 from analyzer.trace.dispatch.higher_order import run_higher_order
@@ -129,9 +130,13 @@ class Watch(TorchFunctionMode):
         """Torch puts the number on a CPU tensor's device, and so on a carrier. For a GPU it stays on the host."""
         nodes, start = self._recording.nodes, len(self._recording.nodes)
         tensor[index] = number
+        on_host: set[int] = set()
         for position, node in enumerate(nodes[start:], start):
             if node.op.name == "aten::scalar_tensor":
+                on_host.update(kernel.outputs[0].storage for kernel in node.kernels)
                 nodes[position] = node._replace(kernels=())
+            else:
+                nodes[position] = node._replace(kernels=tuple(_reading_host(k, on_host) for k in node.kernels))
 
     def _set_data(self, tensor: Tensor, new: Tensor) -> None:
         executor = self._executor
@@ -160,3 +165,9 @@ class Watch(TorchFunctionMode):
         op = operator_of(torch.ops.aten.scaled_dot_product_attention.default).describe(args, kwargs, result)
         self._recorder.record_whole(len(self._recording.nodes), op, args, result)
         return result
+
+
+def _reading_host(kernel: Kernel, storages: set[int]) -> Kernel:
+    return kernel._replace(
+        inputs=tuple(x._replace(device="cpu") if x.storage in storages else x for x in kernel.inputs)
+    )

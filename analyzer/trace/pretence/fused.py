@@ -70,7 +70,8 @@ def _rms_norm(func: Any, a: Arguments) -> Any:
 
     def forward(x: Tensor, weight: Tensor | None) -> Any:
         output = func(x, shape, weight, eps)
-        deviation = x.new_empty(x.shape[: -len(shape)], dtype=torch.promote_types(x.dtype, torch.float32))
+        rows = *x.shape[: -len(shape)], *[1] * len(shape)
+        deviation = x.new_empty(rows, dtype=torch.promote_types(x.dtype, torch.float32))
         return output, (x, weight, deviation)
 
     def backward(grads: Any, needed: Any, x: Tensor, weight: Tensor | None, deviation: Tensor) -> Any:

@@ -16,6 +16,7 @@ from analyzer.trace.devices.cuda_workspace import flash_forward
 from analyzer.trace.operators import Operator
 from analyzer.trace.standins.layout import Layout, dense_layout, layout_of
 from analyzer.trace.standins.shape_rules import ATTENTION, Arguments, fused_attention, new_like
+from analyzer.trace.torch_internals.objects import suggest_memory_format
 
 _HEADS_INSIDE = (0, 2, 1, 3)  # (batch, heads, length, width), laid out as (batch, length, heads, width)
 
@@ -95,6 +96,12 @@ def _efficient_backward(a: Arguments) -> Any:
     return *grads, new_like(bias.shape, bias) if bias is not None and a["grad_input_mask"][3] else None
 
 
+def _dropout_backward(a: Arguments) -> Layout:
+    grad = a["grad_output"]
+    is_last = suggest_memory_format(grad) is not torch.contiguous_format
+    return new_like(grad.shape, grad, (0, *range(2, grad.dim()), 1) if is_last else ())
+
+
 def _rms_norm_kernel(a: Arguments) -> Any:
     """The result, and each row's reciprocal deviation."""
     x, count = a["input"], len(a["normalized_shape"])
@@ -144,6 +151,7 @@ _KERNELS: dict[str, Callable[[Arguments], Any]] = {
         _like(a[name]) for name in ("query", "key", "value")
     ),
     "aten::_scaled_dot_product_efficient_attention_backward": _efficient_backward,
+    "aten::native_dropout_backward": _dropout_backward,
     "aten::_masked_softmax": lambda a: new_like(a["self"].shape, a["self"]),
     "aten::_fused_rms_norm": _rms_norm_kernel,
     "aten::_fused_rms_norm_backward": _rms_norm_backward,

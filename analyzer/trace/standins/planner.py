@@ -36,6 +36,7 @@ _KEYED_AS_IS = frozenset({int, type(None), str, torch.dtype, torch.device, torch
 _BY_ARGUMENTS_ALONE = frozenset(
     f"aten::{name}" for name in "batch_norm layer_norm group_norm dropout softmax adaptive_avg_pool2d".split()
 )
+_DEPEND_ON_CUDNN = frozenset({"aten::batch_norm", "aten::native_batch_norm"})
 
 plans: dict[tuple, Plan] = {}  # for torch's own operators, shared by all analyses
 
@@ -83,6 +84,8 @@ class Planner:
             key += (_autocast(operator, tensors),)
         elif operator.name in DEPEND_ON_SIZE_OF_GPU:
             key += (assumed_gpu().sms,)
+        elif operator.name in _DEPEND_ON_CUDNN:
+            key += (torch.backends.cudnn.enabled,)
         table = plans if operator.is_builtin else self._custom_plans
         plan = table.get(key)
         if plan is None:
@@ -180,7 +183,7 @@ def _circumstances(operator: Operator, args: tuple, kwargs: dict[str, Any], tens
     if operator.name == ATTENTION:
         choice: Any = device.attention_choice(args, kwargs)
     else:
-        choice = operator.name in RECURRENT and device.kernel_settings()
+        choice = (operator.name in RECURRENT or operator.name == "aten::instance_norm") and device.kernel_settings()
     return choice, _autocast(operator, tensors), *[tensor.requires_grad for tensor in tensors]
 
 
