@@ -19,13 +19,14 @@ from analyzer.predict.catalog import find_gpu
 from analyzer.predict.gpu import Gpu
 from analyzer.trace.devices.tf32 import allows_tf32
 from analyzer.trace.isolation.process import process_restored
+from analyzer.trace.torch_internals.gpu_state import has_context
 
 
 def calibrate(device: Any = "cuda", *, like: Gpu | None = None, progress: bool = False) -> Calibration:
     """``like`` gives the datasheet figures. By default they are a built-in GPU's of that name, or derived."""
-    was_started, device = torch.cuda.is_initialized(), _find_gpu_device(device)
+    device = _find_gpu_device(device)
     card = read_card(device)
-    if was_started:  # what it holds and does may be this process's own
+    if has_context(device):  # what it holds and does may be this process's own
         card = card._replace(held=None, load=None)
     if like is None:
         with suppress(AnalysisError):

@@ -93,7 +93,7 @@ WITH_ECC_IN_GDDR = ("a40", "l40s", "l4", "t4", "p4")
 
 
 def _efficiency(card: _Card) -> dict[str, float]:
-    """What was fitted to measurements of this card. Error correction in GDDR takes bandwidth, as it takes memory."""
+    """What was fitted to measurements of this card. Error correction in GDDR takes bandwidth too."""
     corrected = (
         {"memory": fitted.SHARED["memory with error correction in GDDR"]} if card.name in WITH_ECC_IN_GDDR else {}
     )

@@ -9,8 +9,8 @@ SHARED = {
     "float32, 128 lanes": 0.75,
     "memory": 0.88,
     "memory with error correction in GDDR": 0.78,
-    "pJ per tensor FLOP": 1.0,
-    "pJ per tensor FLOP, Hopper on": 0.6,
+    "pJ per tensor FLOP": 1.2,
+    "pJ per tensor FLOP, chips for computing": 0.6,
     "pJ per FLOP": 6.0,
     "growth of energy with the process": 1.0,
     "overlap": 2.5,
@@ -28,9 +28,9 @@ def _stream(memory, per_element, per_row=None):
 
 
 FAMILIES = {
-    "product": _product(0.98, 0.95),
+    "product": {"memory": 0.95, "per_element": 1 / 128},  # likewise of its peak
     "unaligned product": _product(0.7, 0.8, 1 / 16),
-    "float32 product": _product(0.98, 0.9, 1 / 32),
+    "float32 product": {"memory": 0.9, "per_element": 1 / 32},
     "8-bit product": _product(0.8),
     "4-bit product": _product(0.7),
     "other product": {"arithmetic": 0.6, "memory": 0.8},
@@ -65,7 +65,7 @@ FAMILIES = {
     "softmax": _stream(0.95, 0.25, 20),
     "long softmax": _stream(0.8, 0.5, 500),
     "reduction": _stream(0.9, 0.15, 30),
-    "element-wise": _stream(0.99, 0.04),
+    "element-wise": {"per_element": 0.04},  # it defines a GPU's share of its bandwidth
     "costly element-wise": _stream(0.99, 0.25),
     "cast": _stream(0.95, 0.15),
     "strided element-wise": _stream(0.9, 0.55),
@@ -75,6 +75,7 @@ FAMILIES = {
     "pooling": _stream(0.8, 0.15, 1.0),
     "pooling, channels last": _stream(0.8, 0.15, 1.0),
     "resampling": _stream(0.7, 1.0),
+    "interpolation": _stream(0.7, 1.5),
     "indexing": _stream(0.7, 0.6),
     "sorting": _stream(0.6, 1.0),
     "optimizer": {"memory": 0.92},

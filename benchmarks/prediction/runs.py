@@ -12,7 +12,7 @@ from analyzer import Training
 from benchmarks import loops
 from benchmarks.test_gpu_memory import MODELS
 
-_TIMM_FILE = re.compile(r"benchmark-(infer|train)-amp-(nchw|nhwc)-pt\d+-cu\d+-(?:rtx)?([\w-]+?)(-dynamo)?\.csv")
+_TIMM_FILE = re.compile(r"benchmark-(infer|train)-amp-(nchw|nhwc)-pt(\d+)-cu\d+-(?:rtx)?([\w-]+?)(-dynamo)?\.csv")
 # Names that start differently and are one design. Any other model's family is the first word of its name.
 _FAMILIES = {
     "resnet": r"(legacy_)?(se|eca_?|gc|bat_|wide_|sk)?resne(x?t|st)(?!v2)|(legacy_)?senet",
@@ -37,16 +37,25 @@ _FMS_MODELS = {"bigcode/gpt_bigcode-santacoder": "SantaCoder", "mistralai/Mistra
 
 
 class Timm(NamedTuple):
-    """Under float16 autocast. Training is on torch 1.12, which had no fused attention."""
+    """Under float16 autocast with TF32. Training is on torch 1.12, which had no fused attention.
+
+    The files do not say which runs had ``--reparam`` or ``--fast-norm``. The first shows in their parameter counts,
+    and the second in the models with group norm, which it makes twice as fast.
+    """
 
     name: str
     size: int
     batch: int
     channels_last: bool
     trains: bool
+    reparameterized: bool = False
+    half_norms: str = "none"  # or "all", or "not LayerNorm", which timm's transformers once took from torch
 
     def arguments(self):
-        model = _timm_model(self.name, self.trains)
+        model = _timm_model(self.name, self.trains, self.reparameterized)
+        for norm in (module for module in model.modules() if hasattr(module, "_fast_norm")):
+            is_left_out = self.half_norms == "not LayerNorm" and type(norm).__name__ == "LayerNorm"
+            norm._fast_norm = self.half_norms != "none" and not is_left_out
         layout = torch.channels_last if self.channels_last else torch.contiguous_format
         x = torch.empty(self.batch, 3, self.size, self.size, device="meta", memory_format=layout)
         training = Training("sgd-momentum") if self.trains else None
@@ -54,16 +63,21 @@ class Timm(NamedTuple):
 
 
 @functools.lru_cache(maxsize=1)
-def _timm_model(name, trains):
+def _timm_model(name, trains, reparameterized):
     import timm
+    import timm.utils
+
+    def build():
+        model = timm.create_model(name).train(trains)
+        return timm.utils.reparameterize_model(model, inplace=True) if reparameterized else model
 
     fuses = timm.layers.use_fused_attn()
     timm.layers.set_fused_attn(fuses and not trains)
     try:
         with torch.device("meta"):
-            return timm.create_model(name).train(trains)
+            return build()
     except (RuntimeError, NotImplementedError):  # it reads a tensor's values as it is built
-        return timm.create_model(name).train(trains)
+        return build()
     finally:
         timm.layers.set_fused_attn(fuses)
 
@@ -97,6 +111,8 @@ class FineTuning(NamedTuple):
 
     def arguments(self):
         cls, length, fields = MODELS[self.name]
+        # Those runs had flash attention. With a window as long as the text, transformers would make a mask in its place.
+        fields = {**fields, "sliding_window": None}
         model, inputs = loops.language(cls, self.batch, length, torch.bfloat16, self.lora, **fields)()
         return {"model": model.train(), "kwargs": inputs, "training": Training("adamw", checkpoint=True)}
 
@@ -126,11 +142,12 @@ def neusight_gpu(name):
 
 def _timm_runs(folder):
     for path in sorted(folder.glob("benchmark-*.csv")):
-        mode, layout, gpu, compiled = _TIMM_FILE.fullmatch(path.name).groups()
+        mode, layout, version, gpu, compiled = _TIMM_FILE.fullmatch(path.name).groups()
         kind = "training" if mode == "train" else "compiled" if compiled else "inference"
+        norms = "none" if mode == "train" or gpu == "5090" else "all" if version == "291" else "not LayerNorm"
         for row in rows_of(path):
             name, size, batch = row["model"], int(row[f"{mode}_img_size"]), int(row[f"{mode}_batch_size"])
-            workload = Timm(name, size, batch, layout == "nhwc", mode == "train")
+            workload = Timm(name, size, batch, layout == "nhwc", mode == "train", version == "291", norms)
             yield Run("timm", kind, _family(name), f"rtx{gpu}", workload, float(row[f"{mode}_step_time"]))
 
 

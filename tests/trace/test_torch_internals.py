@@ -13,7 +13,7 @@ from torch import Tensor, nn, ones
 
 import analyzer
 import tests.nets
-from analyzer.trace.torch_internals import clues, cuda_forward, dispatcher, modes, objects, torchscript
+from analyzer.trace.torch_internals import clues, dispatcher, gpu_state, modes, objects, torchscript
 
 C, aten = torch._C, torch.ops.aten
 COMPOSITE = C.DispatchKey.CompositeImplicitAutograd
@@ -510,18 +510,24 @@ def test_private_names_are_used_in_one_folder_and_tested_here():
     assert stray == {}
 
 
-def test_the_operators_that_kernels_are_listed_by_have_these_arguments():
-    def names(operator):
-        return [argument.name for argument in getattr(operator, "default", operator)._schema.arguments]
+@pytest.mark.parametrize(
+    ("name", "arguments"),
+    [
+        ("_scaled_dot_product_flash_attention", "query key value dropout_p is_causal return_debug_mask scale"),
+        ("_scaled_dot_product_efficient_attention", "attn_bias compute_log_sumexp dropout_p is_causal scale"),
+        ("_native_multi_head_attention", "proj_weight proj_bias mask need_weights average_attn_weights mask_type"),
+        ("_masked_softmax", "self mask dim mask_type"),
+        ("_softmax", "self dim half_to_float"),
+        ("_log_softmax", "self dim half_to_float"),
+        ("_local_scalar_dense", "self"),
+        ("_to_copy", "self dtype layout device pin_memory non_blocking memory_format"),
+    ],
+)
+def test_the_operators_that_kernels_are_listed_by_end_in_these_arguments(name, arguments):
+    assert " ".join(argument.name for argument in getattr(aten, name).default._schema.arguments).endswith(arguments)
 
-    assert names(cuda_forward.flash_attention)[:5] == ["query", "key", "value", "dropout_p", "is_causal"]
-    assert (
-        names(cuda_forward.efficient_attention)[3:] == "attn_bias compute_log_sumexp dropout_p is_causal scale".split()
-    )
-    assert names(cuda_forward.fast_path)[4:] == (
-        "num_head qkv_weight qkv_bias proj_weight proj_bias mask need_weights average_attn_weights mask_type".split()
-    )
-    assert names(cuda_forward.masked_softmax) == ["self", "mask", "dim", "mask_type"]
-    assert names(cuda_forward.softmax) == names(cuda_forward.log_softmax) == ["self", "dim", "half_to_float"]
-    assert cuda_forward.rms_norm is None or names(cuda_forward.rms_norm) == "input normalized_shape weight eps".split()
-    assert (dispatcher.READ_SCALAR(ones(())), dispatcher.COPY_TO(ones(1), dtype=torch.int8).dtype) == (1, torch.int8)
+
+@pytest.mark.gpu
+def test_a_tensor_on_a_gpu_makes_its_context():
+    ones(1, device="cuda:0")
+    assert C._cuda_hasPrimaryContext(0) and gpu_state.has_context(torch.device("cuda", 0))

@@ -61,9 +61,12 @@ def fused(kernel: Kernel, chip: Chip) -> list[Demand]:
     # (batch, heads, length, width)
     name, args = kernel.op.name, kernel.op.args
     query, key, value = args["query"], args["key"], args["value"]
-    sizes = prod(query.shape[:-2]), query.shape[-2], key.shape[-2], (key.shape[-1], value.shape[-1])
+    heads, queries = prod(query.shape[:-2]), query.shape[-2]
+    if queries == 1 and query.numel > key.numel // key.shape[-2]:  # heads that share their keys share a tile
+        heads, queries = prod(key.shape[:-2]), heads // prod(key.shape[:-2])
     family = "efficient attention" if "efficient" in name else "flash attention"
-    shape = Attention(*sizes, bool(args.get("is_causal")), query.dtype)
+    widths = key.shape[-1], value.shape[-1]
+    shape = Attention(heads, queries, key.shape[-2], widths, bool(args.get("is_causal")), query.dtype)
     return [attention(family, shape, traffic(kernel), chip, name.endswith("backward"))]
 
 

@@ -8,22 +8,22 @@ from analyzer.graph import Kernel
 from analyzer.predict.speed.chip import Chip
 from analyzer.predict.speed.demand import Demand, Models
 from analyzer.predict.speed.operands import is_channels_last, traffic
+from handles import TensorSpec
 from handles.free import GATHERS
 from handles.traffic import bytes_moved
 
 MODELS = Models()
 
 _INDEX_BYTES = 8
+_THREADS_TO_FILL = 1024  # a multiprocessor
 
 
-def _pooling(kind: str) -> str:
-    return " ".join(f"{kind}{rank}d{suffix}" for rank in (2, 3) for suffix in ("", "_backward"))
+def _both_ways(names: str) -> str:
+    return " ".join(f"{name} {name}_backward" for name in names.split())
 
 
-@MODELS.add(f"{_pooling('avg_pool')} {_pooling('_adaptive_avg_pool')} {_pooling('adaptive_max_pool')}")
-@MODELS.add("""
-    max_pool2d_with_indices max_pool2d_with_indices_backward max_pool3d_with_indices max_pool3d_with_indices_backward
-""")
+@MODELS.add(_both_ways("avg_pool2d _adaptive_avg_pool2d max_pool2d_with_indices adaptive_max_pool2d"))
+@MODELS.add(_both_ways("avg_pool3d _adaptive_avg_pool3d max_pool3d_with_indices adaptive_max_pool3d"))
 def pool(kernel: Kernel, chip: Chip) -> list[Demand]:
     """Its ``elements`` are the values in all windows, and its ``rows`` the results. A maximum also stores its index."""
     x, out = kernel.inputs[0], kernel.outputs[0].spec
@@ -35,14 +35,18 @@ def pool(kernel: Kernel, chip: Chip) -> list[Demand]:
     return [Demand(family, traffic(kernel), read, out.numel)]
 
 
-@MODELS.add(
-    " ".join(
-        f"{prefix}upsample_{mode}{suffix}"
-        for prefix, modes in (("", "nearest1d nearest2d nearest3d linear1d bilinear2d bicubic2d trilinear3d"),)
-        for mode in modes.split()
-        for suffix in ("", "_backward")
-    )
-)
+@MODELS.add(_both_ways("upsample_linear1d upsample_bilinear2d upsample_bicubic2d upsample_trilinear3d"))
+def interpolate(kernel: Kernel, chip: Chip) -> list[Demand]:
+    """With the channels first, a thread takes one position through the whole batch, so a small image idles the chip."""
+    out = kernel.outputs[0]
+    if kernel.op.name == "aten::upsample_bilinear2d_backward" or is_channels_last(out):
+        return resample(kernel, chip)
+    positions = max(prod(tensor.spec.shape[2:]) for tensor in (kernel.inputs[0], out))
+    threads = max(positions, _THREADS_TO_FILL * chip.sms)
+    return [Demand("interpolation", traffic(kernel), prod(out.spec.shape[:2]) * threads)]
+
+
+@MODELS.add(_both_ways("upsample_nearest1d upsample_nearest2d upsample_nearest3d"))
 @MODELS.add("""
     _upsample_nearest_exact2d _upsample_bilinear2d_aa _upsample_bicubic2d_aa grid_sampler_2d grid_sampler_3d
     cudnn_grid_sampler im2col col2im unfold_backward reflection_pad1d reflection_pad2d replication_pad1d
@@ -66,7 +70,7 @@ def scatter(kernel: Kernel, chip: Chip) -> list[Demand]:
     """Out of place, the result is filled or copied first."""
     op = kernel.op
     sources = (op.args.get(name) for name in ("values", "source", "src", "grad_output", "index"))
-    elements = next((source.numel for source in sources if hasattr(source, "numel")), 0)
+    elements = next((source.numel for source in sources if isinstance(source, TensorSpec)), 0)
     return [Demand("indexing", bytes_moved(op), elements, launches=1 if op.name.endswith("_") else 2)]
 
 

@@ -77,7 +77,7 @@ def group_norm(kernel: Kernel, chip: Chip) -> list[Demand]:
     _softmax _log_softmax _safe_softmax _masked_softmax _softmax_backward_data _log_softmax_backward_data
 """)
 def softmax(kernel: Kernel, chip: Chip) -> list[Demand]:
-    """A warp takes a short row, padded to a power of two. A long one is read for its maximum, its sum and its result."""
+    """A warp takes a short row, padded to a power of two. A long one is read three times."""
     x, is_backward = kernel.inputs[0].spec, "backward" in kernel.op.name
     length = x.shape[kernel.op.args.get("dim") or 0] if x.numel > 1 else 1
     rows, copies = x.numel // length, _made_contiguous(kernel, 1 + is_backward)

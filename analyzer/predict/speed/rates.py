@@ -46,7 +46,7 @@ def limits(demand: Demand, family: Family, rates: Rates) -> tuple[float, float, 
 
 
 def overlapped(parts: tuple[float, ...], power: float) -> float:
-    """Between the sum of the parts, for a ``power`` of 1, and the largest: a kernel overlaps them, but not perfectly."""
+    """Between the sum of the parts, for a ``power`` of 1, and the largest: no overlap is perfect."""
     return sum(part**power for part in parts) ** (1 / power)
 
 
@@ -65,8 +65,9 @@ def expected_efficiency(gpu: Gpu, chip: Chip, shared: Mapping[str, float] = fitt
     }
     if gpu.watts:
         joules = 1e-12 * (_process_nm(chip.capability) / 5) ** shared["growth of energy with the process"]
-        feeds_itself = chip.capability[0] in (9, 10)  # these tensor cores read their operands without registers
-        tensor = shared["pJ per tensor FLOP, Hopper on" if feeds_itself else "pJ per tensor FLOP"]
+        # The A100 and its successors have larger tensor cores, at a lower clock, than the chips made for graphics.
+        is_for_computing = chip.capability == (8, 0) or chip.capability[0] in (9, 10)
+        tensor = shared["pJ per tensor FLOP, chips for computing" if is_for_computing else "pJ per tensor FLOP"]
         for name, dtype, energy in (("tensor", "float16", tensor), ("float32", "float32", shared["pJ per FLOP"])):
             at_peak = chip.peaks.get(dtype, 0) * energy * joules / gpu.watts
             shares[name] = 1 / overlapped((1 / shares[name], at_peak), _POWER_OVERLAP)

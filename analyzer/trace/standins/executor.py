@@ -99,8 +99,10 @@ class StandInExecutor:
         self, operator: Operator, args: tuple, kwargs: dict[str, Any], result: Any, start: int
     ) -> tuple[Kernel, ...] | None:
         """CUDA's own kernels, if it has any, for work that ran as the CPU's pieces from ``start`` in the log on."""
+        if not self._detail:
+            return None
         inputs = tensors_in((args, kwargs))
-        if not self._detail or any(type(tensor) is not StandIn for tensor in (*inputs, *tensors_in(result))):
+        if any(type(tensor) is not StandIn for tensor in (*inputs, *tensors_in(result))):
             return None
         listing = self._planner.listing_on_gpu(operator, args, kwargs)
         return listing and self._placed(listing, inputs, result, start, None)

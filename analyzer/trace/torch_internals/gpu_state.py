@@ -1,4 +1,4 @@
-"""What torch's Python side remembers of the default device, and of an autocast block."""
+"""What torch remembers of the default device, of a GPU's context, and of an autocast block."""
 
 from __future__ import annotations
 
@@ -12,6 +12,11 @@ def default_device_for(func: Any) -> torch.device | None:
     """The device that ``torch.set_default_device`` would give this function's result, after all other modes."""
     device = _device.CURRENT_DEVICE
     return device if device is not None and func in _device._device_constructors() else None
+
+
+def has_context(device: torch.device) -> bool:
+    """Whether this process has a CUDA context on that GPU, which takes memory there."""
+    return bool(torch._C._cuda_hasPrimaryContext(device.index))
 
 
 def is_enabled(autocast: Any) -> bool:

@@ -1,0 +1,157 @@
+"""Fit the constants to measured times: a robust loss on the logarithm of the time, and a pull towards the priors."""
+
+from collections import Counter
+from dataclasses import replace
+from typing import NamedTuple
+
+import torch
+
+from analyzer.predict.catalog import GPUS, WITH_ECC_IN_GDDR
+from analyzer.predict.speed.chip import chip_of
+from analyzer.predict.speed.demand import Demand
+from analyzer.predict.speed.rates import Family, Rates, efficiency_of, expected_efficiency, limits, overlapped
+from benchmarks.prediction import priors
+
+_ECC = "memory with error correction in GDDR"
+_SMALL_ERROR = 0.05  # below it the loss is quadratic, and above it linear, so that a wild row pulls no harder
+_PULL = 2e-4  # of a prior, for a constant that is e times away from it
+_PULL_ON_A_GPU = 2e-3  # a card stays near what its datasheet predicts, so that the shared constants explain most
+_FULL_WEIGHT_MS = 1.0
+_ITERATIONS = 400
+# Each source weighs this much, however many rows it has.
+WEIGHTS = {
+    "inference": 3,
+    "compiled": 1.5,
+    "training": 1,
+    "bfloat16 products": 1,
+    "float8 products": 0.1,
+    "float4 products": 0.03,
+    "float32 products": 0.6,
+    "attention": 0.4,
+    "decoding": 0.15,
+    "layers": 0.4,
+    "Liger's layers": 0.15,
+    "convolutions": 0.1,
+}
+
+
+class Sample(NamedTuple):
+    source: str  # a key of WEIGHTS
+    gpu: str
+    family: str  # of models; empty for a kernel
+    demands: Counter
+    ms: float
+
+
+class Constants(NamedTuple):
+    shared: dict
+    families: dict  # the fields of a Family, by its name
+    efficiency: dict  # of each GPU that was measured
+
+    def gpu(self, name):
+        """The built-in GPU as it would be with these constants."""
+        corrected = {"memory": self.shared[_ECC]} if name in WITH_ECC_IN_GDDR else {}
+        return replace(GPUS[name], efficiency=corrected | self.efficiency.get(name, {}))
+
+
+class Problem:
+    """All samples as tensors: a row for each distinct demand on a GPU, and how often each sample has it."""
+
+    def __init__(self, samples):
+        self.samples, rows, cells = samples, {}, []
+        for index, sample in enumerate(samples):
+            cells += [(index, rows.setdefault((sample.gpu, d), len(rows)), n) for d, n in sample.demands.items()]
+        self._sample, self._row, self._times = torch.tensor(cells).T.contiguous()
+        self._units = list(dict.fromkeys((gpu, demand.dtype) for gpu, demand in rows))
+        self._chips = {gpu: chip_of(GPUS[gpu]) for gpu, _ in self._units}
+        units, families = ({key: at for at, key in enumerate(keys)} for keys in (self._units, priors.FAMILIES))
+        self._unit = torch.tensor([units[gpu, demand.dtype] for gpu, demand in rows])
+        self._family = torch.tensor([families[demand.family] for _, demand in rows])
+        columns = zip(*(demand for _, demand in rows))
+        self._demands = Demand(*(None if isinstance(column[0], str) else _tensor(column) for column in columns))
+        self._log_ms = _tensor([sample.ms for sample in samples]).log()
+        self._measured = [{(sample.gpu, _efficiency_shown(d)) for d in sample.demands} for sample in samples]
+
+    def fit(self, is_used=lambda sample: True):
+        used = [is_used(sample) for sample in self.samples]
+        weights = _weights(self.samples, used)
+        measured = sorted(set().union(*(shown for shown, uses in zip(self._measured, used) if uses)))
+        starts = [(None, *item) for item in priors.SHARED.items()]
+        starts += [(family, *item) for family, fields in priors.FAMILIES.items() for item in fields.items()]
+        moves = _tensor([0] * (len(starts) + len(measured))).requires_grad_()  # each a logarithm of a factor
+        pulls = _tensor([_PULL] * len(starts) + [_PULL_ON_A_GPU] * len(measured))
+        optimizer = torch.optim.LBFGS([moves], max_iter=_ITERATIONS, line_search_fn="strong_wolfe", tolerance_change=1e-8)
+
+        def loss():
+            errors = self._log_predicted(self._constants(starts, measured, moves.exp())) - self._log_ms
+            total = weights @ (errors**2 + _SMALL_ERROR**2).sqrt() + pulls @ moves**2
+            optimizer.zero_grad()
+            total.backward()
+            return total
+
+        optimizer.step(loss)
+        return _rounded(self._constants(starts, measured, moves.detach().exp()))
+
+    def predicted_ms(self, constants):
+        """The GPU's time for each sample, without any wait for the host."""
+        return self._log_predicted(constants).exp().tolist()
+
+    def _constants(self, starts, measured, factors):
+        found, factors = Constants({}, {family: {} for family in priors.FAMILIES}, {}), iter(factors.unbind())
+        for family, name, start in starts:
+            is_share = name in (("arithmetic", "memory") if family else priors.SHARES)
+            value = _scaled_share(start, next(factors)) if is_share else start * next(factors)
+            (found.families[family] if family else found.shared)[name] = value
+        for gpu, name in measured:
+            expected = self._shares(gpu, found.shared)[name]
+            found.efficiency.setdefault(gpu, {})[name] = _scaled_share(expected, next(factors))
+        return found
+
+    def _shares(self, gpu, shared):
+        corrected = {"memory": shared[_ECC]} if gpu in WITH_ECC_IN_GDDR else {}
+        return expected_efficiency(GPUS[gpu], self._chips[gpu], shared) | corrected
+
+    def _log_predicted(self, constants):
+        shared, rates = constants.shared, []
+        shares = {gpu: self._shares(gpu, shared) | constants.efficiency.get(gpu, {}) for gpu in self._chips}
+        for gpu, dtype in self._units:
+            chip, share = self._chips[gpu], shares[gpu]
+            rates.append((chip.peaks[dtype] * share[efficiency_of(dtype)], chip.bandwidth * share["memory"], chip.cycles))
+        families = [Family(**fields) for fields in constants.families.values()]
+        family, rate = Family(*_columns(families, self._family)), Rates(*_columns(rates, self._unit))
+        seconds = overlapped(tuple(part + 1e-15 for part in limits(self._demands, family, rate)), shared["overlap"])
+        ms = 1e3 * seconds + 1e-3 * shared["microseconds to start a kernel"] * self._demands.launches
+        return torch.zeros_like(self._log_ms).index_add(0, self._sample, ms[self._row] * self._times).log()
+
+
+def _weights(samples, used):
+    """Within a source a short kernel weighs less, as it does in a model's time."""
+    sizes = [uses and min(1, sample.ms / _FULL_WEIGHT_MS) ** 0.5 for sample, uses in zip(samples, used)]
+    sums = Counter()
+    for sample, size in zip(samples, sizes):
+        sums[sample.source] += size
+    return _tensor([size and WEIGHTS[sample.source] * size / sums[sample.source] for sample, size in zip(samples, sizes)])
+
+
+def _scaled_share(share, factor):
+    """The factor is on the odds, so that a share stays below 1."""
+    return share * factor / (1 - share + share * factor)
+
+
+def _efficiency_shown(demand):
+    is_float32_product = demand.family in ("float32 product", "float32 convolution")
+    return "float32" if is_float32_product else "tensor" if efficiency_of(demand.dtype) == "tensor" else "memory"
+
+
+def _tensor(values):
+    return torch.as_tensor(values, dtype=torch.float64)
+
+
+def _columns(records, index):
+    return [torch.stack([_tensor(value) for value in column])[index] for column in zip(*records)]
+
+
+def _rounded(value):
+    if isinstance(value, Constants):
+        return Constants(*map(_rounded, value))
+    return {k: _rounded(v) for k, v in value.items()} if isinstance(value, dict) else float(f"{float(value):.3g}")
