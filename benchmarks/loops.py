@@ -171,15 +171,22 @@ def measured(loop):
     torch.cuda.empty_cache()
     assert torch.cuda.memory_reserved() == 0
     torch.cuda.reset_peak_memory_stats()
+    step = on_gpu(loop)
+    step()
+    step()
+    return torch.cuda.max_memory_allocated(), torch.cuda.max_memory_reserved()
+
+
+def on_gpu(loop):
+    """A function that runs one real step."""
     model, inputs = _built(loop)
     inputs = _to_gpu(model, inputs)
-    if loop.optimizer is None:
-        for _ in range(2):
-            with torch.no_grad(), _autocast(loop):
-                model(**inputs)
-    else:
-        _train(loop, model, inputs)
-    return torch.cuda.max_memory_allocated(), torch.cuda.max_memory_reserved()
+
+    def infer():
+        with torch.no_grad(), _autocast(loop):
+            model(**inputs)
+
+    return infer if loop.optimizer is None else _training_step(loop, model, inputs)
 
 
 def _autocast(loop):
@@ -187,12 +194,14 @@ def _autocast(loop):
 
 
 def _to_gpu(model, inputs):
-    """As ``model.cuda()`` would, with zeros for the values that meta tensors lack."""
+    """As ``model.cuda()`` would, with random values where meta tensors have none: on zeros a GPU runs faster."""
     moved = {}
 
     def move(tensor):
         if id(tensor) not in moved:
             twin = torch.zeros_like(tensor, device="cuda") if tensor.is_meta else tensor.cuda()
+            if tensor.is_meta and twin.is_floating_point():
+                twin.uniform_(*((-0.03, 0.03) if twin.dim() > 1 else (0.5, 1)))  # a variance or a scale is a vector
             is_parameter = isinstance(tensor, nn.Parameter)
             moved[id(tensor)] = tensor, nn.Parameter(twin, tensor.requires_grad) if is_parameter else twin
         return moved[id(tensor)][1]
@@ -212,7 +221,7 @@ def _checkpoint(model):
         block.forward = lambda x, forward=block.forward: checkpoint(forward, x, use_reentrant=False)
 
 
-def _train(loop, model, inputs):
+def _training_step(loop, model, inputs):
     if loop.checkpoint:
         _checkpoint(model)
     weights = [weight for weight in model.parameters() if weight.requires_grad]
@@ -222,7 +231,8 @@ def _train(loop, model, inputs):
     optimizer = make(
         masters or weights, lr=1e-5, **{"momentum": {"momentum": 0.9}, "fused": {"fused": True}}.get(variant, {})
     )
-    for _ in range(2):
+
+    def step():
         for _ in range(loop.accumulate):
             with _autocast(loop):
                 loss = _loss(model(**inputs))
@@ -234,3 +244,5 @@ def _train(loop, model, inputs):
         for weight, master in zip(weights, masters):
             weight.data.copy_(master)
         optimizer.zero_grad()
+
+    return step

@@ -72,15 +72,17 @@ class Problem:
         self._log_ms = _tensor([sample.ms for sample in samples]).log()
         self._measured = [{(sample.gpu, _efficiency_shown(d)) for d in sample.demands} for sample in samples]
 
-    def fit(self, is_used=lambda sample: True):
-        used = [is_used(sample) for sample in self.samples]
+    def fit(self, used):
+        """``used`` says for each sample whether the fit sees it."""
         weights = _weights(self.samples, used)
         measured = sorted(set().union(*(shown for shown, uses in zip(self._measured, used) if uses)))
         starts = [(None, *item) for item in priors.SHARED.items()]
         starts += [(family, *item) for family, fields in priors.FAMILIES.items() for item in fields.items()]
         moves = _tensor([0] * (len(starts) + len(measured))).requires_grad_()  # each a logarithm of a factor
         pulls = _tensor([_PULL] * len(starts) + [_PULL_ON_A_GPU] * len(measured))
-        optimizer = torch.optim.LBFGS([moves], max_iter=_ITERATIONS, line_search_fn="strong_wolfe", tolerance_change=1e-8)
+        optimizer = torch.optim.LBFGS(
+            [moves], max_iter=_ITERATIONS, line_search_fn="strong_wolfe", tolerance_change=1e-8
+        )
 
         def loss():
             errors = self._log_predicted(self._constants(starts, measured, moves.exp())) - self._log_ms
@@ -95,6 +97,12 @@ class Problem:
     def predicted_ms(self, constants):
         """The GPU's time for each sample, without any wait for the host."""
         return self._log_predicted(constants).exp().tolist()
+
+    def shares(self, constants):
+        """For each sample, the share of its time in each family of kernels."""
+        sums = torch.zeros(len(self.samples), len(priors.FAMILIES), dtype=torch.float64)
+        sums.index_put_((self._sample, self._family[self._row]), self._ms_of_cells(constants), accumulate=True)
+        return [dict(zip(priors.FAMILIES, row)) for row in (sums / sums.sum(1, keepdim=True)).tolist()]
 
     def _constants(self, starts, measured, factors):
         found, factors = Constants({}, {family: {} for family in priors.FAMILIES}, {}), iter(factors.unbind())
@@ -112,16 +120,21 @@ class Problem:
         return expected_efficiency(GPUS[gpu], self._chips[gpu], shared) | corrected
 
     def _log_predicted(self, constants):
+        return torch.zeros_like(self._log_ms).index_add(0, self._sample, self._ms_of_cells(constants)).log()
+
+    def _ms_of_cells(self, constants):
         shared, rates = constants.shared, []
         shares = {gpu: self._shares(gpu, shared) | constants.efficiency.get(gpu, {}) for gpu in self._chips}
         for gpu, dtype in self._units:
             chip, share = self._chips[gpu], shares[gpu]
-            rates.append((chip.peaks[dtype] * share[efficiency_of(dtype)], chip.bandwidth * share["memory"], chip.cycles))
+            rates.append(
+                (chip.peaks[dtype] * share[efficiency_of(dtype)], chip.bandwidth * share["memory"], chip.cycles)
+            )
         families = [Family(**fields) for fields in constants.families.values()]
         family, rate = Family(*_columns(families, self._family)), Rates(*_columns(rates, self._unit))
         seconds = overlapped(tuple(part + 1e-15 for part in limits(self._demands, family, rate)), shared["overlap"])
         ms = 1e3 * seconds + 1e-3 * shared["microseconds to start a kernel"] * self._demands.launches
-        return torch.zeros_like(self._log_ms).index_add(0, self._sample, ms[self._row] * self._times).log()
+        return ms[self._row] * self._times
 
 
 def _weights(samples, used):
@@ -130,7 +143,9 @@ def _weights(samples, used):
     sums = Counter()
     for sample, size in zip(samples, sizes):
         sums[sample.source] += size
-    return _tensor([size and WEIGHTS[sample.source] * size / sums[sample.source] for sample, size in zip(samples, sizes)])
+    return _tensor(
+        [size and WEIGHTS[sample.source] * size / sums[sample.source] for sample, size in zip(samples, sizes)]
+    )
 
 
 def _scaled_share(share, factor):

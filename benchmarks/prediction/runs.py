@@ -4,6 +4,7 @@ import csv
 import functools
 import json
 import re
+from collections import defaultdict
 from typing import NamedTuple
 
 import torch
@@ -51,6 +52,12 @@ class Timm(NamedTuple):
     reparameterized: bool = False
     half_norms: str = "none"  # or "all", or "not LayerNorm", which timm's transformers once took from torch
 
+    tf32 = frozenset({"matmul", "conv"})
+
+    @property
+    def training(self):
+        return Training("sgd-momentum") if self.trains else None
+
     def arguments(self):
         model = _timm_model(self.name, self.trains, self.reparameterized)
         for norm in (module for module in model.modules() if hasattr(module, "_fast_norm")):
@@ -58,8 +65,7 @@ class Timm(NamedTuple):
             norm._fast_norm = self.half_norms != "none" and not is_left_out
         layout = torch.channels_last if self.channels_last else torch.contiguous_format
         x = torch.empty(self.batch, 3, self.size, self.size, device="meta", memory_format=layout)
-        training = Training("sgd-momentum") if self.trains else None
-        return {"model": model.to(memory_format=layout), "inputs": x, "autocast": torch.float16, "training": training}
+        return {"model": model.to(memory_format=layout), "inputs": x, "autocast": torch.float16}
 
 
 @functools.lru_cache(maxsize=1)
@@ -91,6 +97,12 @@ class NeuSight(NamedTuple):
     batch: int
     trains: bool
 
+    tf32 = frozenset()
+
+    @property
+    def training(self):
+        return Training(None) if self.trains else None
+
     def arguments(self):
         import transformers
 
@@ -99,7 +111,7 @@ class NeuSight(NamedTuple):
         with torch.device("meta"):
             model = (bert if config.model_type == "bert" else transformers.AutoModelForCausalLM).from_config(config)
         ids = torch.ones(self.batch, self.length, dtype=torch.int64)
-        return {"model": model.train(self.trains), "inputs": ids, "training": Training(None) if self.trains else None}
+        return {"model": model.train(self.trains), "inputs": ids}
 
 
 class FineTuning(NamedTuple):
@@ -109,12 +121,15 @@ class FineTuning(NamedTuple):
     batch: int
     lora: bool
 
+    tf32 = frozenset()
+    training = Training("adamw", checkpoint=True)
+
     def arguments(self):
         cls, length, fields = MODELS[self.name]
-        # Those runs had flash attention. With a window as long as the text, transformers would make a mask in its place.
+        # Those runs had flash attention. Given a window, transformers would make a mask and so rule it out.
         fields = {**fields, "sliding_window": None}
         model, inputs = loops.language(cls, self.batch, length, torch.bfloat16, self.lora, **fields)()
-        return {"model": model.train(), "kwargs": inputs, "training": Training("adamw", checkpoint=True)}
+        return {"model": model.train(), "kwargs": inputs}
 
 
 class Run(NamedTuple):
@@ -127,8 +142,21 @@ class Run(NamedTuple):
     peer_ms: float | None = None  # as its source predicted
 
 
-def read_runs(folder):
-    return [*_timm_runs(folder / "timm"), *_neusight_runs(folder / "neusight"), *_fms_runs(folder / "fms-acceleration")]
+def read_runs(folder, per_family):
+    timm = _thinned(list(_timm_runs(folder / "timm")), per_family)
+    return [*timm, *_neusight_runs(folder / "neusight"), *_fms_runs(folder / "fms-acceleration")]
+
+
+def _thinned(runs, per_family):
+    """At most this many models of each family, evenly spaced by name, so that no large family decides a median."""
+    families = defaultdict(set)
+    for run in runs:
+        families[run.family].add(run.workload.name)
+    kept = set()
+    for names in map(sorted, families.values()):
+        count = min(per_family, len(names))
+        kept.update(names[(2 * index + 1) * len(names) // (2 * count)] for index in range(count))
+    return [run for run in runs if run.workload.name in kept]
 
 
 def rows_of(path):

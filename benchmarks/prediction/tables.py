@@ -114,11 +114,17 @@ class Layer(NamedTuple):
     options: tuple = ()
     trains: bool = False
 
+    tf32 = frozenset()
+
+    @property
+    def training(self):
+        return Training(None) if self.trains else None
+
     def arguments(self):
         model, dtype = nn.Module(), getattr(torch, self.dtype)
         model.forward = lambda *tensors: _LAYERS[self.name](*tensors, *self.options)
         inputs = tuple(torch.empty(s, dtype=dtype, device="meta", requires_grad=self.trains) for s in self.shapes)
-        return {"model": model, "inputs": inputs, "training": Training(None) if self.trains else None}
+        return {"model": model, "inputs": inputs}
 
 
 def read_layers(folder):

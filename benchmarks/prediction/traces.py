@@ -24,6 +24,6 @@ def _trace(workload, gpu):
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         try:
-            return trace_memory(job_for(**workload.arguments(), gpu=gpu)).lifetimes
+            return trace_memory(job_for(**workload.arguments(), training=workload.training, gpu=gpu)).lifetimes
         except Exception as error:
             return f"{type(error).__name__}: {error}"

@@ -1,0 +1,85 @@
+"""Predict every run with constants, and a range, that were found without it."""
+
+import statistics
+from collections import Counter, defaultdict
+from typing import NamedTuple
+
+from analyzer.predict.speed import evidence
+from analyzer.predict.speed.rates import efficiency_of
+from benchmarks.prediction.cases import Outcome, predict
+
+FOLDS = 5
+KINDS = ("inference", "compiled", "training")
+_TAILS = 16  # a range leaves out one run in so many on each side, so that it still holds 80% of other runs
+_LARGE_SHARE, _ENOUGH_SAMPLES = 0.1, 10  # a family of kernels is measured if it has this much of so many samples' time
+
+
+class Result(NamedTuple):
+    outcome: Outcome
+    is_in_range: bool
+
+    @property
+    def run(self):
+        return self.outcome.case.run
+
+
+def without_families(problem, cases):
+    """timm's runs, by fold. The families are dealt to the folds in the order of their names."""
+    cases = [case for case in cases if case.run.source == "timm"]
+    families, folds = sorted({case.run.family for case in cases}), []
+    for fold in range(FOLDS):
+        left_out = set(families[fold::FOLDS])
+        constants = problem.fit([not (s.source in KINDS and s.family in left_out) for s in problem.samples])
+        folds.append([predict(case, constants) for case in cases if case.run.family in left_out])
+    return folds
+
+
+def without_gpus(problem, cases):
+    """Whole models, by GPU. Its single kernels are left out too, so that only its datasheet is known."""
+    cases, folds = [case for case in cases if case.run.source in ("timm", "neusight")], []
+    for gpu in sorted({case.run.gpu for case in cases}):
+        constants = problem.fit([sample.gpu != gpu for sample in problem.samples])
+        folds.append([predict(case, constants) for case in cases if case.run.gpu == gpu])
+    return folds
+
+
+def spreads_of(folds):
+    """For each kind of run, the factors on a prediction between which most measurements lay."""
+    ratios = defaultdict(list)
+    for outcome in (outcome for fold in folds for outcome in fold):
+        ratios[outcome.workload.kind].append(outcome.case.run.ms / outcome.ms)
+    cuts = {kind: statistics.quantiles(ratios[kind], n=_TAILS) for kind in KINDS}
+    return {kind: (round(min(cut[0], 1), 2), round(max(cut[-1], 1), 2)) for kind, cut in cuts.items()}
+
+
+def widest(first, second):
+    """Nothing says that a GPU which nobody measured is predicted better than one which was."""
+    return {kind: (min(first[kind][0], second[kind][0]), max(first[kind][1], second[kind][1])) for kind in KINDS}
+
+
+def with_ranges(folds, at_least=None):
+    """Each fold is held to the range that the other folds give."""
+    results = []
+    for fold in folds:
+        spreads = spreads_of([other for other in folds if other is not fold])
+        results += [judged(outcome, widest(spreads, at_least or spreads)) for outcome in fold]
+    return results
+
+
+def judged(outcome, spreads):
+    factors = zip(spreads[outcome.workload.kind], evidence.HOST_SPREAD)
+    low, high = (1e3 * outcome.case.step.seconds(outcome.machine, *pair) for pair in factors)
+    return Result(outcome, low <= outcome.case.run.ms <= high)
+
+
+def checked_gpus(outcomes):
+    """For each GPU, the kinds of cores on which whole models were measured."""
+    kinds = defaultdict(set)
+    for outcome in outcomes:
+        kinds[outcome.case.run.gpu].add(efficiency_of(outcome.workload.dtype))
+    return {gpu: tuple(sorted(kinds[gpu])) for gpu in sorted(kinds)}
+
+
+def unmeasured_families(problem, constants):
+    large = Counter(name for shares in problem.shares(constants) for name in shares if shares[name] >= _LARGE_SHARE)
+    return tuple(name for name in constants.families if large[name] < _ENOUGH_SAMPLES)
