@@ -74,22 +74,22 @@ class Prediction:
     @property
     def mfu(self) -> float | None:
         """Model FLOPs utilization: twice the forward and backward MACs a second, as a share of the datasheet's peak."""
-        return self.time and self._per_second(self.time.model_flops / self.time.peak_flops)
+        return None if self.time is None else self._per_second(self.time.model_flops / self.time.peak_flops)
 
     @property
     def hfu(self) -> float | None:
         """Hardware FLOPs utilization: as ``mfu``, with the work that checkpoints repeat."""
-        return self.time and self._per_second(self.time.hardware_flops / self.time.peak_flops)
+        return None if self.time is None else self._per_second(self.time.hardware_flops / self.time.peak_flops)
 
     @property
     def samples_per_second(self) -> float | None:
         """The batch is taken to be the inputs' first dimension."""
-        return self.time and self._per_second(self.time.samples)
+        return None if self.time is None else self._per_second(self.time.samples)
 
     @property
     def tokens_per_second(self) -> float | None:
         """None unless the model takes a batch of sequences, of ids or of ``inputs_embeds``."""
-        return self.time and self._per_second(self.time.tokens)
+        return None if self.time is None else self._per_second(self.time.tokens)
 
     def by_module(self, *, phase: str | None = None) -> dict[str, float]:
         """Every module's predicted ms, its children included; ``""`` is the root, which also has the optimizer."""

@@ -32,8 +32,8 @@ def layers(kernel: Kernel, chip: Chip) -> list[Demand]:
         else:  # the weights stay in L2 from step to step, and a second kernel applies the gates
             one = tiled(_FAMILY, 1, batch, gates, features, unit, 0, chip)
             missed = steps * max(0, weight.nbytes - chip.l2_cache)
-            in_turn = {"elements": steps * one.elements, "padded_flops": steps * one.padded_flops}
-            demands.append(at_once._replace(bytes=nbytes + missed, launches=2 * steps, **in_turn))
+            in_turn = at_once._replace(elements=steps * one.elements, padded_flops=steps * one.padded_flops)
+            demands.append(in_turn._replace(bytes=nbytes + missed, launches=2 * steps))
         if kernel.op.name.endswith("backward") and args["output_mask"][3]:
             demands.append(at_once)
     return demands
