@@ -44,7 +44,9 @@ def chip_of(gpu: Gpu, tf32: frozenset[str] = frozenset()) -> Chip:
     given, capability = gpu.peak_flops, gpu.capability
     in_half = (given[name] / _BESIDE_HALF[name] for name in (*HALVES, *_BESIDE_HALF) if name in given)
     half = next(in_half, None) or given["float32"] * _half_over_float32(capability)
-    peaks = {name: given.get(name, half * _BESIDE_HALF[name]) for name, since in _SINCE.items() if capability >= since}
+    peaks = {name: half * _BESIDE_HALF[name] for name, since in _SINCE.items() if capability >= since}
+    if capability >= _SINCE["float16"]:  # without tensor cores, torch multiplies halves in float32
+        peaks |= given  # also a dtype that is too new for the capability, which may have been left at its default
     peaks["float32"] = given.get("float32", half / _half_over_float32(capability))
     is_for_science = capability in ((6, 0), (7, 0), (8, 0), (9, 0), (10, 0))
     peaks["float64"] = peaks["float32"] / (2 if is_for_science else 64)

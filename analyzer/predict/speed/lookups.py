@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+from itertools import zip_longest
 from math import prod
 
 from analyzer.graph import Kernel
 from analyzer.predict.speed.chip import Chip
 from analyzer.predict.speed.demand import Demand, Models
-from analyzer.predict.speed.operands import is_channels_last, traffic
-from handles import TensorSpec
+from analyzer.predict.speed.operands import is_channels_last, itemsize, total_bytes, traffic
+from handles import Op
 from handles.free import GATHERS
 from handles.traffic import bytes_moved
 
@@ -67,11 +68,26 @@ def gather(kernel: Kernel, chip: Chip) -> list[Demand]:
     embedding_dense_backward
 """)
 def scatter(kernel: Kernel, chip: Chip) -> list[Demand]:
-    """Out of place, the result is filled or copied first."""
-    op = kernel.op
-    sources = (op.args.get(name) for name in ("values", "source", "src", "grad_output", "index"))
-    elements = next((source.numel for source in sources if isinstance(source, TensorSpec)), 0)
-    return [Demand("indexing", bytes_moved(op), elements, launches=1 if op.name.endswith("_") else 2)]
+    """Out of place, the result is filled or copied first. In place, only the entries that are hit are written."""
+    op, elements = kernel.op, _entries_hit(kernel.op)
+    if not op.name.endswith("_"):
+        return [Demand("indexing", bytes_moved(op), elements, launches=2)]
+    return [Demand("indexing", total_bytes(kernel.inputs[1:]) + elements * itemsize(op.inputs[0]), elements)]
+
+
+def _entries_hit(op: Op) -> int:
+    """The source can be one number for all of them. A mask may hit any entry, unless its source has a row for each."""
+    args = op.args
+    if op.name.startswith("aten::scatter"):
+        return args["index"].numel
+    if "values" not in args:
+        return (args.get("source") or args["grad_output"]).numel
+    indices = [index for index in args["indices"] if index is not None]
+    if any(index.dtype in ("bool", "uint8") for index in indices):
+        return args["values"].numel if args["values"].numel > 1 else args["self"].numel
+    broadcast = map(max, zip_longest(*(index.shape[::-1] for index in indices), fillvalue=1))
+    whole = (size for size, index in zip_longest(args["self"].shape, args["indices"]) if index is None)
+    return prod(broadcast) * prod(whole)
 
 
 @MODELS.add("nll_loss_forward nll_loss2d_forward")

@@ -55,7 +55,10 @@ class Machine:
 def finishing_times(
     tasks: Sequence[Task], machine: Machine, *, gpu_factor: float = 1, host_factor: float = 1
 ) -> list[float]:
-    """The second at which each task is done, from an idle GPU. The factors make either side slower."""
+    """The second at which each task is done, from an idle GPU. The factors make either side slower.
+
+    The GPU starts on a task of several launches, such as a recurrent layer, while the host issues the rest of them.
+    """
     unit, issued, done = machine.launch * host_factor, 0.0, 0.0
     ends: list[float] = []
     launched: list[float] = []  # the ends of the tasks that took a place in the queue
@@ -63,7 +66,9 @@ def finishing_times(
         if len(launched) >= host.QUEUE_LENGTH:
             issued = max(issued, launched[-host.QUEUE_LENGTH])
         issued += unit * (overhead + issuing)
-        done = max(done, issued) + gpu_factor * sum(machine.busy(demands))
+        seconds, launches = gpu_factor * sum(machine.busy(demands)), sum(demand.launches for demand in demands)
+        later = 1 - 1 / max(launches, 1)  # the share of the task that follows its first launch
+        done = max(done + seconds, issued + seconds - later * min(seconds, unit * issuing))
         ends.append(done)
         if demands:
             launched.append(done)

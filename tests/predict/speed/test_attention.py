@@ -1,0 +1,70 @@
+import pytest
+import torch
+import torch.nn.functional as F
+
+from analyzer.predict.speed.attention import Attention, attention
+from tests.predict.speed.cards import CHIP, SMS, backward_demands, demands, floats, halves, total
+
+
+def attend(**options):
+    return lambda *tensors: F.scaled_dot_product_attention(*tensors, **options)
+
+
+def operands(queries, keys, make=halves):
+    return make(2, 3, queries, 64), make(2, 3, keys, 64), make(2, 3, keys, 64)
+
+
+def launch(heads=SMS, queries=1024, keys=1024, widths=(64, 64), is_causal=False):
+    return attention("any", Attention(heads, queries, keys, widths, is_causal, "float16"), 0, CHIP)
+
+
+@pytest.mark.parametrize("make", [halves, floats])
+def test_it_has_two_products_and_stores_no_scores(make):
+    found = demands(attend(), *operands(384, 640, make))
+    assert total(found, "flops") == 2 * 2 * 3 * 384 * 640 * (64 + 64)
+    elements = 2 * 3 * (384 + 640 + 640 + 384) * 64
+    assert total(found, "bytes") == pytest.approx(elements * make(1).element_size(), rel=0.02)  # and a sum for each row
+
+
+def test_the_backward_pass_has_five_products():
+    found = backward_demands("scaled_dot_product_attention", attend(), *operands(384, 640))
+    assert total(found, "flops") == 5 * 2 * 2 * 3 * 384 * 640 * 64
+
+
+@pytest.mark.parametrize(("queries", "keys"), [(384, 384), (200, 700), (700, 200), (1, 1)])
+def test_a_causal_mask_leaves_the_pairs_of_torchs_triangle(queries, keys):
+    found = launch(3, queries, keys, (40, 24), is_causal=True)
+    assert found.flops == 2 * 3 * int(torch.ones(queries, keys).tril().sum()) * (40 + 24) <= found.padded_flops
+
+
+def test_a_causal_mask_skips_almost_half_of_a_long_sequence_and_little_of_a_short_one():
+    def share(length):
+        causal, full = (demands(attend(is_causal=flag), *operands(length, length)) for flag in (True, False))
+        return total(causal, "padded_flops") / total(full, "padded_flops")
+
+    assert 0.5 < share(16640) < 0.52
+    assert share(64) > 0.9
+
+
+def test_a_mask_that_is_a_tensor_is_read_and_skips_nothing():
+    plain = demands(attend(), *operands(384, 640))
+    masked = demands(attend(), *operands(384, 640), halves(2, 3, 384, 640))
+    assert total(masked, "flops") == total(plain, "flops")
+    assert total(masked, "bytes") - total(plain, "bytes") == pytest.approx(2 * 2 * 3 * 384 * 640, rel=0.01)
+
+
+def test_whole_tiles_waste_nothing_and_one_more_token_takes_another():
+    whole = launch()
+    assert whole.padded_flops == whole.flops == launch(queries=1020, keys=1020).padded_flops
+    assert launch(queries=1025).padded_flops > 1.05 * whole.flops
+    assert launch(keys=1025).padded_flops > 1.02 * whole.flops
+
+
+def test_one_more_block_than_a_wave_takes_a_second_wave():
+    assert launch(SMS + 1, queries=64).padded_flops == 2 * launch(SMS, queries=64).padded_flops
+
+
+def test_a_decoding_step_reads_shared_keys_once():
+    found = demands(attend(enable_gqa=True), halves(2, 8, 1, 64), halves(2, 2, 4096, 64), halves(2, 2, 4096, 64))
+    assert total(found, "flops") == 2 * 2 * 8 * 4096 * (64 + 64)
+    assert total(found, "bytes") == pytest.approx(2 * 2 * 2 * 4096 * (64 + 64), rel=0.01)
