@@ -38,7 +38,7 @@ def decode(item: Field, index: dict[str, int]) -> Time:
     time = Time(
         entries=tuple(_entry(entry, index) for entry in item["operators"]),
         ms_range=(_ms(item["ms_low"]), _ms(item["ms_high"])),
-        peak_dtype=item["peak_dtype"].text(PEAK_DTYPES),
+        peak_dtype=item["peak_dtype"].text((*PEAK_DTYPES, "float64")),
         peak_flops=item["peak_flops"].number(),
         model_flops=item["model_flops"].integer(),
         hardware_flops=item["hardware_flops"].integer(),

@@ -76,7 +76,7 @@ _CARDS = (
     _Card("v100-16gb", "v100", "sxm", 16, _marketed(16), 7.0, (15.7, None, 125), 900, 80, 6, None, 300),
     _Card("v100-16gb-pcie", "v100", "pcie", 16, _marketed(16), 7.0, (14, None, 112), 900, 80, 6, None, 250),
     _Card("p100", "p100", "pcie", 16, _marketed(16), 6.0, (9.3, None, 18.7), 732, 56, 4, None, 250),
-    _Card("p4", "p4", "pcie", 8, _marketed(8, ecc=True), 6.1, (5.7,), 192, 40, 2, None, 75),
+    _Card("p4", "p4", "pcie", 8, _marketed(8, ecc=True), 6.1, (5.7,), 192, 20, 2, None, 75),
     _Card("rtx-pro-6000-workstation", "rtxpro6000workstation", "pcie", 96, _seen(97_887), 12.0,
           (126, 251.9, 503.8, 503.8, 1008, 1008, 2015), 1792, 188, 128, 64, 600),
     _Card("rtx-pro-6000-max-q", "rtxpro6000maxq", "pcie", 96, _seen(97_887), 12.0,
@@ -95,11 +95,8 @@ WITH_ECC_IN_GDDR = ("a40", "l40s", "l4", "t4", "p4")
 
 
 def _efficiency(card: _Card) -> dict[str, float]:
-    """What was fitted to measurements of this card. Error correction in GDDR takes bandwidth too."""
-    corrected = (
-        {"memory": fitted.SHARED["memory with error correction in GDDR"]} if card.name in WITH_ECC_IN_GDDR else {}
-    )
-    return corrected | fitted.EFFICIENCY.get(card.name, {})
+    """Error correction in GDDR takes bandwidth too, which no figure of the datasheet shows."""
+    return {"memory": fitted.SHARED["memory with error correction in GDDR"]} if card.name in WITH_ECC_IN_GDDR else {}
 
 
 def _gpu(card: _Card) -> Gpu:

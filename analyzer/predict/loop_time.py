@@ -12,6 +12,7 @@ from analyzer.graph import Graph, Lifetimes
 from analyzer.predict.gpu import Gpu
 from analyzer.predict.speed import evidence
 from analyzer.predict.speed.chip import Chip, chip_of
+from analyzer.predict.speed.demand import Demand
 from analyzer.predict.speed.tasks import Task, accumulating, tasks_of, updating
 from analyzer.predict.speed.timeline import Machine, finishing_times
 from analyzer.predict.times import Time, TimeEntry
@@ -36,6 +37,20 @@ class Step(NamedTuple):
     def seconds(self, machine: Machine, gpu_factor: float = 1, host_factor: float = 1) -> float:
         factors = {"gpu_factor": gpu_factor, "host_factor": host_factor}
         return sum(times * finishing_times(tasks, machine, **factors)[-1] for tasks, times in self.parts if tasks)
+
+    def demands(self) -> Counter[Demand]:
+        """How often each demand runs."""
+        counted: Counter[Demand] = Counter()
+        for tasks, times in self.parts:
+            for demands, calls in Counter(task.work.demands for task in tasks).items():
+                for demand in demands:
+                    counted[demand] += times * calls
+        return counted
+
+    def least_seconds(self, chip: Chip) -> float:
+        """What the datasheet allows at best, kernel by kernel."""
+        demands = self.demands().items()
+        return sum(times * max(d.flops / chip.peaks[d.dtype], d.bytes / chip.bandwidth) for d, times in demands)
 
 
 def step_of(
@@ -70,7 +85,7 @@ def loop_time(
     passes = training.accumulate if training else 1
     return Time(
         entries=entries,
-        ms_range=(max(low, 1e3 * _least_seconds(step, chip)), high),
+        ms_range=(max(low, 1e3 * step.least_seconds(chip)), high),
         peak_dtype=workload.dtype,
         peak_flops=chip.peaks[workload.dtype],
         model_flops=2 * passes * (report.macs - report.total("macs", phase="recompute")),
@@ -102,20 +117,10 @@ def _entries(step: Step, machine: Machine, modules: list[int]) -> tuple[TimeEntr
     return tuple(TimeEntry(*key, round(row[0]), round(row[1]), round(row[2]), *row[3:]) for key, row in rows)
 
 
-def _demands(step: Step) -> Counter:
-    """How often each demand runs in the step."""
-    counted: Counter = Counter()
-    for tasks, times in step.parts:
-        for demands, calls in Counter(task.work.demands for task in tasks).items():
-            for demand in demands:
-                counted[demand] += times * calls
-    return counted
-
-
 def workload_of(step: Step, machine: Machine, chip: Chip, *, trains: bool, compiled: bool) -> evidence.Workload:
     flops: dict[str, float] = defaultdict(float)
     seconds: dict[str, float] = defaultdict(float)
-    for demand, times in _demands(step).items():
+    for demand, times in step.demands().items():
         busy = machine.busy((demand,))
         flops[demand.dtype] += times * demand.flops
         seconds[demand.family] += times * (busy.compute + busy.memory)
@@ -124,9 +129,3 @@ def workload_of(step: Step, machine: Machine, chip: Chip, *, trains: bool, compi
     working, whole = sum(seconds.values()), step.seconds(machine)
     shares = {family: amount / working for family, amount in seconds.items() if amount}
     return evidence.Workload(trains, compiled, dtype, 1 - working / whole if whole else 0.0, shares)
-
-
-def _least_seconds(step: Step, chip: Chip) -> float:
-    """What the datasheet allows at best, kernel by kernel."""
-    demands = _demands(step).items()
-    return sum(times * max(d.flops / chip.peaks[d.dtype], d.bytes / chip.bandwidth) for d, times in demands)

@@ -59,7 +59,10 @@ def _fit_and_check(cases, problem, writes):
         output.write_constants(
             Path(fitted.__file__),
             constants,
-            checked=validation.checked_gpus(result.outcome for result in (*by_gpu, *fms)),
+            models=validation.gpus_by_cores((r.run.gpu, r.outcome.workload.dtype) for r in (*by_gpu, *fms)),
+            kernels=validation.gpus_by_cores(
+                (s.gpu, d.dtype) for s in problem.samples for d in s.demands if d.flops and not s.family
+            ),
             unmeasured=validation.unmeasured_families(problem, constants),
             spreads={kind: {"measured GPU": measured[kind], "other GPU": other[kind]} for kind in validation.KINDS},
         )

@@ -13,9 +13,9 @@ from analyzer.predict.speed.rates import Family, Rates, efficiency_of, expected_
 from benchmarks.prediction import priors
 
 _ECC = "memory with error correction in GDDR"
+_CEILINGS_OF_A_FAMILY = {"arithmetic": 1, "memory": 1}
 _SMALL_ERROR = 0.05  # below it the loss is quadratic, and above it linear, so that a wild row pulls no harder
 _PULL = 2e-4  # of a prior, for a constant that is e times away from it
-_PULL_ON_A_GPU = 2e-3  # a card stays near what its datasheet predicts, so that the shared constants explain most
 _FULL_WEIGHT_MS = 1.0
 _ITERATIONS = 400
 # Each source weighs this much, however many rows it has.
@@ -46,12 +46,10 @@ class Sample(NamedTuple):
 class Constants(NamedTuple):
     shared: dict
     families: dict  # the fields of a Family, by its name
-    efficiency: dict  # of each GPU that was measured
 
     def gpu(self, name):
         """The built-in GPU as it would be with these constants."""
-        corrected = {"memory": self.shared[_ECC]} if name in WITH_ECC_IN_GDDR else {}
-        return replace(GPUS[name], efficiency=corrected | self.efficiency.get(name, {}))
+        return replace(GPUS[name], efficiency=_corrected(name, self.shared))
 
 
 class Problem:
@@ -70,29 +68,26 @@ class Problem:
         columns = zip(*(demand for _, demand in rows))
         self._demands = Demand(*(None if isinstance(column[0], str) else _tensor(column) for column in columns))
         self._log_ms = _tensor([sample.ms for sample in samples]).log()
-        self._measured = [{(sample.gpu, _efficiency_shown(d)) for d in sample.demands} for sample in samples]
 
     def fit(self, used):
         """``used`` says for each sample whether the fit sees it."""
         weights = _weights(self.samples, used)
-        measured = sorted(set().union(*(shown for shown, uses in zip(self._measured, used) if uses)))
         starts = [(None, *item) for item in priors.SHARED.items()]
         starts += [(family, *item) for family, fields in priors.FAMILIES.items() for item in fields.items()]
-        moves = _tensor([0] * (len(starts) + len(measured))).requires_grad_()  # each a logarithm of a factor
-        pulls = _tensor([_PULL] * len(starts) + [_PULL_ON_A_GPU] * len(measured))
+        moves = _tensor([0] * len(starts)).requires_grad_()  # each a logarithm of a factor
         optimizer = torch.optim.LBFGS(
             [moves], max_iter=_ITERATIONS, line_search_fn="strong_wolfe", tolerance_change=1e-8
         )
 
         def loss():
-            errors = self._log_predicted(self._constants(starts, measured, moves.exp())) - self._log_ms
-            total = weights @ (errors**2 + _SMALL_ERROR**2).sqrt() + pulls @ moves**2
+            errors = self._log_predicted(_constants(starts, moves.exp())) - self._log_ms
+            total = weights @ (errors**2 + _SMALL_ERROR**2).sqrt() + _PULL * moves @ moves
             optimizer.zero_grad()
             total.backward()
             return total
 
         optimizer.step(loss)
-        return _rounded(self._constants(starts, measured, moves.detach().exp()))
+        return _rounded(_constants(starts, moves.detach().exp()))
 
     def predicted_ms(self, constants):
         """The GPU's time for each sample, without any wait for the host."""
@@ -104,27 +99,13 @@ class Problem:
         sums.index_put_((self._sample, self._family[self._row]), self._ms_of_cells(constants), accumulate=True)
         return [dict(zip(priors.FAMILIES, row)) for row in (sums / sums.sum(1, keepdim=True)).tolist()]
 
-    def _constants(self, starts, measured, factors):
-        found, factors = Constants({}, {family: {} for family in priors.FAMILIES}, {}), iter(factors.unbind())
-        for family, name, start in starts:
-            is_share = name in (("arithmetic", "memory") if family else priors.SHARES)
-            value = _scaled_share(start, next(factors)) if is_share else start * next(factors)
-            (found.families[family] if family else found.shared)[name] = value
-        for gpu, name in measured:
-            expected = self._shares(gpu, found.shared)[name]
-            found.efficiency.setdefault(gpu, {})[name] = _scaled_share(expected, next(factors))
-        return found
-
-    def _shares(self, gpu, shared):
-        corrected = {"memory": shared[_ECC]} if gpu in WITH_ECC_IN_GDDR else {}
-        return expected_efficiency(GPUS[gpu], self._chips[gpu], shared) | corrected
-
     def _log_predicted(self, constants):
         return torch.zeros_like(self._log_ms).index_add(0, self._sample, self._ms_of_cells(constants)).log()
 
     def _ms_of_cells(self, constants):
         shared, rates = constants.shared, []
-        shares = {gpu: self._shares(gpu, shared) | constants.efficiency.get(gpu, {}) for gpu in self._chips}
+        chips = self._chips.items()
+        shares = {gpu: expected_efficiency(GPUS[gpu], chip, shared) | _corrected(gpu, shared) for gpu, chip in chips}
         for gpu, dtype in self._units:
             chip, share = self._chips[gpu], shares[gpu]
             rates.append(
@@ -148,14 +129,18 @@ def _weights(samples, used):
     )
 
 
-def _scaled_share(share, factor):
-    """The factor is on the odds, so that a share stays below 1."""
-    return share * factor / (1 - share + share * factor)
+def _constants(starts, factors):
+    found = Constants({}, {family: {} for family in priors.FAMILIES})
+    for (family, name, start), factor in zip(starts, factors.unbind()):
+        ceiling = _CEILINGS_OF_A_FAMILY.get(name) if family else priors.CEILINGS.get(name)
+        # A share's factor is on its odds, so that it stays below its ceiling.
+        value = ceiling * start * factor / (ceiling - start + start * factor) if ceiling else start * factor
+        (found.families[family] if family else found.shared)[name] = value
+    return found
 
 
-def _efficiency_shown(demand):
-    is_float32_product = demand.family in ("float32 product", "float32 convolution")
-    return "float32" if is_float32_product else "tensor" if efficiency_of(demand.dtype) == "tensor" else "memory"
+def _corrected(gpu, shared):
+    return {"memory": shared[_ECC]} if gpu in WITH_ECC_IN_GDDR else {}
 
 
 def _tensor(values):

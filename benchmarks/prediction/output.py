@@ -73,16 +73,15 @@ def plot(panels, path):
     figure.savefig(path, dpi=100)
 
 
-_CONSTANTS = '''"""The constants of the time model, as ``python -m benchmarks.prediction FOLDER --write`` fitted them."""
+_CONSTANTS = '''"""The constants of the time model, as ``python -m benchmarks.prediction --write`` fitted them."""
 
-# What holds for any GPU. The first five are shares of a datasheet's figure, before the power limit.
+# What holds for any GPU. Those up to the energies are shares of a datasheet's figure, before the power limit.
 SHARED = {shared}
 # The fields of a Family in rates.py.
 FAMILIES: dict[str, dict[str, float]] = {families}
-# Gpu.efficiency for the cards that were measured.
-EFFICIENCY: dict[str, dict[str, float]] = {efficiency}
-# The kinds of cores on which whole models were measured.
-CHECKED: dict[str, tuple[str, ...]] = {checked!r}
+# For each kind of cores, the GPUs on which whole models were measured, and those on which single products were.
+MODELS_MEASURED = {models!r}
+KERNELS_MEASURED = {kernels!r}
 # The families that no measurement has much of, whose constants are therefore little more than a guess.
 UNMEASURED = {unmeasured!r}
 # The factors on a prediction between which seven in eight of the runs lay that were left out of a fit.

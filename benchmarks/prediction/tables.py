@@ -19,6 +19,8 @@ from benchmarks.prediction.runs import Run, neusight_gpu, rows_of
 _SYSTEMS = {"a100_sxm": "a100-80gb", "h100_sxm": "h100", "h200_sxm": "h200", "b200_sxm": "b200", "l40s": "l40s"}
 _GEMM_UNITS = {"bfloat16": ("bfloat16", 2), "fp8": ("float8", 1), "nvfp4": ("float4", 0.5)}  # and an operand's bytes
 _SHORTEST_MS = 0.1  # for a time that has the host's launch in it
+# aiconfigurator times short bursts, in which an H100's large products reach 870 TFLOP/s. It sustains about 795.
+_BURST = 1.1
 _SMALL_BYTES, _LARGEST_L2 = 2**20, 2**27
 _EVERY = 4  # of the rows that have to be traced, since the tables are far larger than the fit needs
 
@@ -47,11 +49,15 @@ def _products(path):
         m, n, k = (int(row[name]) for name in "mnk")
         nbytes = (m * k + n * k) * size + m * n * 2
         chip = chip_of(GPUS[gpu])
-        demands = [product(1, m, n, k, unit, nbytes, chip, aligned=not (n % 8 or k % 8))]
+        demands = [_in_a_burst(product(1, m, n, k, unit, nbytes, chip, aligned=not (n % 8 or k % 8)))]
         if unit != "bfloat16":  # the engine quantizes the activations first
             demands.append(Demand("element-wise", m * k * (2 + size), m * k))
         if not _SMALL_BYTES < nbytes < _l2_bytes(gpu):  # in a loop over one product, these stay in the cache
             yield Timed(f"{unit} products", gpu, tuple(demands), float(row["latency_ms"]))
+
+
+def _in_a_burst(demand):
+    return demand._replace(padded_flops=demand.padded_flops / _BURST)
 
 
 def _l2_bytes(gpu):
@@ -70,8 +76,8 @@ def _attention(path, decodes):
         sizes = (batch * key_heads, heads // key_heads) if decodes else (batch * heads, queries)
         nbytes = 2 * 2 * batch * width * (heads * queries + key_heads * keys)
         shape = Attention(*sizes, keys, (width, width), not decodes, "bfloat16")
-        demand = attention("flash attention", shape, nbytes, chip_of(GPUS[gpu]))
-        if float(row["latency_ms"]) > _SHORTEST_MS / 2:  # the serving engine's own kernels are in the shortest
+        demand = _in_a_burst(attention("flash attention", shape, nbytes, chip_of(GPUS[gpu])))
+        if float(row["latency_ms"]) > (2 if decodes else 5) * _SHORTEST_MS:  # the engine's own kernels are in these
             yield Timed("decoding" if decodes else "attention", gpu, (demand,), float(row["latency_ms"]))
 
 

@@ -72,12 +72,10 @@ def judged(outcome, spreads):
     return Result(outcome, low <= outcome.case.run.ms <= high)
 
 
-def checked_gpus(outcomes):
-    """For each GPU, the kinds of cores on which whole models were measured."""
-    kinds = defaultdict(set)
-    for outcome in outcomes:
-        kinds[outcome.case.run.gpu].add(efficiency_of(outcome.workload.dtype))
-    return {gpu: tuple(sorted(kinds[gpu])) for gpu in sorted(kinds)}
+def gpus_by_cores(measured):
+    """From pairs of a GPU and a dtype that was measured on it."""
+    pairs = sorted({(gpu, efficiency_of(dtype)) for gpu, dtype in measured})
+    return {cores: tuple(gpu for gpu, used in pairs if used == cores) for cores in ("tensor", "float32")}
 
 
 def unmeasured_families(problem, constants):

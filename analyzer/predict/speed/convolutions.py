@@ -8,7 +8,7 @@ from typing import NamedTuple
 from analyzer.graph import Kernel
 from analyzer.predict.speed.chip import Chip
 from analyzer.predict.speed.demand import Demand, Models, round_up
-from analyzer.predict.speed.operands import is_channels_last, placed
+from analyzer.predict.speed.operands import is_channels_last, itemsize, placed
 from analyzer.predict.speed.products import tiled
 from handles import TensorSpec
 
@@ -16,6 +16,7 @@ MODELS = Models()
 
 _CHANNEL_ALIGNMENT = {"float16": 8, "bfloat16": 8, "tf32": 4}
 _FEWEST_CHANNELS = 4  # an image's three are padded to this
+_WIDEST_WINDOW, _VECTOR_BYTES = 7, 16  # that cuDNN's fast depthwise kernels take, and load at a time
 
 
 class _Convolution(NamedTuple):
@@ -85,10 +86,13 @@ def _pass(conv: _Convolution, result: str, chip: Chip) -> list[Demand]:
     demand = _as_product(conv, result, chip)
     if conv.is_channels_last or conv.unit not in _CHANNEL_ALIGNMENT:
         return [demand]
-    # Tensor cores need the channels last, so cuDNN transposes the operands and then the result.
-    family = "layout change for a 1x1 convolution" if conv.window == conv.stride == 1 else "layout change"
-    moved = [spec for spec in (conv.x, conv.y, conv.weight) if prod(spec.shape[2:]) > 1]
-    return [demand, *(Demand(family, 2 * spec.nbytes, spec.numel) for spec in moved)]
+    if conv.window == conv.stride == conv.groups == 1 and result != "weight":  # a plain product for each image
+        is_aligned = not prod(conv.x.shape[2:]) % _CHANNEL_ALIGNMENT[conv.unit]
+        return [demand._replace(family=f"{'' if is_aligned else 'unaligned '}1x1 convolution, channels first")]
+    # Tensor cores need the channels last, so cuDNN transposes the operands. Its forward kernels store either layout.
+    moved = (conv.x, conv.weight) if result == "y" else (conv.x, conv.y, conv.weight)
+    changes = (Demand("layout change", 2 * spec.nbytes, spec.numel) for spec in moved if prod(spec.shape[2:]) > 1)
+    return [demand, *changes]
 
 
 def _as_product(conv: _Convolution, result: str, chip: Chip) -> Demand:
@@ -119,8 +123,12 @@ def _depthwise(conv: _Convolution, result: str) -> Demand:
     """No tensor cores: a thread steps through the window of each of its outputs."""
     if _is_torchs_own(conv):
         family = "torch's depthwise convolution"
+    elif not conv.is_channels_last:
+        family = "depthwise convolution, channels first"
+    elif max(conv.weight.shape[2:]) > _WIDEST_WINDOW:
+        family = "wide depthwise convolution"
     else:
-        family = "depthwise convolution" + ("" if conv.is_channels_last else ", channels first")
+        family = "unaligned " * bool(conv.groups * itemsize(conv.x) % _VECTOR_BYTES) + "depthwise convolution"
     family += "" if result == "y" else " backward"
     taps = conv.flops // 2
     return Demand(family, conv.nbytes, taps, conv.y.numel, flops=conv.flops, padded_flops=conv.flops)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from analyzer.graph import Kernel, Placement
 from analyzer.predict.speed.chip import Chip
 from analyzer.predict.speed.demand import Demand, Models
-from analyzer.predict.speed.operands import innermost, is_dense, total_bytes
+from analyzer.predict.speed.operands import innermost, is_channels_last, is_dense, total_bytes
 from handles.free import FILLS
 from handles.names import operator_key
 from handles.traffic import bytes_moved
@@ -67,7 +67,8 @@ def concatenate(kernel: Kernel, chip: Chip) -> list[Demand]:
     out = kernel.outputs[0]
     pieces = [x for x in kernel.inputs if x.spec.numel]
     if all(is_dense(x) and x.spec.dtype == out.spec.dtype for x in pieces):
-        return [Demand("concatenation", 2 * out.spec.nbytes, out.spec.numel)]
+        family = "concatenation" + ", channels last" * is_channels_last(out)
+        return [Demand(family, 2 * out.spec.nbytes, out.spec.numel)]
     return [Demand("strided element-wise", 2 * out.spec.nbytes, out.spec.numel)]
 
 

@@ -31,7 +31,8 @@ class Workload(NamedTuple):
 
 def gpu_spread(gpu: Gpu, workload: Workload) -> tuple[float, float]:
     """The factors on the GPU's time between which a real run is expected."""
-    low, high = fitted.SPREADS[workload.kind]["measured GPU" if _is_checked(gpu, workload.dtype) else "other GPU"]
+    is_measured = _is_among(fitted.MODELS_MEASURED, gpu, workload.dtype)
+    low, high = fitted.SPREADS[workload.kind]["measured GPU" if is_measured else "other GPU"]
     share = sum(_unmeasured(workload).values())
     return low * (1 + share * (_UNMEASURED_SPREAD[0] - 1)), high * (1 + share * (_UNMEASURED_SPREAD[1] - 1))
 
@@ -40,8 +41,8 @@ def why_extrapolated(gpu: Gpu, workload: Workload) -> Iterator[str]:
     """A clause for each way in which this run is unlike those that the model was checked on."""
     if workload.dtype not in gpu.peak_flops and workload.dtype != "float64":
         yield f"the {workload.dtype} peak of {gpu.name} is inferred from its other figures"
-    if not _is_checked(gpu, workload.dtype):
-        if efficiency_of(workload.dtype) in gpu.efficiency:
+    if not _is_among(fitted.MODELS_MEASURED, gpu, workload.dtype):
+        if efficiency_of(workload.dtype) in gpu.efficiency or _is_among(fitted.KERNELS_MEASURED, gpu, workload.dtype):
             yield f"only single kernels were measured on {gpu.name}, and no whole model like this"
         else:
             yield f"no {workload.dtype} run was measured on {gpu.name}"
@@ -62,10 +63,9 @@ def _unmeasured(workload: Workload) -> dict[str, float]:
     return {name: share for name, share in workload.family_shares.items() if name in fitted.UNMEASURED}
 
 
-def _is_checked(gpu: Gpu, dtype: str) -> bool:
-    """Whether whole models were measured on a GPU with these figures, and on the same kind of cores."""
-    checked = (GPUS[name] for name, kinds in fitted.CHECKED.items() if efficiency_of(dtype) in kinds)
-    return _speeds(gpu) in map(_speeds, checked)
+def _is_among(measured: Mapping[str, tuple[str, ...]], gpu: Gpu, dtype: str) -> bool:
+    """Whether a GPU with these figures was measured, and on the same kind of cores."""
+    return _speeds(gpu) in (_speeds(GPUS[name]) for name in measured[efficiency_of(dtype)])
 
 
 def _speeds(gpu: Gpu) -> tuple:

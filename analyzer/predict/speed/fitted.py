@@ -1,22 +1,31 @@
-"""Starting values."""
+"""The constants of the time model, as ``python -m benchmarks.prediction --write`` fitted them."""
 
+# What holds for any GPU. Those up to the energies are shares of a datasheet's figure, before the power limit.
 SHARED = {
-    "tensor": 0.95,
+    "tensor, A100": 0.85,
+    "tensor, H100": 0.9,
+    "tensor, B200": 0.9,
+    "tensor, other chips": 0.95,
     "float32, 64 lanes": 0.95,
     "float32, 128 lanes": 0.75,
     "memory": 0.88,
+    "memory, GDDR6": 0.9,
     "memory with error correction in GDDR": 0.78,
-    "pJ per tensor FLOP": 1.0,
-    "pJ per tensor FLOP, chips for computing": 0.6,
-    "pJ per FLOP": 6.0,
-    "growth of energy with the process": 1.0,
+    "pJ per tensor FLOP, A100": 0.7,
+    "pJ per tensor FLOP, H100": 0.7,
+    "pJ per tensor FLOP, B200": 0.6,
+    "pJ per tensor FLOP, other chips": 1.2,
+    "pJ per float32 FLOP, 64 lanes": 11.0,
+    "pJ per float32 FLOP, 128 lanes": 7.0,
+    "growth of float32's energy": 0.5,
     "overlap": 2.5,
     "microseconds to start a kernel": 2.5,
 }
+# The fields of a Family in rates.py.
 FAMILIES: dict[str, dict[str, float]] = {
-    "product": {"arithmetic": 0.98, "memory": 0.95, "per_element": 0.0078125},
+    "product": {"memory": 0.95, "per_element": 0.0078125},
     "unaligned product": {"arithmetic": 0.7, "memory": 0.8, "per_element": 0.0625},
-    "float32 product": {"arithmetic": 0.98, "memory": 0.9, "per_element": 0.03125},
+    "float32 product": {"memory": 0.9, "per_element": 0.03125},
     "8-bit product": {"arithmetic": 0.8, "memory": 0.9, "per_element": 0.0078125},
     "4-bit product": {"arithmetic": 0.7, "memory": 0.9, "per_element": 0.0078125},
     "other product": {"arithmetic": 0.6, "memory": 0.8},
@@ -25,6 +34,8 @@ FAMILIES: dict[str, dict[str, float]] = {
     "convolution backward": {"arithmetic": 0.85, "memory": 0.9, "per_element": 0.0078125},
     "unaligned convolution": {"arithmetic": 0.7, "memory": 0.6, "per_element": 0.0078125},
     "unaligned convolution backward": {"arithmetic": 0.6, "memory": 0.5, "per_element": 0.0078125},
+    "1x1 convolution, channels first": {"arithmetic": 0.9, "memory": 0.8, "per_element": 0.0078125},
+    "unaligned 1x1 convolution, channels first": {"arithmetic": 0.7, "memory": 0.6, "per_element": 0.0078125},
     "first convolution": {"arithmetic": 0.6, "memory": 0.6, "per_element": 0.0078125},
     "first convolution backward": {"arithmetic": 0.5, "memory": 0.5, "per_element": 0.0078125},
     "grouped convolution": {"arithmetic": 0.7, "memory": 0.7, "per_element": 0.0078125},
@@ -32,16 +43,19 @@ FAMILIES: dict[str, dict[str, float]] = {
     "float32 convolution": {"arithmetic": 0.85, "memory": 0.8, "per_element": 0.03125},
     "depthwise convolution": {"memory": 0.8, "per_element": 0.03, "per_row": 0.1},
     "depthwise convolution backward": {"memory": 0.6, "per_element": 0.05, "per_row": 0.2},
+    "unaligned depthwise convolution": {"memory": 0.7, "per_element": 0.1, "per_row": 0.3},
+    "unaligned depthwise convolution backward": {"memory": 0.6, "per_element": 0.3, "per_row": 0.3},
+    "wide depthwise convolution": {"memory": 0.7, "per_element": 0.1, "per_row": 0.3},
+    "wide depthwise convolution backward": {"memory": 0.6, "per_element": 0.3, "per_row": 0.3},
     "depthwise convolution, channels first": {"memory": 0.7, "per_element": 0.03, "per_row": 0.2},
     "depthwise convolution, channels first backward": {"memory": 0.6, "per_element": 0.05, "per_row": 0.3},
     "torch's depthwise convolution": {"memory": 0.8, "per_element": 0.12, "per_row": 0.8},
     "torch's depthwise convolution backward": {"memory": 0.8, "per_element": 0.25, "per_row": 0.8},
     "layout change": {"memory": 0.9, "per_element": 0.2},
-    "layout change for a 1x1 convolution": {"memory": 0.95, "per_element": 0.2},
-    "flash attention": {"arithmetic": 0.9, "memory": 0.9, "per_element": 0.06, "per_row": 1000},
-    "flash attention backward": {"arithmetic": 0.8, "memory": 0.4, "per_element": 0.15, "per_row": 2000},
+    "flash attention": {"arithmetic": 0.65, "memory": 0.9, "per_element": 0.08, "per_row": 4000},
+    "flash attention backward": {"arithmetic": 0.58, "memory": 0.4, "per_element": 0.2, "per_row": 8000},
     "efficient attention": {"arithmetic": 0.65, "memory": 0.8, "per_element": 0.2, "per_row": 1500},
-    "efficient attention backward": {"arithmetic": 0.45, "memory": 0.4, "per_element": 0.4, "per_row": 3000},
+    "efficient attention backward": {"arithmetic": 0.3, "memory": 0.4, "per_element": 0.4, "per_row": 3000},
     "batch norm": {"memory": 0.9, "per_element": 0.1, "per_row": 30},
     "batch norm, channels last": {"memory": 0.9, "per_element": 0.1},
     "batch norm in training": {"memory": 0.8, "per_element": 0.15, "per_row": 30},
@@ -51,17 +65,19 @@ FAMILIES: dict[str, dict[str, float]] = {
     "softmax": {"memory": 0.95, "per_element": 0.25, "per_row": 20},
     "long softmax": {"memory": 0.8, "per_element": 0.5, "per_row": 500},
     "reduction": {"memory": 0.9, "per_element": 0.15, "per_row": 30},
-    "element-wise": {"memory": 0.99, "per_element": 0.04},
+    "reduction across rows": {"memory": 0.8, "per_element": 0.15},
+    "element-wise": {"per_element": 0.04},
     "costly element-wise": {"memory": 0.99, "per_element": 0.25},
     "cast": {"memory": 0.95, "per_element": 0.15},
     "strided element-wise": {"memory": 0.9, "per_element": 0.55},
     "transposing": {"memory": 0.7, "per_element": 1.0},
     "concatenation": {"memory": 0.85, "per_element": 0.4},
+    "concatenation, channels last": {"memory": 0.85, "per_element": 0.8},
     "random numbers": {"memory": 0.9, "per_element": 0.3},
     "pooling": {"memory": 0.8, "per_element": 0.15, "per_row": 1.0},
     "pooling, channels last": {"memory": 0.8, "per_element": 0.15, "per_row": 1.0},
     "resampling": {"memory": 0.7, "per_element": 1.0},
-    "interpolation": {"per_element": 1.5},
+    "interpolation": {"memory": 0.7, "per_element": 1.5},
     "indexing": {"memory": 0.7, "per_element": 0.6},
     "sorting": {"memory": 0.6, "per_element": 1.0},
     "optimizer": {"memory": 0.92},
@@ -72,9 +88,12 @@ FAMILIES: dict[str, dict[str, float]] = {
     "other": {"arithmetic": 0.3, "memory": 0.5},
     "unknown": {"memory": 0.99},
 }
-EFFICIENCY: dict[str, dict[str, float]] = {}
-CHECKED: dict[str, tuple[str, ...]] = {}
+# For each kind of cores, the GPUs on which whole models were measured, and those on which single products were.
+MODELS_MEASURED = {"tensor": (), "float32": ()}
+KERNELS_MEASURED = {"tensor": (), "float32": ()}
+# The families that no measurement has much of, whose constants are therefore little more than a guess.
 UNMEASURED = ("unknown",)
+# The factors on a prediction between which seven in eight of the runs lay that were left out of a fit.
 SPREADS = {
     "inference": {"measured GPU": (0.8, 1.25), "other GPU": (0.75, 1.4)},
     "compiled": {"measured GPU": (0.8, 1.25), "other GPU": (0.75, 1.4)},

@@ -59,7 +59,7 @@ def layer_norm(kernel: Kernel, chip: Chip) -> list[Demand]:
     rows = x.numel // max(prod(args["normalized_shape"]), 1)
     demands = [*_made_contiguous(kernel, 1 + is_backward), _by_rows("layer norm", traffic(kernel), x, rows, chip, 1)]
     if is_backward and any(args["output_mask"][1:]):
-        demands.append(Demand("reduction", 2 * x.nbytes, x.numel))
+        demands.append(Demand("reduction across rows", 2 * x.nbytes, x.numel))
     return demands
 
 
@@ -107,4 +107,4 @@ def reduction(kernel: Kernel, chip: Chip) -> list[Demand]:
     reduced = range(rank) if dims in (None, ()) else [dims] if isinstance(dims, int) else dims
     if innermost(x) in (dim % rank for dim in reduced):
         return [Demand("reduction", traffic(kernel), results * round_up(x.spec.numel // results, _WARP), results)]
-    return [Demand("reduction", traffic(kernel), x.spec.numel)]
+    return [Demand("reduction across rows", traffic(kernel), x.spec.numel)]

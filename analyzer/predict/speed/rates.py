@@ -13,8 +13,11 @@ from analyzer.predict.speed import fitted
 from analyzer.predict.speed.chip import Chip, float32_lanes
 from analyzer.predict.speed.demand import Demand
 
-# Power and the peak limit a large product together, as the clock falls gradually.
-_POWER_OVERLAP = 3
+# How sharply the power limit takes over from the peak. Tensor cores draw in bursts, which lower the clock early.
+_POWER_OVERLAP = {"tensor": 3, "float32": 8}
+# A FLOP's energy goes with a power of the size of the chip's process. No old tensor cores were measured to fit theirs.
+_GROWTH_OF_TENSOR_ENERGY = 0.7
+_WITH_GDDR6 = ((7, 5), (8, 6), (8, 9))
 
 
 class Family(NamedTuple):
@@ -56,21 +59,15 @@ def efficiency_of(dtype: str) -> str:
 
 
 def expected_efficiency(gpu: Gpu, chip: Chip, shared: Mapping[str, float] = fitted.SHARED) -> dict[str, float]:
-    """The efficiencies of a card that nobody has measured. Its power limit caps the FLOPs that it can pay for."""
-    has_wide_lanes = float32_lanes(chip.capability) == 128  # their second half shares its issue slots with integers
-    shares = {
-        "tensor": shared["tensor"],
-        "float32": shared["float32, 128 lanes" if has_wide_lanes else "float32, 64 lanes"],
-        "memory": shared["memory"],
-    }
-    if gpu.watts:
-        joules = 1e-12 * (_process_nm(chip.capability) / 5) ** shared["growth of energy with the process"]
-        # The A100 and its successors have larger tensor cores, at a lower clock, than the chips made for graphics.
-        is_for_computing = chip.capability == (8, 0) or chip.capability[0] in (9, 10)
-        tensor = shared["pJ per tensor FLOP, chips for computing" if is_for_computing else "pJ per tensor FLOP"]
-        for name, dtype, energy in (("tensor", "float16", tensor), ("float32", "float32", shared["pJ per FLOP"])):
-            at_peak = chip.peaks.get(dtype, 0) * energy * joules / gpu.watts
-            shares[name] = 1 / overlapped((1 / shares[name], at_peak), _POWER_OVERLAP)
+    """The efficiencies that follow from a card's datasheet. Its power limit caps the FLOPs that it can pay for."""
+    shares = {"memory": shared["memory, GDDR6" if chip.capability in _WITH_GDDR6 else "memory"]}
+    lanes = f"{float32_lanes(chip.capability)} lanes"  # of 128, half share their issue slots with integers
+    for name, dtype, kind in (("tensor", "float16", _tensor_cores(chip)), ("float32", "float32", lanes)):
+        exponent = _GROWTH_OF_TENSOR_ENERGY if name == "tensor" else shared["growth of float32's energy"]
+        growth = (_process_nm(chip.capability) / 5) ** exponent
+        watts_at_peak = chip.peaks.get(dtype, 0) * 1e-12 * shared[f"pJ per {name} FLOP, {kind}"] * growth
+        over_the_limit = watts_at_peak / gpu.watts if gpu.watts else 0
+        shares[name] = 1 / overlapped((1 / shared[f"{name}, {kind}"], over_the_limit), _POWER_OVERLAP[name])
     return shares
 
 
@@ -81,6 +78,11 @@ def rates_of(gpu: Gpu, chip: Chip, shared: Mapping[str, float]) -> dict[str, Rat
     return {
         dtype: Rates(peak * shares[efficiency_of(dtype)], bandwidth, chip.cycles) for dtype, peak in chip.peaks.items()
     }
+
+
+def _tensor_cores(chip: Chip) -> str:
+    """The A100 and its successors have larger ones, at a lower clock, than the chips that are made for graphics."""
+    return "A100" if chip.capability == (8, 0) else {9: "H100", 10: "B200"}.get(chip.capability[0], "other chips")
 
 
 def _process_nm(capability: tuple[int, int]) -> int:

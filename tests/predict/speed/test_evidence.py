@@ -13,7 +13,8 @@ USUAL = Workload(trains=False, compiled=False, dtype="float16", host_share=0.01,
 
 @pytest.fixture(autouse=True)
 def measured(monkeypatch):
-    monkeypatch.setattr(fitted, "CHECKED", {"h100": ("tensor",)})
+    monkeypatch.setattr(fitted, "MODELS_MEASURED", {"tensor": ("h100",), "float32": ()})
+    monkeypatch.setattr(fitted, "KERNELS_MEASURED", {"tensor": ("h200",), "float32": ()})
     monkeypatch.setattr(fitted, "UNMEASURED", (UNKNOWN, "sorting"))
     spreads = {"inference": 1.1, "training": 1.2, "compiled": 1.3}
     ranges = {kind: {"measured GPU": (1 / x, x), "other GPU": (0.5 / x, 2 * x)} for kind, x in spreads.items()}
