@@ -45,7 +45,27 @@ def test_tensor_cores_take_the_channels_last_and_the_other_layout_is_copied():
     direct = demands(conv(), last(2, 16, 9, 11), last(24, 16, 3, 3))
     copied = demands(conv(), halves(2, 16, 9, 11), halves(24, 16, 3, 3))
     assert (total(direct, "bytes"), total(direct, "launches")) == (operands, 1)
-    assert total(copied, "bytes") == operands + 2 * operands
+    assert total(copied, "bytes") == operands + 2 * 2 * (2 * 16 * 9 * 11 + 24 * 16 * 3 * 3)  # not the result
+
+
+def test_a_1x1_convolution_reads_either_layout_but_for_its_weights_gradient():
+    x, weight, y = 2 * (2 * 16 * 8 * 11), 2 * (24 * 16), 2 * (2 * 24 * 8 * 11)
+    operands = halves(2, 16, 8, 11), halves(24, 16, 1, 1)
+    assert total(demands(conv(), *operands), "bytes") == x + weight + y
+    assert total(backward_demands("conv", conv(), *operands), "bytes") == 2 * (x + weight + y) + 2 * (x + y)
+
+
+@pytest.mark.parametrize(
+    ("channels", "window", "family"),
+    [
+        (16, 7, "depthwise convolution"),
+        (12, 7, "unaligned depthwise convolution"),
+        (16, 9, "wide depthwise convolution"),
+    ],
+)
+def test_cudnns_fast_depthwise_kernels_take_whole_vectors_and_small_windows(channels, window, family):
+    (found,) = demands(conv(groups=channels), last(2, channels, 9, 11), last(channels, 1, window, window))
+    assert found.family == family
 
 
 def test_without_tensor_cores_no_layout_is_copied():

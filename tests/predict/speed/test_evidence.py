@@ -32,6 +32,7 @@ def test_a_measured_gpu_is_known_by_its_speeds(gpu):
     [
         (replace(H100, bandwidth="1TB/s", efficiency=None), {}, "no float16 run was measured on h100"),
         (replace(H100, efficiency={"tensor": 0.123}), {}, "only single kernels"),
+        (GPUS["h200"], {}, "only single kernels were measured on h200"),
         (replace(H100, peak_flops={"float32": "60T"}), {}, "float16 peak of h100 is inferred"),
         (H100, {"dtype": "float32"}, "on h100"),
         (H100, {"dtype": "float8"}, "in float8"),

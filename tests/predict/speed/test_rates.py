@@ -1,5 +1,6 @@
 import pytest
 
+from analyzer.predict.catalog import GPUS
 from analyzer.predict.speed import fitted
 from analyzer.predict.speed.chip import chip_of
 from analyzer.predict.speed.demand import Demand
@@ -34,3 +35,15 @@ def test_a_starved_card_does_as_many_flops_as_it_has_watts_for(kind):
 
     assert share(2) == pytest.approx(2 * share(1), rel=0.05)
     assert share(2) < share(300) < share(20_000) <= share(None) <= 1
+
+
+@pytest.mark.parametrize(
+    ("better", "worse"),
+    [("h200", "h100"), ("h100", "h100-pcie"), ("gb200", "b200"), ("b200", "h200"), ("h100", "a100-80gb"),
+     ("a100-80gb", "a100-40gb"), ("a100-80gb", "a100-80gb-pcie"), ("a100-40gb", "v100"), ("l40s", "l4"),
+     ("rtx5090", "rtx4090"), ("rtx4090", "rtx3090"), ("rtx-pro-6000-workstation", "rtx-pro-6000-max-q")],
+)  # fmt: skip
+def test_a_card_with_a_better_datasheet_sustains_no_less(better, worse):
+    first, second = (rates_of(GPUS[name], chip_of(GPUS[name]), fitted.SHARED) for name in (better, worse))
+    for dtype in ("float16", "float32"):
+        assert first[dtype].flops >= 0.999 * second[dtype].flops and first[dtype].bandwidth >= second[dtype].bandwidth
