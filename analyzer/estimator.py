@@ -36,6 +36,7 @@ from handles import Cost, Op
 from handles.registry import Handle, as_cost
 
 LARGEST_BATCH = 2**24
+_MUCH_ATTENTION = 0.2  # of the time
 _GROWTH = 8  # of the batch, while nothing better is known
 _AUTOCAST_DTYPES = {
     **dict.fromkeys(("bfloat16", "bf16"), torch.bfloat16),
@@ -94,7 +95,8 @@ def estimate(
         time = _time(job, graph, report, gpu, training, compiled) if has_rates(gpu) else None
         needs_remedies = memory.reserved > gpu.memory and not _searching.get()
         remedies = remedies_for(job, graph, gpu, training, memory, compiled) if needs_remedies else ()
-    notes = (*report.notes, *(note.text("") for note in _notes_on_loop(graph, gpu, training)))
+    on_loop = (*_notes_on_loop(graph, gpu, training), *(_notes_on_time(graph, time) if time else ()))
+    notes = (*report.notes, *(note.text("") for note in on_loop))
     return Estimate(
         report=report,
         gpu=gpu,
@@ -234,3 +236,10 @@ def _notes_on_loop(graph: Graph, gpu: Gpu, training: Training | None) -> Iterato
         yield Note(NoteKind.CUDNN_RECURRENT)
     if gpu.capability < (8, 0) and any(spec.dtype == "bfloat16" for node in graph.nodes for spec in node.op.inputs):
         yield Note(NoteKind.NO_BFLOAT16, detail=gpu.name)
+
+
+def _notes_on_time(graph: Graph, time: Time) -> Iterator[Note]:
+    ms = sum(entry.ms for entry in time.entries if entry.operator == "scaled_dot_product_attention")
+    kernels = (kernel.op for node in graph.lifetimes.nodes for kernel in node.kernels)
+    if ms > _MUCH_ATTENTION * time.ms and any(op.args.get("attn_bias") is not None for op in kernels):
+        yield Note(NoteKind.MASKED_ATTENTION, detail=f"{ms / time.ms:.0%}")

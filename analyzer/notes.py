@@ -43,6 +43,11 @@ class NoteKind(Enum):
     )
     CUDNN_RECURRENT = "What cuDNN takes for a recurrent layer is a rule of thumb here, so the real figure may differ."
     NO_RATES = "No time is predicted, since the GPU {detail} is given without its peak_flops or its bandwidth."
+    MASKED_ATTENTION = (
+        "Attention takes {detail} of the time, and is given a mask as a tensor, so it skips no work and cannot use "
+        "flash attention. With is_causal in the mask's place it would be faster. transformers makes a mask for "
+        "padding, and for a sliding window that the text reaches."
+    )
     NO_BFLOAT16 = "The GPU {detail} has no bfloat16 hardware, and no fused attention for it; float16 has both."
     MAY_DIFFER = "A real run may differ from this one on stand-ins: {detail}."
     CAUGHT_ERROR = "The model caught an error that real tensors might not raise: {detail}"

@@ -15,7 +15,7 @@ from benchmarks.prediction import priors
 _ECC = "memory with error correction in GDDR"
 _CEILINGS_OF_A_FAMILY = {"arithmetic": 1, "memory": 1}
 _SMALL_ERROR = 0.05  # below it the loss is quadratic, and above it linear, so that a wild row pulls no harder
-_PULL = 2e-4  # of a prior, for a constant that is e times away from it
+_PULL = 5e-4  # of a prior, for a constant that is e times away from it
 _FULL_WEIGHT_MS = 1.0
 _ITERATIONS = 400
 # Each source weighs this much, however many rows it has.
@@ -88,10 +88,6 @@ class Problem:
 
         optimizer.step(loss)
         return _rounded(_constants(starts, moves.detach().exp()))
-
-    def predicted_ms(self, constants):
-        """The GPU's time for each sample, without any wait for the host."""
-        return self._log_predicted(constants).exp().tolist()
 
     def shares(self, constants):
         """For each sample, the share of its time in each family of kernels."""

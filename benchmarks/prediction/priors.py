@@ -51,7 +51,7 @@ FAMILIES = {
     "1x1 convolution, channels first": _product(0.9, 0.8),
     "unaligned 1x1 convolution, channels first": _product(0.7, 0.6),
     "first convolution": _product(0.6, 0.6),
-    "first convolution backward": _product(0.5, 0.5),
+    "first convolution backward": {"memory": 0.5, "per_row": 100},  # so few weights leave the tiles idle
     "grouped convolution": _product(0.7, 0.7),
     "grouped convolution backward": _product(0.5, 0.5),
     "float32 convolution": _product(0.85, 0.8, 1 / 32),
@@ -80,6 +80,7 @@ FAMILIES = {
     "long softmax": _stream(0.8, 0.5, 500),
     "reduction": _stream(0.9, 0.15, 30),
     "reduction across rows": _stream(0.8, 0.15),
+    "reduction, channels last": _stream(0.6, 0.15),
     "element-wise": {"per_element": 0.04},  # it defines a GPU's share of its bandwidth
     "costly element-wise": _stream(0.99, 0.25),
     "cast": _stream(0.95, 0.15),

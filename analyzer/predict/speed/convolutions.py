@@ -96,6 +96,7 @@ def _pass(conv: _Convolution, result: str, chip: Chip) -> list[Demand]:
 
 
 def _as_product(conv: _Convolution, result: str, chip: Chip) -> Demand:
+    """Its ``rows`` are the output's positions."""
     alignment = _CHANNEL_ALIGNMENT.get(conv.unit, 1)
     filters, channels = conv.weight.shape[0] // conv.groups, conv.weight.shape[1]
     is_aligned = not (channels % alignment or filters % alignment)
@@ -116,7 +117,8 @@ def _as_product(conv: _Convolution, result: str, chip: Chip) -> Demand:
     else:
         family = "convolution" if is_aligned else "unaligned convolution"
     family += "" if result == "y" or alignment == 1 else " backward"
-    return tiled(family, conv.groups, m, n, k, conv.unit, conv.nbytes, chip)._replace(flops=conv.flops)
+    demand = tiled(family, conv.groups, m, n, k, conv.unit, conv.nbytes, chip)
+    return demand._replace(flops=conv.flops, rows=positions)
 
 
 def _depthwise(conv: _Convolution, result: str) -> Demand:

@@ -8,11 +8,12 @@ from typing import NamedTuple
 from analyzer.predict.catalog import GPUS
 from analyzer.predict.gpu import Gpu
 from analyzer.predict.speed import fitted
-from analyzer.predict.speed.kernels import UNKNOWN
+from analyzer.predict.speed.kernels import ROUGH, ROUGH_PRODUCT, UNKNOWN
 from analyzer.predict.speed.rates import efficiency_of
 
 HOST_SPREAD = (0.5, 2.0)  # hosts differ more than GPUs do, by their processor and their Python
-_UNMEASURED_SPREAD = (0.5, 2.5)  # for the share of the time in families of kernels that no measurement covers
+# These two are for a share of the time: in kernels that are modelled but not measured, and in those without a model.
+_UNMEASURED_SPREAD, _ROUGH_SPREAD = (0.7, 1.5), (0.5, 2.5)
 _MUCH = 0.25  # of the time
 
 
@@ -33,8 +34,11 @@ def gpu_spread(gpu: Gpu, workload: Workload) -> tuple[float, float]:
     """The factors on the GPU's time between which a real run is expected."""
     is_measured = _is_among(fitted.MODELS_MEASURED, gpu, workload.dtype)
     low, high = fitted.SPREADS[workload.kind]["measured GPU" if is_measured else "other GPU"]
-    share = sum(_unmeasured(workload).values())
-    return low * (1 + share * (_UNMEASURED_SPREAD[0] - 1)), high * (1 + share * (_UNMEASURED_SPREAD[1] - 1))
+    lower = higher = 1.0
+    for family, share in _unmeasured(workload).items():
+        least, most = _ROUGH_SPREAD if family in (UNKNOWN, ROUGH, ROUGH_PRODUCT) else _UNMEASURED_SPREAD
+        lower, higher = lower + share * (least - 1), higher + share * (most - 1)
+    return low * lower, high * higher
 
 
 def why_extrapolated(gpu: Gpu, workload: Workload) -> Iterator[str]:

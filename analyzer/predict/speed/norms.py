@@ -107,4 +107,5 @@ def reduction(kernel: Kernel, chip: Chip) -> list[Demand]:
     reduced = range(rank) if dims in (None, ()) else [dims] if isinstance(dims, int) else dims
     if innermost(x) in (dim % rank for dim in reduced):
         return [Demand("reduction", traffic(kernel), results * round_up(x.spec.numel // results, _WARP), results)]
-    return [Demand("reduction across rows", traffic(kernel), x.spec.numel)]
+    family = "reduction, channels last" if is_channels_last(x) else "reduction across rows"
+    return [Demand(family, traffic(kernel), x.spec.numel)]
