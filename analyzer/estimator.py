@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -14,29 +15,27 @@ from torch import nn
 
 from analyzer.api import report_of, split_handles
 from analyzer.batches import batch_of
+from analyzer.caveats import notes_on_loop, notes_on_time, why_unlike_measured
 from analyzer.errors import AnalysisError
 from analyzer.estimates import Estimate, as_gpu
 from analyzer.graph import Graph
-from analyzer.notes import Note, NoteKind
+from analyzer.notes import NoteKind
 from analyzer.predict.fusion import compiled_pass
 from analyzer.predict.gpu import Gpu
 from analyzer.predict.loop import loop_memory
 from analyzer.predict.loop_time import loop_time
-from analyzer.predict.optimizers import master_copies, plain_name
+from analyzer.predict.optimizers import plain_name
 from analyzer.predict.speed.chip import has_rates
-from analyzer.predict.times import Time
 from analyzer.predict.training import Training
 from analyzer.remedies import remedies_for
-from analyzer.report import Report
 from analyzer.trace import AssumedGpu, Job, as_arguments, guarded_interrupts, no_collection, trace
 from analyzer.trace.scopes.blocks import chosen_blocks, repeated_blocks
-from analyzer.trace.standins.shape_rules import RECURRENT
 from analyzer.trace.torch_internals.clues import BATCH_OF_ONE
+from analyzer.trace.torch_internals.objects import is_compiled
 from handles import Cost, Op
 from handles.registry import Handle, as_cost
 
 LARGEST_BATCH = 2**24
-_MUCH_ATTENTION = 0.2  # of the time
 _GROWTH = 8  # of the batch, while nothing better is known
 _AUTOCAST_DTYPES = {
     **dict.fromkeys(("bfloat16", "bf16"), torch.bfloat16),
@@ -69,7 +68,8 @@ def estimate(
         model, inputs, kwargs, method, handles: as for ``analyze``. In training, the inputs are one micro-batch.
         gpu: the name of a built-in GPU, the path of a GPU's file, or a ``Gpu``.
         autocast: ``torch.bfloat16`` or ``torch.float16``, to run the forward pass and the loss under autocast.
-        compiled: as under ``torch.compile``, whose fused kernels change both the time and the memory.
+        compiled: as under ``torch.compile``, whose fused kernels change both the time and the memory. A model that
+            is compiled already gets this by itself.
         training: the training loop. Without it, the loop is inference under ``torch.no_grad()``.
     """
     gpu = as_gpu(gpu)
@@ -78,6 +78,7 @@ def estimate(
     if not isinstance(compiled, bool):
         raise AnalysisError(f"compiled= must be True or False, not {compiled!r}; it is torch.compile's default mode")
     job = job_for(model, inputs, kwargs, gpu=gpu, autocast=autocast, training=training, method=method, handles=handles)
+    compiled = compiled or (method is None and isinstance(model, nn.Module) and is_compiled(model))
     if training is not None:
         kinds = dict.fromkeys(type(job.tree.objects[index]).__name__ for index in job.checkpointed)
         training = replace(training, loss=None, checkpoint=tuple(kinds))  # plain data
@@ -92,11 +93,14 @@ def estimate(
         if compiled:
             graph = replace(graph, lifetimes=compiled_pass(graph.lifetimes))
         memory = loop_memory(graph, gpu, training)
-        time = _time(job, graph, report, gpu, training, compiled) if has_rates(gpu) else None
+        notes, time = list(notes_on_loop(job, graph, gpu, training, compiled)), None
+        if has_rates(gpu):
+            cost_of, batch = partial(_cost_of, job, graph), batch_of(job, graph.nodes)
+            time = loop_time(graph, report, gpu, training, compiled=compiled, batch=batch, cost_of=cost_of)
+            notes += notes_on_time(job, graph, time, cost_of)
+            time = replace(time, extrapolated=(*time.extrapolated, *why_unlike_measured(job, graph, notes)))
         needs_remedies = memory.reserved > gpu.memory and not _searching.get()
         remedies = remedies_for(job, graph, gpu, training, memory, compiled) if needs_remedies else ()
-    on_loop = (*_notes_on_loop(graph, gpu, training), *(_notes_on_time(graph, time) if time else ()))
-    notes = (*report.notes, *(note.text("") for note in on_loop))
     return Estimate(
         report=report,
         gpu=gpu,
@@ -106,15 +110,12 @@ def estimate(
         autocast=graph.lifetimes.autocast,
         compiled=compiled,
         remedies=remedies,
-        notes=notes,
+        notes=(*report.notes, *(note.text(graph.modules[note.module].place) for note in notes)),
     )
 
 
-def _time(job: Job, graph: Graph, report: Report, gpu: Gpu, training: Training | None, compiled: bool) -> Time:
-    def cost_of(op: Op) -> Cost | None:
-        return as_cost(graph.formulas[op](op)) if op in graph.formulas else job.handles.cost(op)
-
-    return loop_time(graph, report, gpu, training, compiled=compiled, batch=batch_of(job), cost_of=cost_of)
+def _cost_of(job: Job, graph: Graph, op: Op) -> Cost | None:
+    return as_cost(graph.formulas[op](op)) if op in graph.formulas else job.handles.cost(op)
 
 
 def job_for(
@@ -223,23 +224,3 @@ def _checkpointed(job: Job, training: Training) -> list[int]:
     if blocks := repeated_blocks(job.tree):
         return blocks
     raise AnalysisError("the model has no repeated blocks to checkpoint; name the modules, or their classes")
-
-
-def _notes_on_loop(graph: Graph, gpu: Gpu, training: Training | None) -> Iterator[Note]:
-    if not has_rates(gpu):
-        yield Note(NoteKind.NO_RATES, detail=gpu.name)
-    if training is not None and graph.mode == "eval":
-        yield Note(NoteKind.TRAINED_IN_EVAL_MODE)
-    if training is not None and training.master_weights and not master_copies(graph.lifetimes.trained):
-        yield Note(NoteKind.NO_MASTER_WEIGHTS)
-    if any(node.op.name in RECURRENT for node in graph.nodes):
-        yield Note(NoteKind.CUDNN_RECURRENT)
-    if gpu.capability < (8, 0) and any(spec.dtype == "bfloat16" for node in graph.nodes for spec in node.op.inputs):
-        yield Note(NoteKind.NO_BFLOAT16, detail=gpu.name)
-
-
-def _notes_on_time(graph: Graph, time: Time) -> Iterator[Note]:
-    ms = sum(entry.ms for entry in time.entries if entry.operator == "scaled_dot_product_attention")
-    kernels = (kernel.op for node in graph.lifetimes.nodes for kernel in node.kernels)
-    if ms > _MUCH_ATTENTION * time.ms and any(op.args.get("attn_bias") is not None for op in kernels):
-        yield Note(NoteKind.MASKED_ATTENTION, detail=f"{ms / time.ms:.0%}")

@@ -48,6 +48,16 @@ class NoteKind(Enum):
         "flash attention. With is_causal in the mask's place it would be faster. transformers makes a mask for "
         "padding, and for a sliding window that the text reaches."
     )
+    BLOCK_MASK = "Flex attention is timed as dense. The real kernel is faster by the blocks that its mask leaves out."
+    PARTLY_COMPILED = (
+        "Only a part of the model is compiled, starting with {place}, and all of it is predicted as eager. Ask for "
+        "the compiled estimate to have all of it fused."
+    )
+    TIMED_AS_PLAIN_WEIGHTS = (
+        "Weights of class {detail} are timed as plain floating-point ones. The time has neither their smaller size, "
+        "nor their unpacking, nor any 8-bit products."
+    )
+    WORK_ON_HOST = "The time leaves out work on CPU tensors, which may take longer. Most of it is {detail} in {place}."
     NO_BFLOAT16 = "The GPU {detail} has no bfloat16 hardware, and no fused attention for it; float16 has both."
     MAY_DIFFER = "A real run may differ from this one on stand-ins: {detail}."
     CAUGHT_ERROR = "The model caught an error that real tensors might not raise: {detail}"

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from analyzer.batches import batch_of, is_time_first
+from analyzer.batches import batch_of, is_batch_first
 from analyzer.errors import AnalysisError
 from analyzer.graph import Graph, Lifetimes
 from analyzer.predict.fusion import compiled_pass
@@ -107,7 +107,7 @@ def _changes_to_pass(job: Job, graph: Graph, gpu: Gpu) -> Iterator[_Change]:
     is_checkpointed = job.checkpointed or any(node.phase == "recompute" for node in graph.nodes)
     if job.backward and not is_checkpointed and (blocks := repeated_blocks(job.tree)):
         yield _Change("activation checkpointing", {"checkpointed": blocks}, {})
-    if (batch := batch_of(job).samples or 1) > 1 and not is_time_first(job):
+    if (batch := batch_of(job).samples or 1) > 1 and is_batch_first(job, graph.nodes):
         args, kwargs = swap((job.args, job.kwargs), Tensor, lambda tensor: _first_sample(tensor, batch))
         # The shape is shown, since the first dimension is not the batch in every model.
         shape = "x".join(map(str, next(x.shape for x in tensors_in((args, kwargs)) if x.dim() > 1)))

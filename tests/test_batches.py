@@ -9,6 +9,7 @@ from analyzer import Gpu, estimate
 from analyzer.batches import batch_of
 from analyzer.trace import Job
 from tests.nets import Net, dense
+from tests.predict.speed.cards import card
 
 
 def ids(*shape, dtype=torch.int64):
@@ -64,6 +65,29 @@ def test_a_recurrent_layer_says_nothing_of_inputs_that_it_cannot_take():
     model = Net(None, rnn=nn.GRU(6, 4), conv=nn.Conv2d(3, 6, 3))
     assert batch(model, torch.ones(2, 3, 8, 9)) == (2, None)
     assert batch(model, torch.ones(2, 50)) == (2, None)
+
+
+def test_a_list_of_images_has_a_sample_for_each():
+    model = Net(lambda m, images: m.conv(torch.stack(images)), conv=nn.Conv2d(3, 64, 3))
+    assert batch(model, [torch.ones(3, 8, 9), torch.ones(3, 7, 5)]) == (2, None)
+    assert batch(model, torch.ones(3, 8, 9)) == (1, None)
+    found = estimate(model, ([torch.ones(3, 256, 256)] * 5,), gpu=card(memory="4MiB", context=0))
+    assert found.time.samples == 5 and "5 samples" in found.table()
+    assert [remedy.change for remedy in found.remedies] == ["bfloat16 weights"]
+
+
+def test_a_list_of_unequal_tensors_shows_no_batch():
+    assert batch(dense(5, 4), [torch.ones(9, 5), torch.ones(7, 5)]) == (None, None)
+    assert batch(dense(5, 4), [torch.ones(2, 9, 5), torch.ones(2, 7, 5)]) == (2, None)
+
+
+@pytest.mark.parametrize("transposes", [False, True])
+@pytest.mark.parametrize("batch_first", [False, True])
+def test_a_recurrent_layer_behind_an_embedding_says_where_the_batch_is(batch_first, transposes):
+    layers = {"embed": nn.Embedding(9, 6), "rnn": nn.LSTM(6, 4, batch_first=batch_first)}
+    model = Net(lambda m, x: m.rnn(m.embed(x.T if transposes else x))[0], **layers)
+    time = estimate(model, ids(35, 20), gpu="t4").time
+    assert (time.samples, time.tokens) == (35 if batch_first != transposes else 20, 35 * 20)
 
 
 def test_a_packed_batch_has_a_sample_for_each_sequence():

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 from collections import Counter, defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from typing import NamedTuple
 
 from analyzer.analysis.counts import Counts
 from analyzer.analysis.rollup import charged_modules
-from analyzer.graph import Graph, Lifetimes
+from analyzer.graph import Graph, Kernel, Lifetimes, Node
 from analyzer.predict.gpu import Gpu
 from analyzer.predict.speed import evidence
 from analyzer.predict.speed.chip import Chip, chip_of
@@ -59,7 +60,8 @@ def step_of(
     first = tasks_of(lifetimes, chip, cost_of, compiled=compiled)
     if training is None or training.accumulate == 1:
         return Step([(first + (updating(lifetimes, training) if training else []), 1)])
-    makers = {storage: lifetimes.nodes[node].call for nbytes, storage, node in lifetimes.events if nbytes > 0 <= node}
+    births = (event for event in lifetimes.events if event.nbytes > 0 and event.node >= 0)
+    makers = {event.storage: lifetimes.nodes[event.node].call for event in births}
     later = first + accumulating(lifetimes, makers)
     parts = [(first, 1), (later, training.accumulate - 2), (later + updating(lifetimes, training), 1)]
     return Step([part for part in parts if part[1]])
@@ -79,17 +81,20 @@ def loop_time(
     chip = chip_of(gpu, graph.lifetimes.tf32)
     machine, step = Machine(gpu, chip), step_of(graph.lifetimes, chip, training, cost_of, compiled)
     entries = _entries(step, machine, charged_modules(graph.modules, graph.calls))
-    workload = workload_of(step, machine, chip, trains=training is not None, compiled=compiled)
+    workload = workload_of(step, machine, chip, trains=training is not None, compiled=compiled)._replace(
+        samples=batch.samples, tokens=batch.tokens, has_unknown_operators=bool(report.unknown_ops)
+    )
     spreads = zip(evidence.gpu_spread(gpu, workload), evidence.HOST_SPREAD)
     low, high = (1e3 * step.seconds(machine, *factors) for factors in spreads)
     passes = training.accumulate if training else 1
+    macs, repeated_macs = _macs_on_gpu(graph.lifetimes, report, cost_of)
     return Time(
         entries=entries,
         ms_range=(max(low, 1e3 * step.least_seconds(chip)), high),
         peak_dtype=workload.dtype,
         peak_flops=chip.peaks[workload.dtype],
-        model_flops=2 * passes * (report.macs - report.total("macs", phase="recompute")),
-        hardware_flops=2 * passes * report.macs,
+        model_flops=2 * passes * (macs - repeated_macs),
+        hardware_flops=2 * passes * macs,
         samples=batch.samples and passes * batch.samples,
         tokens=batch.tokens and passes * batch.tokens,
         extrapolated=tuple(evidence.why_extrapolated(gpu, workload)),
@@ -97,24 +102,55 @@ def loop_time(
     )
 
 
+def kernels_on_host(lifetimes: Lifetimes) -> Iterator[tuple[Node, Kernel]]:
+    """Those that work on CPU tensors alone."""
+    for node in lifetimes.nodes:
+        for kernel in node.kernels:
+            if {tensor.device for tensor in (*kernel.inputs, *kernel.outputs)} == {"cpu"}:
+                yield node, kernel
+
+
+def _macs_on_gpu(lifetimes: Lifetimes, report: Counts, cost_of: Callable[[Op], Cost | None]) -> tuple[int, int]:
+    """All of them, and those that checkpoints compute again."""
+    on_host: Counter[str] = Counter()
+    for node, kernel in kernels_on_host(lifetimes):
+        on_host[node.phase] += cost.macs if (cost := cost_of(kernel.op)) else 0
+    return max(0, report.macs - on_host.total()), max(0, report.total("macs", phase="recompute") - on_host["recompute"])
+
+
+@dataclass
+class _Sums:
+    """The amounts of a TimeEntry, as they are added up."""
+
+    launches: int = 0
+    flops: float = 0
+    bytes: float = 0
+    compute: float = 0  # seconds, like the next two
+    memory: float = 0
+    host: float = 0
+
+    def entry(self, module: int, operator: str, phase: str) -> TimeEntry:
+        times_ms = 1e3 * self.compute, 1e3 * self.memory, 1e3 * self.host
+        return TimeEntry(module, operator, phase, self.launches, round(self.flops), round(self.bytes), *times_ms)
+
+
 def _entries(step: Step, machine: Machine, modules: list[int]) -> tuple[TimeEntry, ...]:
     """The time for which the GPU waits for a task is the host's, and so is the time that it takes to start one."""
-    sums: dict[tuple[int, str, str], list[float]] = defaultdict(lambda: [0.0] * 6)
+    sums: dict[tuple[int, str, str], _Sums] = defaultdict(_Sums)
     for tasks, times in step.parts:
         start = 0.0
         for (call, operator, phase, work, _), end in zip(tasks, finishing_times(tasks, machine)):
             compute, memory, _ = machine.busy(work.demands)
             row = sums[modules[call], operator, phase]
             for demand in work.demands:
-                row[0] += times * demand.launches
-                row[1] += times * demand.flops
-                row[2] += times * demand.bytes
-            row[3] += times * 1e3 * compute
-            row[4] += times * 1e3 * memory
-            row[5] += times * 1e3 * max(0.0, end - start - compute - memory)
+                row.launches += times * demand.launches
+                row.flops += times * demand.flops
+                row.bytes += times * demand.bytes
+            row.compute += times * compute
+            row.memory += times * memory
+            row.host += times * max(0.0, end - start - compute - memory)
             start = end
-    rows = ((key, row) for key, row in sums.items() if any(row))
-    return tuple(TimeEntry(*key, round(row[0]), round(row[1]), round(row[2]), *row[3:]) for key, row in rows)
+    return tuple(row.entry(*key) for key, row in sums.items() if row != _Sums())
 
 
 def workload_of(step: Step, machine: Machine, chip: Chip, *, trains: bool, compiled: bool) -> evidence.Workload:

@@ -106,7 +106,7 @@ def _row(run: OnGpu) -> dict[str, str]:
         row["Batch"] = f"{run.view.largest_batch:,}" if run.view.largest_batch else "none"
     if time is None:
         return row
-    figures = {"Time": speed.duration(time.ms), "Range": speed.duration(*time.ms_range)}
+    figures = {"Time": _at_least(time) + speed.duration(time.ms), "Range": speed.duration(*time.ms_range)}
     figures |= {f"{unit.capitalize()}/s": speed.rough(amount) for unit, amount in speed.throughput(time, time.ms)}
     figures |= {"MFU": speed.percent(prediction.mfu)} if prediction.mfu else {}
     return row | _bracketed(figures, prediction) | {"Checked": "no" if time.extrapolated else "yes"}
@@ -116,11 +116,15 @@ def _job_row(run: OnGpu, time: Time) -> dict[str, str]:
     row = {_GPU: run.prediction.gpu.name}
     figures: dict[str, str] = {}
     if hours := run.view.gpu_hours(time):
-        figures |= {"GPU-hours": speed.rough(hours.value), "Range": speed.span_range(hours)}
+        figures |= {"GPU-hours": _at_least(time) + speed.rough(hours.value), "Range": speed.span_range(hours)}
     if (cost := run.view.cost(time)) and run.view.price is not None:
         row["Price"] = speed.price_text(run.view.price)
-        figures |= {"Cost": speed.rough(cost.value), "Cost's range": speed.span_range(cost)}
+        figures |= {"Cost": _at_least(time) + speed.rough(cost.value), "Cost's range": speed.span_range(cost)}
     return row | _bracketed(figures, run.prediction)
+
+
+def _at_least(time: Time) -> str:
+    return "at least " if time.untimed else ""
 
 
 def _bracketed(figures: dict[str, str], prediction: Prediction) -> dict[str, str]:
@@ -139,7 +143,7 @@ def _remarks(outcomes: Outcomes) -> list[str]:
     if any(is_close(each.memory.reserved, each.gpu) for each in predictions):
         remarks.append(f"A need within {CLOSE_PERCENT}% of the GPU's memory (*) may go either way in a real run.")
     if peaks := _gathered(runs, _peak):
-        remarks += [speed.DENSE, *peaks]
+        remarks += [*speed.dense_attention(predictions[0]), *peaks]
     if any(each.time for each in predictions):
         remarks.append("Checked: against measurements of this GPU and kind of workload. Otherwise it is extrapolated.")
     return [*remarks, *_gathered(runs, _doubts), *_gathered(runs, estimate_caveats)]

@@ -8,7 +8,6 @@ from analyzer.render.estimate_view import EstimateView, Span
 from analyzer.render.profile_table import figure, rate
 from analyzer.render.units import format_count
 
-DENSE = "MFU counts attention as dense, as papers do."
 ONE_GPU = "That is at one GPU's rate, without communication, data loading or restarts."
 
 
@@ -70,6 +69,7 @@ def speed_sentences(prediction: Prediction) -> list[str]:
         return []
     return [
         _time_sentence(prediction, time),
+        *_batch_sentences(prediction, time),
         *_qualifications(prediction, time),
         *_utilization_sentences(prediction, time),
         basis_sentence(time),
@@ -96,6 +96,16 @@ def _rates(time: Time, ms: float, qualifier: str = "") -> str:
     return rates and f", or {qualifier}{rates}"
 
 
+def _batch_sentences(prediction: Prediction, time: Time) -> list[str]:
+    """The batch is read from the inputs' shapes, so the reader must be able to check it."""
+    if not time.samples or not time.ms:
+        return []
+    tokens = f", with {time.tokens:,} token{'s' * (time.tokens != 1)} in all" if time.tokens else ""
+    return [
+        f"{period(prediction).capitalize()} is taken to be {time.samples:,} sample{'s' * (time.samples != 1)}{tokens}."
+    ]
+
+
 def _qualifications(prediction: Prediction, time: Time) -> list[str]:
     misfit = f"The run does not fit, so this is the time that it would take if {prediction.gpu.name} had the memory."
     return [*([] if prediction.fits else [misfit]), *([untimed_sentence(time.untimed)] if time.untimed else [])]
@@ -103,7 +113,7 @@ def _qualifications(prediction: Prediction, time: Time) -> list[str]:
 
 def untimed_sentence(operators: tuple[str, ...]) -> str:
     return (
-        "The time is a lower bound, since unknown operators are charged only for their operands' bytes: "
+        "The time and its range are lower bounds, since unknown operators are charged only for their operands' bytes: "
         f"{', '.join(operators)}."
     )
 
@@ -112,7 +122,13 @@ def _utilization_sentences(prediction: Prediction, time: Time) -> list[str]:
     if not prediction.mfu or not prediction.hfu:
         return []
     repeated = f"; HFU, with the recomputation, {percent(prediction.hfu)}" if prediction.hfu != prediction.mfu else ""
-    return [f"Predicted MFU: {percent(prediction.mfu)} of the peak of {peak_text(time)}{repeated}.", DENSE]
+    sentence = f"Predicted MFU: {percent(prediction.mfu)} of the peak of {peak_text(time)}{repeated}."
+    return [sentence, *dense_attention(prediction)]
+
+
+def dense_attention(prediction: Prediction) -> list[str]:
+    has_attention = any(entry.category == "attention" for entry in prediction.report.entries)
+    return ["MFU counts attention as dense, as papers do."] if has_attention else []
 
 
 def basis_sentence(time: Time) -> str:

@@ -53,13 +53,13 @@ def _fit_and_check(cases, problem, writes):
     other = validation.widest(measured, validation.spreads_of(gpu_folds))
     constants = problem.fit([True] * len(problem.samples))
     fms = [validation.judged(predict(case, constants), measured) for case in cases if case.run.source == "fms"]
-    by_family, by_gpu = validation.with_ranges(family_folds), validation.with_ranges(gpu_folds, measured)
+    by_family, by_gpu = validation.with_ranges(family_folds), validation.with_ranges(gpu_folds, family_folds)
     _show(by_family, by_gpu, fms)
     if writes:
         output.write_constants(
             Path(fitted.__file__),
             constants,
-            models=validation.gpus_by_cores((r.run.gpu, r.outcome.workload.dtype) for r in (*by_gpu, *fms)),
+            models=validation.gpus_by_workload((*by_gpu, *fms)),
             kernels=validation.gpus_by_cores(
                 (s.gpu, d.dtype) for s in problem.samples for d in s.demands if d.flops and not s.family
             ),

@@ -128,6 +128,7 @@ def _weights(samples, used):
 def _constants(starts, factors):
     found = Constants({}, {family: {} for family in priors.FAMILIES})
     for (family, name, start), factor in zip(starts, factors.unbind()):
+        factor = 1 if family in priors.FIXED else factor
         ceiling = _CEILINGS_OF_A_FAMILY.get(name) if family else priors.CEILINGS.get(name)
         # A share's factor is on its odds, so that it stays below its ceiling.
         value = ceiling * start * factor / (ceiling - start + start * factor) if ceiling else start * factor

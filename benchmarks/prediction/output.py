@@ -79,7 +79,7 @@ _CONSTANTS = '''"""The constants of the time model, as ``python -m benchmarks.pr
 SHARED = {shared}
 # The fields of a Family in rates.py.
 FAMILIES: dict[str, dict[str, float]] = {families}
-# For each kind of cores, the GPUs on which whole models were measured, and those on which single products were.
+# The GPUs on which whole models were measured, and for each kind of cores those on which single products were.
 MODELS_MEASURED = {models!r}
 KERNELS_MEASURED = {kernels!r}
 # The families that no measurement has much of, whose constants are therefore little more than a guess.

@@ -37,7 +37,7 @@ def _stream(memory, per_element, per_row=None):
 
 
 FAMILIES = {
-    "product": {"memory": 0.95, "per_element": 1 / 128},  # likewise of its peak
+    "product": {"memory": 0.95, "per_element": 1 / 128},  # it defines a GPU's share of its peak
     "unaligned product": _product(0.7, 0.8, 1 / 16),
     "float32 product": {"memory": 0.9, "per_element": 1 / 32},
     "8-bit product": _product(0.8),
@@ -103,3 +103,5 @@ FAMILIES = {
     "other": {"arithmetic": 0.3, "memory": 0.5},
     "unknown": {"memory": 0.99},
 }
+# These stay as they are. Only the runs on torch 1.12 have much of them, and a fit gives them those runs' other errors.
+FIXED = ("reduction across rows",)

@@ -6,12 +6,14 @@ from typing import NamedTuple
 
 from analyzer.predict.speed import evidence
 from analyzer.predict.speed.rates import efficiency_of
+from benchmarks.prediction import priors
 from benchmarks.prediction.cases import Outcome, predict
 
 FOLDS = 5
 KINDS = ("inference", "compiled", "training")
 _TAILS = 16  # a range leaves out one run in so many on each side, so that it still holds 80% of other runs
 _LARGE_SHARE, _ENOUGH_SAMPLES = 0.1, 10  # a family of kernels is measured if it has this much of so many samples' time
+_ENOUGH_RUNS = 3
 
 
 class Result(NamedTuple):
@@ -48,21 +50,28 @@ def spreads_of(folds):
     ratios = defaultdict(list)
     for outcome in (outcome for fold in folds for outcome in fold):
         ratios[outcome.workload.kind].append(outcome.case.run.ms / outcome.ms)
-    cuts = {kind: statistics.quantiles(ratios[kind], n=_TAILS) for kind in KINDS}
+    cuts = {kind: statistics.quantiles(ratios[kind], n=_TAILS) for kind in KINDS if ratios[kind]}
     return {kind: (round(min(cut[0], 1), 2), round(max(cut[-1], 1), 2)) for kind, cut in cuts.items()}
 
 
 def widest(first, second):
     """Nothing says that a GPU which nobody measured is predicted better than one which was."""
-    return {kind: (min(first[kind][0], second[kind][0]), max(first[kind][1], second[kind][1])) for kind in KINDS}
+    ends = {kind: (*spread, *second.get(kind, ())) for kind, spread in first.items()}
+    return {kind: (min(factors), max(factors)) for kind, factors in ends.items()}
 
 
-def with_ranges(folds, at_least=None):
-    """Each fold is held to the range that the other folds give."""
+def with_ranges(folds, family_folds=None):
+    """Each fold is held to the range that the other folds give.
+
+    For a GPU's fold that is no narrower than the range of the other GPUs' runs in ``family_folds``.
+    """
     results = []
     for fold in folds:
         spreads = spreads_of([other for other in folds if other is not fold])
-        results += [judged(outcome, widest(spreads, at_least or spreads)) for outcome in fold]
+        if family_folds:
+            others = [[each for each in part if each.case.run.gpu != fold[0].case.run.gpu] for part in family_folds]
+            spreads = widest(spreads, spreads_of(others))
+        results += [judged(outcome, spreads) for outcome in fold]
     return results
 
 
@@ -70,6 +79,15 @@ def judged(outcome, spreads):
     factors = zip(spreads[outcome.workload.kind], evidence.HOST_SPREAD)
     low, high = (1e3 * outcome.case.step.seconds(outcome.machine, *pair) for pair in factors)
     return Result(outcome, low <= outcome.case.run.ms <= high)
+
+
+def gpus_by_workload(results):
+    """The GPUs on which enough runs of each description were measured."""
+    runs, gpus = Counter((r.outcome.workload.description, r.run.gpu) for r in results), defaultdict(tuple)
+    for (description, gpu), count in sorted(runs.items()):
+        if count >= _ENOUGH_RUNS:
+            gpus[description] += (gpu,)
+    return dict(gpus)
 
 
 def gpus_by_cores(measured):
@@ -80,4 +98,4 @@ def gpus_by_cores(measured):
 
 def unmeasured_families(problem, constants):
     large = Counter(name for shares in problem.shares(constants) for name in shares if shares[name] >= _LARGE_SHARE)
-    return tuple(name for name in constants.families if large[name] < _ENOUGH_SAMPLES)
+    return tuple(name for name in constants.families if large[name] < _ENOUGH_SAMPLES or name in priors.FIXED)

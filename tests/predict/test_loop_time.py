@@ -288,15 +288,3 @@ def test_a_slower_gpu_is_not_faster(name, batch, loop, figure, factor):
     gpu = replace(loop["gpu"], sms=chip_of(loop["gpu"]).sms)  # or lower peaks would imply other waves
     slower = replace(gpu, **SLOWER[figure](gpu, factor))
     assert run(name, batch, loop, gpu=slower).ms >= ROUNDING * run(name, batch, loop, gpu=gpu).ms
-
-
-def test_a_mask_that_slows_attention_gets_a_note():
-    class Attend(nn.Module):
-        def forward(self, x, mask=None):
-            return nn.functional.scaled_dot_product_attention(x, x, x, mask, is_causal=mask is None)
-
-    x = torch.empty(2, 8, 4096, 64, dtype=torch.float16, device="meta")
-    mask = torch.empty(4096, 4096, dtype=torch.bool, device="meta")
-    causal, masked = (estimate(Attend(), inputs, gpu="a100-80gb") for inputs in (x, (x, mask)))
-    assert masked.ms > 1.8 * causal.ms  # half of the pairs are skipped
-    assert [sum("mask as a tensor" in note for note in found.notes) for found in (causal, masked)] == [0, 1]

@@ -41,8 +41,9 @@ def test_every_rendering_says_what_the_time_is_worth(extension):
 
 def test_only_what_applies_is_said():
     inference = replace(timed(tokens=None, hardware_flops=timed().time.model_flops), training=None)
-    assert speed_sentences(inference)[:2] == [
+    assert speed_sentences(inference)[:3] == [
         "Predicted time: 800 ms a call (range 700 to 1,000 ms), or 10.0 samples/s.",
+        "A call is taken to be 8 samples.",
         "Predicted MFU: 50.0% of the peak of 71 TFLOP/s in bfloat16.",
     ]
     assert "MFU" not in timed(model_flops=0, hardware_flops=0).table()

@@ -26,18 +26,22 @@ class Attention(NamedTuple):
     widths: tuple[int, int]  # of a key and of a value
     is_causal: bool
     dtype: str
+    window: tuple[int, int] | None = None  # the keys that a query sees before its own, and after it
 
 
 def attention(family: str, shape: Attention, nbytes: float, chip: Chip, backward: bool = False) -> Demand:
     """Its ``elements`` are the scores, each of which takes an exponential."""
-    heads, queries, keys, widths, is_causal, dtype = shape
+    heads, queries, keys, widths, is_causal, dtype, window = shape
     tile = min(_QUERY_TILE, round_up(max(queries, 1), _FEWEST_QUERIES))
     blocks, seen = heads * ceil_div(queries, tile), round_up(keys, _KEY_TILE)
     pairs = queries * keys
     if is_causal:  # query i sees keys 0 to i, and the tiles on the diagonal are run whole
         square = min(queries, keys)
-        pairs = square * (square + 1) // 2 + (queries - square) * keys
+        pairs = _triangle(square) + (queries - square) * keys
         seen = min(seen, round_up(square + tile, 2) // 2 if queries <= keys else ceil_div(pairs, queries) + tile // 2)
+    if window and queries == keys:  # a band: the square, less a triangle on each side
+        pairs = min(pairs, queries * keys - sum(_triangle(keys - 1 - side) for side in window))
+        seen = min(seen, round_up(sum(window) + tile, _KEY_TILE))
     if blocks > chip.sms and not is_causal:  # fewer blocks are split along the keys; unequal ones even themselves out
         blocks = round_up(blocks, chip.sms)
     scores, products = blocks * tile * seen, _BACKWARD_PRODUCTS if backward else 1
@@ -48,6 +52,10 @@ def attention(family: str, shape: Attention, nbytes: float, chip: Chip, backward
     flops = 2 * heads * pairs * sum(widths) * products
     family += " backward" if backward else ""
     return Demand(family, nbytes, scores, blocks, flops, max(padded, flops), unit, launches=3 if backward else 1)
+
+
+def _triangle(side: int) -> int:
+    return max(side, 0) * (side + 1) // 2
 
 
 @MODELS.add("""
@@ -78,8 +86,9 @@ def packed(kernel: Kernel, chip: Chip) -> list[Demand]:
     query, key, value = args["query"], args["key"], args["value"]
     lengths = args.get("lengths") or [(args["max_q"], args["max_k"])] * (args["cu_seq_q"].numel - 1)
     keys = max(1, round(sum(q * k for q, k in lengths) / max(sum(q for q, _ in lengths), 1)))
-    is_causal = bool(args.get("is_causal")) or tuple(args.get("window_size") or ()) == (-1, 0)
+    before, after = (keys if side < 0 else side for side in args.get("window_size") or (-1, -1))
+    after = 0 if args.get("is_causal") else after
     queries = keys if all(q == k for q, k in lengths) else max(q for q, _ in lengths)
     heads = ceil_div(query.shape[-2] * sum(q for q, _ in lengths), max(queries, 1))
-    shape = Attention(heads, queries, keys, (key.shape[-1], value.shape[-1]), is_causal, query.dtype)
+    shape = Attention(heads, queries, keys, (key.shape[-1], value.shape[-1]), after == 0, query.dtype, (before, after))
     return [attention("flash attention", shape, traffic(kernel), chip, kernel.op.name.endswith("backward"))]

@@ -12,6 +12,8 @@ _USUAL_CLOCK = 1.7e9
 _L2_PER_SM = 2**18  # between the small caches of Ampere's cards and the large ones of Ada's
 _SINCE = {"tf32": (8, 0), "float16": (7, 0), "bfloat16": (8, 0), "int8": (7, 5), "float8": (8, 9), "float4": (10, 0)}
 _BESIDE_HALF = {"tf32": 0.5, "float16": 1, "bfloat16": 1, "int8": 2, "float8": 2, "float4": 4}
+# The chips for science. The A100 and the H100 multiply float64 in their tensor cores.
+_FLOAT64_BESIDE_FLOAT32 = {(6, 0): 0.5, (7, 0): 0.5, (8, 0): 1, (9, 0): 1, (10, 0): 0.5}
 
 
 class Chip(NamedTuple):
@@ -48,8 +50,7 @@ def chip_of(gpu: Gpu, tf32: frozenset[str] = frozenset()) -> Chip:
     if capability >= _SINCE["float16"]:  # without tensor cores, torch multiplies halves in float32
         peaks |= given  # also a dtype that is too new for the capability, which may have been left at its default
     peaks["float32"] = given.get("float32", half / _half_over_float32(capability))
-    is_for_science = capability in ((6, 0), (7, 0), (8, 0), (9, 0), (10, 0))
-    peaks["float64"] = peaks["float32"] / (2 if is_for_science else 64)
+    peaks["float64"] = peaks["float32"] * _FLOAT64_BESIDE_FLOAT32.get(capability, 1 / 64)
     cycles = peaks["float32"] / (2 * float32_lanes(capability))
     sms = gpu.sms or max(1, round(cycles / _USUAL_CLOCK))
     return Chip(capability, sms, cycles, peaks, gpu.bandwidth or 0, gpu.l2_cache or sms * _L2_PER_SM, tf32)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from math import prod
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from analyzer.graph import Kernel
 from analyzer.predict.speed.chip import Chip
@@ -17,6 +17,7 @@ MODELS = Models()
 _CHANNEL_ALIGNMENT = {"float16": 8, "bfloat16": 8, "tf32": 4}
 _FEWEST_CHANNELS = 4  # an image's three are padded to this
 _WIDEST_WINDOW, _VECTOR_BYTES = 7, 16  # that cuDNN's fast depthwise kernels take, and load at a time
+_Result = Literal["x", "weight", "y"]  # which tensor of a _Convolution a pass gives, or gives the gradient of
 
 
 class _Convolution(NamedTuple):
@@ -49,9 +50,8 @@ def _described(kernel: Kernel, result: TensorSpec, chip: Chip) -> _Convolution:
     args, x, weight = kernel.op.args, placed(kernel, "input"), placed(kernel, "weight")
     first, second = (result, x.spec) if args["transposed"] else (x.spec, result)
     stride = prod((args["stride"] * len(result.shape))[: len(result.shape) - 2])
-    layout = is_channels_last(x) or (
-        is_channels_last(weight) and prod(weight.spec.shape[2:]) > 1 < weight.spec.shape[1]
-    )
+    weight_has_layout = weight.spec.shape[1] > 1 and prod(weight.spec.shape[2:]) > 1  # otherwise both are the same
+    layout = is_channels_last(x) or (weight_has_layout and is_channels_last(weight))
     unit = chip.unit(x.spec.dtype, "conv")
     return _Convolution(first, weight.spec, second, args["groups"], stride, max(args["dilation"]) > 1, layout, unit)
 
@@ -79,7 +79,7 @@ def convolution_backward(kernel: Kernel, chip: Chip) -> list[Demand]:
     ]
 
 
-def _pass(conv: _Convolution, result: str, chip: Chip) -> list[Demand]:
+def _pass(conv: _Convolution, result: _Result, chip: Chip) -> list[Demand]:
     """The kernels that give one of the three tensors, or its gradient, from the other two."""
     if conv.groups > 1 and conv.weight.shape[1] == 1:
         return [_depthwise(conv, result)]
@@ -95,7 +95,7 @@ def _pass(conv: _Convolution, result: str, chip: Chip) -> list[Demand]:
     return [demand, *changes]
 
 
-def _as_product(conv: _Convolution, result: str, chip: Chip) -> Demand:
+def _as_product(conv: _Convolution, result: _Result, chip: Chip) -> Demand:
     """Its ``rows`` are the output's positions."""
     alignment = _CHANNEL_ALIGNMENT.get(conv.unit, 1)
     filters, channels = conv.weight.shape[0] // conv.groups, conv.weight.shape[1]
@@ -121,16 +121,21 @@ def _as_product(conv: _Convolution, result: str, chip: Chip) -> Demand:
     return demand._replace(flops=conv.flops, rows=positions)
 
 
-def _depthwise(conv: _Convolution, result: str) -> Demand:
-    """No tensor cores: a thread steps through the window of each of its outputs."""
+def _depthwise(conv: _Convolution, result: _Result) -> Demand:
+    """No tensor cores: a thread steps through the window of each of its outputs.
+
+    Its ``elements`` are those steps, and its ``rows`` the outputs.
+    """
     if _is_torchs_own(conv):
         family = "torch's depthwise convolution"
     elif not conv.is_channels_last:
         family = "depthwise convolution, channels first"
     elif max(conv.weight.shape[2:]) > _WIDEST_WINDOW:
         family = "wide depthwise convolution"
+    elif conv.groups * itemsize(conv.x) % _VECTOR_BYTES:
+        family = "unaligned depthwise convolution"
     else:
-        family = "unaligned " * bool(conv.groups * itemsize(conv.x) % _VECTOR_BYTES) + "depthwise convolution"
+        family = "depthwise convolution"
     family += "" if result == "y" else " backward"
     taps = conv.flops // 2
     return Demand(family, conv.nbytes, taps, conv.y.numel, flops=conv.flops, padded_flops=conv.flops)

@@ -11,12 +11,16 @@ from handles.table import qualify
 
 
 class Demand(NamedTuple):
-    """One launch, or several alike. The family's efficiencies in ``fitted.py`` say what each amount costs."""
+    """One launch, or several alike. The family's efficiencies in ``fitted.py`` say what each amount costs.
+
+    ``elements`` and ``rows`` are the two amounts that cost instructions, which can take longer than the bytes do.
+    Where a family means something else by them than the usual, its function says so.
+    """
 
     family: str
     bytes: float  # read plus written
-    elements: float = 0  # that its threads step through, whose instructions can take longer than their bytes
-    rows: float = 0  # that each cost a block of threads a start, or a sum across it
+    elements: float = 0  # usually those that its threads step through
+    rows: float = 0  # usually those that each cost a block of threads a start, or a sum across it
     flops: float = 0  # of its products, as far as they are needed
     padded_flops: float = 0  # the same with whole tiles, and the multiprocessors that the last wave leaves idle
     dtype: str = "float32"  # a key of Chip.peaks

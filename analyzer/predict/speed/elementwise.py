@@ -67,7 +67,7 @@ def concatenate(kernel: Kernel, chip: Chip) -> list[Demand]:
     out = kernel.outputs[0]
     pieces = [x for x in kernel.inputs if x.spec.numel]
     if all(is_dense(x) and x.spec.dtype == out.spec.dtype for x in pieces):
-        family = "concatenation" + ", channels last" * is_channels_last(out)
+        family = "concatenation, channels last" if is_channels_last(out) else "concatenation"
         return [Demand(family, 2 * out.spec.nbytes, out.spec.numel)]
     return [Demand("strided element-wise", 2 * out.spec.nbytes, out.spec.numel)]
 

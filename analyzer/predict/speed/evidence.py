@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import NamedTuple
 
 from analyzer.predict.catalog import GPUS
@@ -14,7 +14,7 @@ from analyzer.predict.speed.rates import efficiency_of
 HOST_SPREAD = (0.5, 2.0)  # hosts differ more than GPUs do, by their processor and their Python
 # These two are for a share of the time: in kernels that are modelled but not measured, and in those without a model.
 _UNMEASURED_SPREAD, _ROUGH_SPREAD = (0.7, 1.5), (0.5, 2.5)
-_MUCH = 0.25  # of the time
+_MUCH, _CONVOLUTIONAL = 0.25, 0.1  # of the time
 
 
 class Workload(NamedTuple):
@@ -23,16 +23,28 @@ class Workload(NamedTuple):
     dtype: str  # of most of its products
     host_share: float  # of its time
     family_shares: Mapping[str, float]  # of the GPU's time
+    samples: int | None = None
+    tokens: int | None = None
+    has_unknown_operators: bool = False
 
     @property
     def kind(self) -> str:
         """A key of ``fitted.SPREADS``."""
-        return "compiled" if self.compiled else "training" if self.trains else "inference"
+        return "training" if self.trains else "compiled" if self.compiled else "inference"
+
+    @property
+    def description(self) -> str:
+        """A key of ``fitted.MODELS_MEASURED``. A measured run stands for those that have the same."""
+        convolutions = sum(share for family, share in self.family_shares.items() if "convolution" in family)
+        mode = "compiled" if self.compiled else "eager"
+        loop = "training" if self.trains else "inference"
+        design = "a convolutional model" if convolutions > _CONVOLUTIONAL else "a dense model"
+        return f"{mode} {loop} of {design} on {efficiency_of(self.dtype)} cores"
 
 
 def gpu_spread(gpu: Gpu, workload: Workload) -> tuple[float, float]:
     """The factors on the GPU's time between which a real run is expected."""
-    is_measured = _is_among(fitted.MODELS_MEASURED, gpu, workload.dtype)
+    is_measured = _is_among(fitted.MODELS_MEASURED.get(workload.description, ()), gpu)
     low, high = fitted.SPREADS[workload.kind]["measured GPU" if is_measured else "other GPU"]
     lower = higher = 1.0
     for family, share in _unmeasured(workload).items():
@@ -43,33 +55,45 @@ def gpu_spread(gpu: Gpu, workload: Workload) -> tuple[float, float]:
 
 def why_extrapolated(gpu: Gpu, workload: Workload) -> Iterator[str]:
     """A clause for each way in which this run is unlike those that the model was checked on."""
-    if workload.dtype not in gpu.peak_flops and workload.dtype != "float64":
-        yield f"the {workload.dtype} peak of {gpu.name} is inferred from its other figures"
-    if not _is_among(fitted.MODELS_MEASURED, gpu, workload.dtype):
-        if efficiency_of(workload.dtype) in gpu.efficiency or _is_among(fitted.KERNELS_MEASURED, gpu, workload.dtype):
-            yield f"only single kernels were measured on {gpu.name}, and no whole model like this"
-        else:
-            yield f"no {workload.dtype} run was measured on {gpu.name}"
-    elif workload.dtype not in ("float32", "float16", "bfloat16"):
+    yield from _why_gpu(gpu, workload)
+    if workload.dtype not in ("float32", "float16", "bfloat16"):
         yield f"no whole model was measured in {workload.dtype}"
-    if workload.compiled and workload.trains:
-        yield "compiled training was not measured"
     if workload.host_share > _MUCH:
         yield "much of the time is the host's launches, which depend on its processor and were not measured"
+    if not workload.trains and workload.tokens and workload.tokens == workload.samples:
+        yield "decoding was not measured"
+    elif not workload.trains and workload.samples == 1:
+        yield "latency at batch 1 was not measured"
     unmeasured = _unmeasured(workload)
-    if sum(unmeasured.values()) > _MUCH:
+    if workload.has_unknown_operators:
+        yield "there are unknown operators"
+    elif sum(unmeasured.values()) > _MUCH:
         largest = max(unmeasured, key=unmeasured.__getitem__)
-        what = "unknown operators" if largest == UNKNOWN else f"kinds of kernel that were not measured ({largest})"
-        yield f"much of the time is in {what}"
+        yield f"much of the time is in kinds of kernel that were not measured ({largest})"
+
+
+def _why_gpu(gpu: Gpu, workload: Workload) -> Iterator[str]:
+    if workload.dtype not in gpu.peak_flops and workload.dtype != "float64":
+        capability = ".".join(map(str, gpu.capability))
+        yield f"the {workload.dtype} peak of {gpu.name} is inferred from its others and compute capability {capability}"
+    cores = efficiency_of(workload.dtype)
+    with_models = [name for names in fitted.MODELS_MEASURED.values() for name in names]
+    if not _is_among(fitted.MODELS_MEASURED.get(workload.description, ()), gpu):
+        if _is_among(with_models, gpu):
+            yield f"{workload.description} was not measured on {gpu.name}"
+        elif cores in gpu.efficiency or _is_among(fitted.KERNELS_MEASURED[cores], gpu):
+            yield f"only single kernels were measured on {gpu.name}, and no whole model like this"
+        else:
+            yield f"no run like this was measured on {gpu.name}"
 
 
 def _unmeasured(workload: Workload) -> dict[str, float]:
     return {name: share for name, share in workload.family_shares.items() if name in fitted.UNMEASURED}
 
 
-def _is_among(measured: Mapping[str, tuple[str, ...]], gpu: Gpu, dtype: str) -> bool:
-    """Whether a GPU with these figures was measured, and on the same kind of cores."""
-    return _speeds(gpu) in (_speeds(GPUS[name]) for name in measured[efficiency_of(dtype)])
+def _is_among(names: Iterable[str], gpu: Gpu) -> bool:
+    """Whether one of these built-in GPUs has its figures, whatever it is called."""
+    return _speeds(gpu) in (_speeds(GPUS[name]) for name in names)
 
 
 def _speeds(gpu: Gpu) -> tuple:

@@ -14,7 +14,8 @@ WAIT = 1.5  # for a value from the GPU, once it is there
 COMPILED_CALL = 15.0  # the guards and wrappers around a compiled graph
 _PER_TENSOR = 0.1  # of a foreach kernel
 _FURTHER_LAUNCH = 0.5  # from within the same call of a library
-# These go through a library that has to find its kernel, or through Triton's launcher.
+# Families with these words in their names go through a library that has to find its kernel, or through Triton's
+# launcher. The first word that matches counts.
 _FIRST_LAUNCH = (
     ("convolution", 3.5),
     ("attention", 3.5),

@@ -64,7 +64,7 @@ def _works(
     works = []
     for kernel in node.kernels:
         tensors = (*kernel.inputs, *kernel.outputs)
-        key = (kernel.op, len({tensor.storage for tensor in tensors}), *[tensor.strides for tensor in tensors])
+        key = (kernel.op, len({x.storage for x in tensors}), *[(x.strides, x.device) for x in tensors])
         if key not in known:
             known[key] = _work(kernel, demands_of(kernel, chip, cost_of))
         works.append(known[key])

@@ -65,6 +65,7 @@ def test_each_form_counts_the_pairs_of_its_sequences(cli, model, call, pairs):
     assert (report.total(phase="forward"), report.total(phase="backward")) == (pairs * PAIR, 2 * pairs * PAIR)
     assert any("calls flash_attn, which is not installed" in note for note in report.notes)
     assert not any("longest" in note for note in report.notes) and not report.unknown
+    assert any("a window" in note for note in report.notes) == ("window_size" in call)
 
 
 @pytest.mark.parametrize(

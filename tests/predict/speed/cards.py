@@ -23,7 +23,7 @@ BANDWIDTH = 100e9
 
 def card(**changes):
     figures = {"capability": 8.0, "peak_flops": PEAKS, "bandwidth": BANDWIDTH, "sms": SMS, "l2_cache": L2}
-    return Gpu("card", "64GiB", **figures | changes)
+    return Gpu("card", **{"memory": "64GiB"} | figures | changes)
 
 
 CHIP = chip_of(card())

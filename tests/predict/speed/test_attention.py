@@ -1,3 +1,5 @@
+import inspect
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -68,3 +70,20 @@ def test_a_decoding_step_reads_shared_keys_once():
     found = demands(attend(enable_gqa=True), halves(2, 8, 1, 64), halves(2, 2, 4096, 64), halves(2, 2, 4096, 64))
     assert total(found, "flops") == 2 * 2 * 8 * 4096 * (64 + 64)
     assert total(found, "bytes") == pytest.approx(2 * 2 * 2 * 4096 * (64 + 64), rel=0.01)
+
+
+@pytest.mark.parametrize(("before", "after"), [(-1, -1), (-1, 0), (256, 0), (100, 30), (-1, 30), (9000, 0)])
+def test_packed_sequences_skip_what_their_window_leaves_out(before, after):
+    varlen = pytest.importorskip("torch.nn.attention.varlen")
+    if "window_size" not in inspect.signature(varlen.varlen_attn).parameters:
+        pytest.skip("this torch takes no window")
+    length, heads = 2048, 8
+
+    def packed(x):
+        ends = torch.tensor([0, length, 2 * length], dtype=torch.int32, device=x.device)
+        return varlen.varlen_attn(x, x, x, ends, ends, length, length, window_size=(before, after))
+
+    [found] = (demand for demand in demands(packed, halves(2 * length, heads, 64)) if demand.flops)
+    seen = torch.ones(length, length).triu(-before if before >= 0 else -length).tril(after if after >= 0 else length)
+    assert found.flops == 2 * 2 * heads * int(seen.sum()) * (64 + 64)
+    assert found.flops <= found.padded_flops < 3 * found.flops  # a narrow band leaves much of its tiles unused

@@ -66,7 +66,7 @@ def test_a_built_in_gpus_figures_imply_a_real_clock(name):
 
 
 def test_float64_is_fast_only_on_chips_for_science():
-    assert chip_of(GPUS["a100-40gb"]).peaks["float64"] == 19.5e12 / 2
+    assert chip_of(GPUS["a100-40gb"]).peaks["float64"] == 19.5e12  # in its tensor cores
     assert chip_of(GPUS["rtx4090"]).peaks["float64"] == 82.6e12 / 64
 
 

@@ -13,7 +13,8 @@ USUAL = Workload(trains=False, compiled=False, dtype="float16", host_share=0.01,
 
 @pytest.fixture(autouse=True)
 def measured(monkeypatch):
-    monkeypatch.setattr(fitted, "MODELS_MEASURED", {"tensor": ("h100",), "float32": ()})
+    loops = USUAL, USUAL._replace(trains=True), USUAL._replace(compiled=True)
+    monkeypatch.setattr(fitted, "MODELS_MEASURED", dict.fromkeys((each.description for each in loops), ("h100",)))
     monkeypatch.setattr(fitted, "KERNELS_MEASURED", {"tensor": ("h200",), "float32": ()})
     monkeypatch.setattr(fitted, "UNMEASURED", (UNKNOWN, "sorting"))
     spreads = {"inference": 1.1, "training": 1.2, "compiled": 1.3}
@@ -30,15 +31,18 @@ def test_a_measured_gpu_is_known_by_its_speeds(gpu):
 @pytest.mark.parametrize(
     ("gpu", "changes", "words"),
     [
-        (replace(H100, bandwidth="1TB/s", efficiency=None), {}, "no float16 run was measured on h100"),
+        (replace(H100, bandwidth="1TB/s", efficiency=None), {}, "no run like this was measured on h100"),
         (replace(H100, efficiency={"tensor": 0.123}), {}, "only single kernels"),
         (GPUS["h200"], {}, "only single kernels were measured on h200"),
-        (replace(H100, peak_flops={"float32": "60T"}), {}, "float16 peak of h100 is inferred"),
+        (replace(H100, peak_flops={"float32": "60T"}), {}, "inferred from its others and compute capability 9.0"),
         (H100, {"dtype": "float32"}, "on h100"),
         (H100, {"dtype": "float8"}, "in float8"),
         (H100, {"trains": True, "compiled": True}, "compiled training"),
         (H100, {"host_share": 0.9}, "host"),
-        (H100, {"family_shares": {UNKNOWN: 0.6, "sorting": 0.4}}, "unknown operators"),
+        (H100, {"family_shares": {"depthwise convolution": 0.5}}, "inference of a convolutional model"),
+        (H100, {"samples": 1}, "batch 1"),
+        (H100, {"samples": 64, "tokens": 64}, "decoding"),
+        (H100, {"has_unknown_operators": True}, "unknown operators"),
         (H100, {"family_shares": {UNKNOWN: 0.1, "sorting": 0.9}}, "sorting"),
     ],
 )
@@ -49,6 +53,7 @@ def test_it_says_what_was_not_measured(gpu, changes, words):
 def test_the_range_is_that_of_the_kind_of_run_and_of_the_gpu():
     assert gpu_spread(H100, USUAL._replace(trains=True)) == (1 / 1.2, 1.2)
     assert gpu_spread(H100, USUAL._replace(compiled=True)) == (1 / 1.3, 1.3)
+    assert gpu_spread(H100, USUAL._replace(compiled=True, trains=True)) == (0.5 / 1.2, 2 * 1.2)
     assert gpu_spread(GPUS["t4"], USUAL) == (0.5 / 1.1, 2 * 1.1)
 
 

@@ -37,6 +37,7 @@ def flash_attn_func(
     # (batch, queries, heads, width), and twice (batch, keys, heads or a divisor of them, width)
     _refuse(return_attn_probs=return_attn_probs)
     _check_shapes(q, k, v, "batch, length, heads, width")
+    _note_window(window_size)
     return _attend(q, k, v, dropout_p, softmax_scale, causal)
 
 
@@ -73,6 +74,7 @@ def flash_attn_varlen_func(
     # (tokens, heads, width), with the sequences end to end; each cu_seqlens has zero and then where each one ends
     _refuse(return_attn_probs=return_attn_probs, block_table=block_table)
     _check_shapes(q, k, v, "tokens, heads, width")
+    _note_window(window_size)
     if cu_seqlens_q.dim() != 1 or len(cu_seqlens_q) < 2 or cu_seqlens_q.shape != cu_seqlens_k.shape:
         raise ValueError("cu_seqlens_q and cu_seqlens_k must each have one entry more than there are sequences")
     settings, count = (dropout_p, softmax_scale, causal), len(cu_seqlens_q) - 1
@@ -132,6 +134,7 @@ def flash_attn_with_kvcache(
     _refuse(rotary_cos=rotary_cos, rotary_sin=rotary_sin, return_softmax_lse=return_softmax_lse)
     _refuse(cache_batch_idx=cache_batch_idx, cache_leftpad=cache_leftpad, block_table=block_table)
     _check_shapes(q, k_cache[: len(q)], v_cache[: len(q)], "batch, length, heads, width")
+    _note_window(window_size)
     new = 0 if k is None else k.shape[1]
     most = k_cache.shape[1] - new
     if isinstance(cache_seqlens, Tensor):
@@ -186,6 +189,11 @@ def _attend(q: Tensor, k: Tensor, v: Tensor, dropout_p: float, scale: float | No
         enable_gqa=groups > 1,
     )
     return output.transpose(1, 2).contiguous()
+
+
+def _note_window(window: Window) -> None:
+    if max(window) > 0:
+        record(Use.WINDOW)
 
 
 def _lengths(ends: Tensor, tokens: int, longest: int) -> list[int] | None:

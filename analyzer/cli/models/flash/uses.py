@@ -18,6 +18,7 @@ class Use(Enum):
         "--dtype bfloat16 gives the memory of a real run"
     )
     LONGEST_LENGTHS = "gives flash_attn no valid sequence lengths, so each sequence counts as the longest"
+    WINDOW = "gives flash_attn a window, which is left out, so a predicted time is longer than the real one"
     UNEQUAL_LENGTHS = (
         "trains on packed sequences of unequal lengths, for which the memory holds each attention's output twice; "
         "flash_attn holds it once"
