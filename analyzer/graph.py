@@ -115,6 +115,7 @@ class Lifetimes:
     inputs: int = 0
     gradients: int = 0
     outputs: int = 0  # what the model returned, a cache included
+    returned: list[int] = field(default_factory=list)  # the storages of that which the run made
     trained: list[TensorSpec] = field(default_factory=list)  # the parameters that got a gradient
     saved: dict[int, int] = field(default_factory=dict)  # node -> bytes made there and kept for backward
     nodes: list[Node] = field(default_factory=list)  # in the order of the run; a training step has its own forward

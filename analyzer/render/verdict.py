@@ -13,6 +13,7 @@ from analyzer.render.units import format_bytes
 
 CACHE, CONTEXT = "allocator's cache", "CUDA context"
 CLOSE_PERCENT = 5  # of the GPU's memory; about what a prediction of reserved bytes may be off by
+_COMPILED_MEMORY = "The memory of a compiled run is less certain than an eager one's, so leave a fifth of it spare."
 _PHASES = {
     "forward": "the forward pass",
     "backward": "the backward pass",
@@ -118,6 +119,7 @@ def estimate_caveats(prediction: Prediction) -> list[str]:
     unknown = [f"{unknown_sentence(report)} The prediction lacks any memory used inside them."]
     return [
         "Not modelled: cuDNN's workspace, and memory that other processes hold on the GPU.",
+        *([_COMPILED_MEMORY] if prediction.compiled else []),
         *(unknown if report.unknown else []),
         *(f"Note: {note}" for note in prediction.notes),
     ]

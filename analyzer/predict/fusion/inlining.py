@@ -100,7 +100,7 @@ class _Inliner:
         value, maker = read.value, read.value.maker
         is_generated = maker is not None and maker.kind is not Kind.LIBRARY and value not in self._formulas
         is_whole = read.elements == value.elements == read.place.spec.numel
-        return is_generated and is_whole and value.home is None and not value.is_result
+        return is_generated and is_whole and value.home is None and not value.is_output
 
     def _add_parts(self, concat: Step) -> None:
         (joined,), parts = concat.outputs, []
@@ -133,7 +133,7 @@ def _share(load: Read, read: Read) -> int:
 
 def _is_stored(step: Step, formula: Formula) -> bool:
     (value,), reads = step.outputs, len(formula.loads)
-    if step.kind in (Kind.REDUCTION, Kind.UPDATE) or step.is_stored or value.is_result:
+    if step.kind in (Kind.REDUCTION, Kind.UPDATE) or step.is_stored or value.is_output:
         return True
     for user in value.users:
         if user.needs_in_memory(value) or user.graph != step.graph or (user.is_window and reads > 1):

@@ -12,7 +12,7 @@ from analyzer.predict.fusion.steps import Kind, Value
 def add_unused_gradient(flow: Dataflow, lifetimes: Lifetimes, backward_from: int) -> None:
     """A compiled backward pass takes a gradient for each output. So autograd fills one with zeros, to be added."""
     backward = [step for step in flow.steps if step.node >= backward_from]
-    if not backward or (output := _beside_the_loss(flow, lifetimes, backward_from)) is None:
+    if not backward or (output := _beside_the_loss(flow, lifetimes)) is None:
         return
     # The output's own gradient is the last of its size before the first product.
     of_loss = takewhile(lambda step: step.kind is not Kind.LIBRARY, backward)
@@ -26,11 +26,9 @@ def add_unused_gradient(flow: Dataflow, lifetimes: Lifetimes, backward_from: int
         flow.steps.insert(flow.steps.index(seed) + 1, flow.steps.pop())
 
 
-def _beside_the_loss(flow: Dataflow, lifetimes: Lifetimes, backward_from: int) -> Value | None:
-    """Only the total size of the outputs is known. It must be that of the loss and one other value."""
-    forward = [step for step in flow.steps if step.node < backward_from]
-    values = [value for step in reversed(forward) for value in step.outputs]
-    loss = next((value for value in values if value.is_result and value.elements == 1), None)
-    size = lifetimes.outputs - loss.nbytes if loss else 0
-    alike = [value for value in values if value.nbytes == size and "float" in value.place.spec.dtype]
-    return next((value for value in alike if value.maker and value.maker.kind is Kind.LIBRARY), None) if size else None
+def _beside_the_loss(flow: Dataflow, lifetimes: Lifetimes) -> Value | None:
+    """The last tensor that the model made and returned, if it returned its loss too. A cache is made earlier."""
+    returned = [flow.values[storage] for storage in sorted(lifetimes.returned) if storage in flow.values]
+    floats = [value for value in returned if "float" in value.place.spec.dtype]
+    tensors = [value for value in floats if value.elements > 1]
+    return tensors[-1] if tensors and len(tensors) < len(floats) else None

@@ -71,7 +71,7 @@ def _values_to_keep(needed: list[Value], unrepeatable: set[Step]) -> set[Value]:
         value, distance = queue.popleft()
         number, maker = numbers[value], value.maker
         # What is not in memory anyway has to be written as well as read.
-        is_stored = value.is_result or not all(_is_fusible(user) for user in value.users)
+        is_stored = value.is_output or not all(_is_fusible(user) for user in value.users)
         is_stored = is_stored or maker is None or not _is_fusible(maker)
         weights[number] = int(value.nbytes * _DEARER_EACH_STEP ** min(distance, _FARTHEST)) * (1 if is_stored else 2)
         if maker is None or maker in unrepeatable:

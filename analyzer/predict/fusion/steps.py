@@ -40,6 +40,11 @@ class Value:
     users: list[Step] = field(default_factory=list)
 
     @property
+    def is_output(self) -> bool:
+        """Whether it must be written to memory, whatever reads it."""
+        return self.is_result or self.is_returned
+
+    @property
     def owner(self) -> Value:
         """The value that its buffer was made for."""
         while self.home is not None and self.home.home is not None:
@@ -84,7 +89,7 @@ def connect(steps: Sequence[Step]) -> list[Step]:
             value.users = []
     alive = []
     for step in reversed(steps):
-        if step.has_effect or step.outputs[0].users or step.outputs[0].is_result:
+        if step.has_effect or step.outputs[0].users or step.outputs[0].is_output:
             alive.append(step)
             for read in step.reads:
                 users = read.value.users

@@ -31,7 +31,7 @@ def launches_of(groups: list[Group]) -> list[Launch]:
     for group, node, each in zip(groups, _nodes(groups), reads):
         writes = [value for loop in group.loops for value in loop.step.outputs]
         if group.loops[0].steps:
-            writes = [value for value in writes if value in wanted or value.is_result or value.home is not None]
+            writes = [value for value in writes if value in wanted or value.is_output or value.home is not None]
         launches.append(Launch(group, node, each, writes))
     return launches
 

@@ -19,6 +19,7 @@ from analyzer.trace.tensors import (
     parameters_among,
     spec_of,
     storages_of,
+    tensors_in,
 )
 from analyzer.trace.torch_internals.modes import no_function_modes
 from analyzer.trace.weights.packed import hidden_weights
@@ -56,6 +57,12 @@ class Holdings:
         """By the id of what each module holds. A lazy layer holds a parameter that is not yet its twin."""
         held = (p for _, _, p in distinct_parameters(self._job.tree, sandbox.modules))
         return {id(p): self._executor.adopt(p) if type(p) is nn.Parameter else p for p in held}
+
+    def measure_outputs(self, output: Any) -> None:
+        tensors, tracker = list(tensors_in(output, objects=True)), self._recording.storages
+        self._lifetimes.outputs = footprint(tensors, whole=tracker)
+        made = (storage for tensor in tensors for storage in storages_of(tensor) if storage in tracker)
+        self._lifetimes.returned = list(map(tracker.number, made))
 
     def measure_weights(self, sandbox: Sandbox) -> None:
         lifetimes, modules, tree = self._lifetimes, sandbox.modules, self._job.tree

@@ -36,8 +36,6 @@ from analyzer.trace.standins.exact_types import exact_type_test
 from analyzer.trace.standins.executor import StandInExecutor
 from analyzer.trace.standins.twins import StandInTensors
 from analyzer.trace.tensors import (
-    footprint,
-    tensors_in,
     torch_name,
 )
 from analyzer.trace.torch_internals.dispatcher import run_backward
@@ -175,7 +173,7 @@ class _Pass:
             if skipped_modules and host_random_state() != draws:
                 recording.note(NoteKind.RANDOM_BRANCH, "a number from Python or NumPy")
             with no_function_modes():
-                self._lifetimes.outputs = footprint(tensors_in(output, objects=True), whole=recording.storages)
+                self._holdings.measure_outputs(output)
             loss = self._loss(output) if owners else None
         if owners is None or loss is None:
             self._lifetimes.events = recording.events()

@@ -90,6 +90,15 @@ def test_an_output_beside_the_loss_gets_a_gradient_of_zeros():
     assert (peak(alone), peak(beside)) == (2 * 4 * N + 4 * WIDTH**2 + 4, 3 * 4 * N + 4)
 
 
+def test_so_do_logits_that_are_no_product_and_come_with_a_cache():
+    def step(x, w, returns_logits):
+        cache, logits = w[:1] * 2, (x @ w).exp()
+        return {"cache": cache, "loss": logits.sum(), **({"logits": logits} if returns_logits else {})}
+
+    alone, beside = (compiled(lambda x, w, r=r: step(x, w, r), X, W, backward=True) for r in (False, True))
+    assert peak(beside) >= 3 * 4 * N > peak(alone)
+
+
 @pytest.mark.parametrize(("accumulate", "copies"), [(1, 1), (2, 2)])
 def test_all_gradients_of_a_micro_batch_exist_before_any_is_added(accumulate, copies):
     weights = [floats(1024), floats(2048)]
