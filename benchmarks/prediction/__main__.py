@@ -50,10 +50,10 @@ def _traced(runs, cache):
 def _fit_and_check(cases, problem, writes):
     family_folds, gpu_folds = validation.without_families(problem, cases), validation.without_gpus(problem, cases)
     measured = validation.spreads_of(family_folds)
-    other = validation.widest(measured, validation.spreads_of(gpu_folds))
+    other = validation.for_other_gpus(family_folds, gpu_folds)
     constants = problem.fit([True] * len(problem.samples))
     fms = [validation.judged(predict(case, constants), measured) for case in cases if case.run.source == "fms"]
-    by_family, by_gpu = validation.with_ranges(family_folds), validation.with_ranges(gpu_folds, family_folds)
+    by_family, by_gpu = validation.judged_by_family(family_folds), validation.judged_by_gpu(family_folds, gpu_folds)
     _show(by_family, by_gpu, fms)
     if writes:
         output.write_constants(

@@ -85,6 +85,7 @@ KERNELS_MEASURED = {kernels!r}
 # The families that no measurement has much of, whose constants are therefore little more than a guess.
 UNMEASURED = {unmeasured!r}
 # The factors on a prediction between which seven in eight of the runs lay that were left out of a fit.
+# For another GPU they are widened by how far a GPU that was left out was off as a whole.
 SPREADS = {spreads!r}
 '''
 

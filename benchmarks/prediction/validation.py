@@ -1,5 +1,6 @@
 """Predict every run with constants, and a range, that were found without it."""
 
+import math
 import statistics
 from collections import Counter, defaultdict
 from typing import NamedTuple
@@ -54,24 +55,33 @@ def spreads_of(folds):
     return {kind: (round(min(cut[0], 1), 2), round(max(cut[-1], 1), 2)) for kind, cut in cuts.items()}
 
 
-def widest(first, second):
-    """Nothing says that a GPU which nobody measured is predicted better than one which was."""
-    ends = {kind: (*spread, *second.get(kind, ())) for kind, spread in first.items()}
-    return {kind: (min(factors), max(factors)) for kind, factors in ends.items()}
+def for_other_gpus(family_folds, gpu_folds):
+    """The spreads of models, widened by the factor by which a GPU that was left out is typically off as a whole."""
+    offsets = [statistics.median(math.log(each.case.run.ms / each.ms) for each in fold) for fold in gpu_folds]
+    factor = math.exp(math.sqrt(statistics.mean(offset**2 for offset in offsets)))
+    spreads = spreads_of(family_folds).items()
+    return {kind: (round(low / factor, 2), round(high * factor, 2)) for kind, (low, high) in spreads}
 
 
-def with_ranges(folds, family_folds=None):
-    """Each fold is held to the range that the other folds give.
-
-    For a GPU's fold that is no narrower than the range of the other GPUs' runs in ``family_folds``.
-    """
+def judged_by_family(folds):
+    """Each fold is held to the range that the other folds give."""
     results = []
     for fold in folds:
         spreads = spreads_of([other for other in folds if other is not fold])
-        if family_folds:
-            others = [[each for each in part if each.case.run.gpu != fold[0].case.run.gpu] for part in family_folds]
-            spreads = widest(spreads, spreads_of(others))
         results += [judged(outcome, spreads) for outcome in fold]
+    return results
+
+
+def judged_by_gpu(family_folds, gpu_folds):
+    """Each GPU is held to the range that the other GPUs' runs give. Only one has timm's training, so for that kind the
+    spread of models is that of compiled runs.
+    """
+    results = []
+    for fold in gpu_folds:
+        gpu = fold[0].case.run.gpu
+        models = [[each for each in part if each.case.run.gpu != gpu] for part in family_folds]
+        spreads = for_other_gpus(models, [other for other in gpu_folds if other is not fold])
+        results += [judged(outcome, {"training": spreads["compiled"]} | spreads) for outcome in fold]
     return results
 
 

@@ -127,8 +127,9 @@ UNMEASURED = (
     "unknown",
 )
 # The factors on a prediction between which seven in eight of the runs lay that were left out of a fit.
+# For another GPU they are widened by how far a GPU that was left out was off as a whole.
 SPREADS = {
-    "inference": {"measured GPU": (0.84, 1.18), "other GPU": (0.82, 1.18)},
-    "compiled": {"measured GPU": (0.85, 1.26), "other GPU": (0.85, 1.26)},
-    "training": {"measured GPU": (0.87, 1.36), "other GPU": (0.87, 1.4)},
+    "inference": {"measured GPU": (0.84, 1.18), "other GPU": (0.78, 1.27)},
+    "compiled": {"measured GPU": (0.85, 1.26), "other GPU": (0.79, 1.36)},
+    "training": {"measured GPU": (0.87, 1.36), "other GPU": (0.81, 1.47)},
 }
