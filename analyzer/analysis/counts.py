@@ -201,9 +201,12 @@ class Counts:
 
 def subtree(counts: Counts, module: str) -> range:
     """The indices of a module and its descendants, which follow it without a gap."""
-    first = counts._find(module)
+    names = [row.name for row in counts.modules]
+    if module not in names:
+        raise unknown_name("module", module, names)
+    first = names.index(module)
     stop = first + 1
-    while stop < len(counts.modules) and counts._parents[stop] >= first:
+    while stop < len(names) and counts.modules[stop].parent >= first:
         stop += 1
     return range(first, stop)
 

@@ -25,7 +25,7 @@ def graph_of(events, resident, *, stored=(), forward="aten::mul", backward="aten
     sizes = [sum(n for holder, n in resident if holder == kind) for kind in ("parameters", "buffers", "inputs")]
     nodes = [Node(Op(forward), call) for call in (1, 2)] + [Node(Op(backward), call, "backward") for call in (2, 1)]
     trained = [gradient.spec for gradient in stored]
-    lifetimes = Lifetimes("cuda", *sizes, sum(spec.nbytes for spec in trained), outputs, trained, nodes=nodes)
+    lifetimes = Lifetimes("cuda", *sizes, sum(spec.nbytes for spec in trained), outputs, trained=trained, nodes=nodes)
     lifetimes.events, lifetimes.resident, lifetimes.stored = [Event(*e) for e in events], resident, list(stored)
     modules = [Module("", -1, "Net", ()), Module("a", 0, "A", ()), Module("b", 0, "B", ())]
     return Graph("dispatch", modules, [Call(0, -1), Call(1, 0), Call(2, 0)], nodes, lifetimes=lifetimes)
