@@ -10,6 +10,7 @@ from analyzer.notes import Note
 from handles import Op, TensorSpec
 
 PHASES = ("forward", "backward", "recompute")
+STAGES = ("prefill", "decode")  # of the forward phase, where the model generates tokens
 
 
 class Parameter(NamedTuple):
@@ -105,6 +106,26 @@ class Gradient(NamedTuple):
     stored_at: int  # how many of ``Lifetimes.events`` came before that
 
 
+class Span(NamedTuple):
+    """A stretch of a pass, such as one step of decoding. Its work counts ``times`` times, for steps that were skipped."""
+
+    nodes: slice  # of ``Graph.nodes``, and likewise of ``Lifetimes.nodes``
+    calls: slice  # of ``Graph.calls``
+    stage: str = ""  # one of STAGES, or empty
+    times: int = 1
+
+
+class Generation(NamedTuple):
+    """What a call of ``generate`` made."""
+
+    sequences: int  # that are decoded side by side, beams included
+    prompt_tokens: int  # in each sequence, as the decoder gets them
+    new_tokens: int  # for each sequence; the first comes from the prefill
+
+
+WHOLE_PASS = (Span(slice(None), slice(None)),)
+
+
 @dataclass
 class Lifetimes:
     """Storages over one run, in bytes. ``events`` cover all but the parameters, buffers and inputs."""
@@ -144,6 +165,8 @@ class Graph:
     mode: str = ""  # "train", "eval", "mixed" or "exported"
     sites: list[Site] | None = None  # from the jit tracer only
     tracer_warnings: list[tuple[type[Warning], str]] = field(default_factory=list)
+    spans: tuple[Span, ...] = WHOLE_PASS  # in order; each node and each call is in exactly one
+    generation: Generation | None = None
 
     def add_note(self, note: Note) -> None:
         """A graph has one note of each kind."""

@@ -11,7 +11,7 @@ import pytest
 ROOT = Path(__file__).parent.parent
 # A part may import from those before it.
 WITHOUT_TORCH = """
-    handles errors notes graph analysis predict render files report estimates comparison scaling testing
+    handles errors notes progress graph analysis predict render files report estimates comparison scaling testing
 """.split()
 ORDER = [*WITHOUT_TORCH, *"trace api batches caveats remedies estimator measure compat cli".split()]
 FILES = {

@@ -13,6 +13,7 @@ MOST_TOKENS_IN_A_BATCH = 2**27
 MOST_LAYERS = 10_000
 MOST_PARTS = 250_000  # modules, or parameter tensors; a trillion parameters in separate experts take about half of it
 _SIZES = {"batch": 2**24, "seq": MOST_TOKENS, "past": MOST_TOKENS, "resolution": 2**16, "lora": 2**16}
+_SIZES |= {"generate": 2**20, "steps": 10_000, "images": 1024, "seconds": 86_400, "frames": 2**16}
 # Settings that a builder loops over, by how they are named.
 _COUNTS = (
     (re.compile(r"^(?!max_)(\w+_)?(layers|depths?|blocks|stages|(n|num)_?layers?)$"), MOST_LAYERS, "layers"),
@@ -21,7 +22,7 @@ _COUNTS = (
 )
 
 
-def check_size(option: str, size: int) -> None:
+def check_size(option: str, size: float) -> None:
     if size > _SIZES[option]:
         raise AnalysisError(f"--{option} {size} is over the limit of {_SIZES[option]:,}")
 

@@ -17,6 +17,7 @@ from analyzer.cli.shapes import (
     parse_input,
     parse_limit,
     parse_resolution,
+    parse_seconds,
     parse_whole,
 )
 from analyzer.errors import AnalysisError
@@ -28,6 +29,7 @@ MODEL_HELP = (
     "a TorchScript file, a .pt2, or a saved .json"
 )
 SIZES = ("batch", "seq", "past", "resolution")
+WORKLOAD_SIZES = ("generate", "steps", "images", "seconds", "frames")  # only the sources that say so take these
 LARGEST = "max"  # for --batch
 COUNTED_OPTIMIZERS = ("sgd", "sgd-momentum", "adam", "adamw")  # those whose state a report can hold
 
@@ -43,7 +45,13 @@ class Request:
     seq: int | None = None
     past: int | None = None
     resolution: tuple[int, int] | None = None
+    generate: int | None = None
+    steps: int | None = None
+    images: int | None = None
+    seconds: float | None = None
+    frames: int | None = None
     dtype: str | None = None
+    quantize: str | None = None
     train: bool = False
     real_weights: bool = False
     optimizer: str | None = None
@@ -55,7 +63,7 @@ class Request:
     lora_dropout: float | None = None
 
     def __post_init__(self) -> None:
-        for option in (*SIZES, "lora"):
+        for option in (*SIZES, *WORKLOAD_SIZES, "lora"):
             size = getattr(self, option) or 0
             check_size(option, max(size) if isinstance(size, tuple) else size)
         check_counts(dict(self.arg))
@@ -131,7 +139,13 @@ def add_input_arguments(parser: argparse.ArgumentParser, *, searches_batch: bool
         help="one decoding step over a cache of N tokens",
     )
     add("--resolution", type=reader(parse_resolution), metavar="N|HxW", help="the size of an image")
+    add("--images", type=reader(parse_whole), metavar="N", help="the images in each prompt of a vision-language model")
+    add("--seconds", type=reader(parse_seconds), metavar="S", help="the length of the audio")
+    add("--frames", type=reader(parse_whole), metavar="N", help="the frames of a video")
+    add("--generate", type=reader(parse_whole), metavar="N", help="a whole answer: the prompt, and then N new tokens")
+    add("--steps", type=reader(parse_whole), metavar="N", help="the denoising steps of a diffusion pipeline")
     add("--dtype", type=reader(_float_dtype), help=f"of weights and inputs: {', '.join(FLOAT_DTYPES)}")
+    add("--quantize", metavar="SCHEME", help="store the layers' weights in fewer bits, such as int8, awq or nf4")
 
 
 def add_analysis_arguments(parser: argparse.ArgumentParser, *, optimizer: bool = True) -> None:

@@ -93,6 +93,14 @@ def parse_whole(text: str, least: int = 1) -> int:
     return int(text.strip())
 
 
+def parse_seconds(text: str) -> float:
+    """A length of time above zero. A whole one is an int."""
+    found = re.fullmatch(r"([0-9]{1,9}(?:\.[0-9]{0,6})?|\.[0-9]{1,6}) ?s?", text.strip())
+    if found is None or not (seconds := float(found[1])):
+        raise AnalysisError(f"{text.strip()!r} is not a number of seconds above 0; write it like 30 or 2.5")
+    return int(seconds) if seconds.is_integer() else seconds
+
+
 def parse_limit(text: str) -> int | None:
     """A whole number from zero up, or None for ``all``."""
     return None if text.strip().lower() == "all" else parse_whole(text, least=0)

@@ -12,6 +12,7 @@ import torch
 
 from analyzer.cli.models.hf_config import REMOTE, ConfigFile, parts
 from analyzer.cli.models.hf_dtypes import keep_in_float32
+from analyzer.cli.models.hf_generation import for_generate
 from analyzer.cli.models.hf_hub import without_hub
 from analyzer.cli.models.hf_inputs import inputs_for
 from analyzer.cli.models.source import Built, Fit, Source, image_size, pair, require
@@ -23,7 +24,7 @@ _INTERPOLATE = "interpolate_pos_encoding"
 
 
 class Transformers(Source):
-    takes = ("arg", "revision")
+    takes = ("arg", "revision", "generate")
 
     def __init__(self, name: str, location: str, request: Request) -> None:
         super().__init__(name)
@@ -86,6 +87,8 @@ class Transformers(Source):
 
     def inputs(self, built: Built, request: Request, maker: Maker) -> Arguments:
         args, kwargs = inputs_for(self, built.model, request, maker)
+        if request.generate:
+            kwargs = for_generate(self, built.model, request, kwargs)
         return Arguments(args, {**kwargs, _INTERPOLATE: True} if self.fit is Fit.INTERPOLATED else kwargs)
 
     def title(self, model: Any) -> str:

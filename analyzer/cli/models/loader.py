@@ -28,7 +28,7 @@ from analyzer.cli.models.targets import empty_target
 from analyzer.cli.models.tensors import Arguments, Maker, swapped
 from analyzer.cli.models.vision import Timm, Torchvision
 from analyzer.cli.names import public_name, public_settings
-from analyzer.cli.options import Request
+from analyzer.cli.options import WORKLOAD_SIZES, Request
 from analyzer.cli.terminal import width
 from analyzer.errors import AnalysisError, ModelError
 from analyzer.estimates import Estimate
@@ -40,6 +40,13 @@ from analyzer.trace.torch_internals import clues
 
 _PREFIXES = {"hf": Transformers, "timm": Timm, "torchvision": Torchvision}
 _ADVICE = {clues.BATCH_OF_ONE: "Try --batch 2", clues.NO_BATCH_DIMENSION: "A shape starts with the batch size"}
+_TAKEN_BY = {
+    "generate": "only models of transformers generate tokens",
+    "steps": "it is not a pipeline of diffusers",
+    "images": "it is not a vision-language model of transformers",
+    "seconds": "it is not known to take audio (--input sets any shape)",
+    "frames": "it is not known to take video (--input sets any shape)",
+}
 
 T = TypeVar("T")
 
@@ -137,6 +144,9 @@ class Loader:
 
     def _call(self, request: Request, *, real: bool) -> Call:
         source = self._source
+        for option in WORKLOAD_SIZES:
+            if option not in source.takes:
+                source.refuse(request, option, why=_TAKEN_BY[option])
         with self._model_code():
             built = self._builder.built(request, real)
             arguments = self._inputs(built, request, real=real or self._builder.real)
@@ -152,6 +162,7 @@ class Loader:
             )
         mode = f"{'train' if request.train else 'eval'} mode" if isinstance(built.model, nn.Module) else "as exported"
         cache = "" if request.past is None else f", one decoding step over a cache of {request.past} tokens"
+        cache += f", generating {request.generate} tokens" if request.generate else ""
         lines = f"Model: {source.title(built.model)}, {mode}{cache}", f"Input: {arguments}"
         heading = "\n".join(text_paragraph(line, width=width()) for line in lines)
         return Call(built.model, *arguments, heading)
@@ -170,7 +181,7 @@ class Loader:
         def count(device: str | None) -> Report:
             with self._advised(), self._model_code():
                 settings: dict[str, Any] = {"backward": request.train, "optimizer": request.optimizer}
-                return analyze(model, args, kwargs, tracer=tracer, device=device, **settings)
+                return analyze(model, args, kwargs, tracer=tracer, method=_method(request), device=device, **settings)
 
         report = count(device := self._device(request))
         if self._device(request) != device:  # only the pass showed that the model calls flash_attn
@@ -191,7 +202,7 @@ class Loader:
             args, kwargs = to_channels_last(model, Arguments(args, kwargs))
         with self._advised(), self._model_code(), tf32_allowed() if loop.tf32 else contextlib.nullcontext():
             settings: dict[str, Any] = {"autocast": loop.autocast, "compiled": loop.compiled, "training": loop.training}
-            result = estimate(model, args, kwargs, gpu=loop.gpu, **settings)
+            result = estimate(model, args, kwargs, gpu=loop.gpu, method=_method(request), **settings)
         report = self.annotated(result.report, real=real or self._builder.real)
         added = report.notes[len(result.report.notes) :]
         chosen = [note for note, given in ((TF32_NOTE, loop.tf32), (CHANNELS_LAST_NOTE, loop.channels_last)) if given]
@@ -235,6 +246,10 @@ class Loader:
         with contextlib.redirect_stdout(sys.stderr), torch.random.fork_rng(devices=[]), self._source.confined():
             torch.default_generator.manual_seed(0)
             yield
+
+
+def _method(request: Request) -> str | None:
+    return "generate" if request.generate else None
 
 
 def _source_of(name: str, request: Request, timed: bool) -> Source:

@@ -39,7 +39,7 @@ class Fit(Enum):
 class Source:
     """One MODEL. It may be built more than once: without weights, and then with them."""
 
-    takes: tuple[str, ...] = ()  # those of --arg and --revision that apply
+    takes: tuple[str, ...] = ()  # those of --arg, --revision and WORKLOAD_SIZES that apply
     stored = False  # its weights are read from a file
     users_code = False  # so it is not called more often than need be
     needs_values = False
