@@ -107,7 +107,7 @@ class Gradient(NamedTuple):
 
 
 class Span(NamedTuple):
-    """A stretch of a pass, such as one step of decoding. Its work counts ``times`` times, for steps that were skipped."""
+    """A stretch of a pass, such as one step of decoding. It counts ``times`` times, for the steps left out."""
 
     nodes: slice  # of ``Graph.nodes``, and likewise of ``Lifetimes.nodes``
     calls: slice  # of ``Graph.calls``
