@@ -24,7 +24,7 @@ _INTERPOLATE = "interpolate_pos_encoding"
 
 
 class Transformers(Source):
-    takes = ("arg", "revision", "generate")
+    takes = ("arg", "revision", "generate", "images", "seconds", "frames")
 
     def __init__(self, name: str, location: str, request: Request) -> None:
         super().__init__(name)
