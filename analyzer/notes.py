@@ -109,6 +109,23 @@ class NoteKind(Enum):
     ONLY_WITH_GRADIENTS = (
         "The forward count leaves out {place}, which runs only when gradients are on; its backward work counts."
     )
+    SKIPPED_STEPS = (
+        "Only {detail} steps of decoding were traced. The others lie on straight lines between those, and are counted "
+        "exactly."
+    )
+    NOT_A_SERVING_ENGINE = (
+        "This is the model's own generate, for one batch, and not a serving engine such as vLLM, which has a paged "
+        "cache, fused kernels and continuous batching, and is faster."
+    )
+    EXPANDS_CACHE = (
+        "At each step of decoding, {place} computes again on the whole cache, which is {detail} of the MACs of "
+        "decoding. A serving engine avoids that, as by folding the expansion of a latent cache into the query."
+    )
+    NO_CACHE = "The model generates without a cache, so each step computes on the whole text again."
+    COMPILED_DECODING = (
+        "As in transformers, only the steps of decoding are compiled, over a static cache and with CUDA graphs. The "
+        "prefill is eager, and the time to compile is left out."
+    )
 
 
 class Note(NamedTuple):
