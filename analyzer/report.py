@@ -112,7 +112,7 @@ class Report(Counts):
         if name.lower().endswith(tuple(FORMATS.keys() - {".json"})):
             raise AnalysisError(f"cannot read {name!r}: only a report saved as .json can be loaded")
         counts = document.read(path, report_json.decode)
-        return cls(*_values(counts), **_labels(counts))
+        return cls(*_values(counts), **_keywords(counts))
 
     def __repr__(self) -> str:
         return self.table()
@@ -121,12 +121,12 @@ class Report(Counts):
         return f"<pre>{html.escape(self.table(width=None))}</pre>"
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return type(self), _values(self), _labels(self)  # without the cached sums
+        return type(self), _values(self), _keywords(self)  # without the cached sums
 
 
 def _values(counts: Counts) -> tuple[Any, ...]:
-    return tuple(getattr(counts, field.name) for field in fields(counts) if field.compare)
+    return tuple(getattr(counts, field.name) for field in fields(counts) if not field.kw_only)
 
 
-def _labels(counts: Counts) -> dict[str, Any]:
-    return {"model_name": counts.model_name, "mode": counts.mode}
+def _keywords(counts: Counts) -> dict[str, Any]:
+    return {"model_name": counts.model_name, "mode": counts.mode, "generation": counts.generation}

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from analyzer.analysis.rollup import roll_up
 from analyzer.errors import AnalysisError, unknown_name
-from analyzer.graph import PHASES
+from analyzer.graph import PHASES, STAGES, Generation
 from analyzer.notes import NoteKind
 from handles import TensorSpec
 from handles.records import CONVENTIONS
@@ -35,7 +35,7 @@ class ModuleRow(NamedTuple):
 
 
 class Entry(NamedTuple):
-    """The summed cost of one operator in one module and phase."""
+    """The summed cost of one operator in one module, phase and stage."""
 
     module: int
     operator: str
@@ -48,6 +48,13 @@ class Entry(NamedTuple):
     thop: int
     activations: int
     bytes: int
+    masked_macs: int = 0  # the part of ``macs`` that is for pairs which an attention mask rules out
+    stage: str = ""  # one of STAGES, where the model generates tokens
+
+    @property
+    def amounts(self) -> tuple[int, ...]:
+        """All its numbers, from ``calls`` on."""
+        return self[4:-1]
 
 
 class Unknown(NamedTuple):
@@ -96,6 +103,7 @@ class Counts:
     memory: Memory
     notes: tuple[str, ...]
     tracer_used: str
+    generation: Generation | None = field(default=None, kw_only=True)
     # These two are labels, so reports that differ only in them are equal. An older file has neither.
     model_name: str = field(default="", compare=False, kw_only=True)
     mode: str = field(default="", compare=False, kw_only=True)  # one of MODES
@@ -138,7 +146,10 @@ class Counts:
         return {row.name for row, calls in zip(self.modules, entered) if not calls}
 
     def total(self, metric: str = "macs", *, module: str = "", phase: str | None = None) -> int:
-        """One module's count, its children included. ``phase=None`` sums all phases."""
+        """One module's count, its children included. ``phase=None`` sums all phases.
+
+        Where the model generates tokens, the phases ``"prefill"`` and ``"decode"`` are parts of ``"forward"``.
+        """
         return self._rolled(metric, phase)[self._find(module)]
 
     def by_module(self, metric: str = "macs", *, phase: str | None = None) -> dict[str, int]:
@@ -179,10 +190,11 @@ class Counts:
             raise AnalysisError(f"{metric} belongs to modules, not to operators or phases; use by_module({metric!r})")
         if metric not in METRICS:
             raise unknown_name("metric", metric, METRICS)
-        if phase is not None and phase not in PHASES:
-            raise unknown_name("phase", phase, PHASES)
+        if phase is not None and phase not in (*PHASES, *STAGES):
+            raise unknown_name("phase", phase, (*PHASES, *STAGES))
         column = Entry._fields.index(metric)
-        return ((entry, entry[column]) for entry in self.entries if phase in (None, entry.phase))  # type: ignore[misc]
+        chosen = (entry for entry in self.entries if phase in (None, entry.phase, entry.stage))
+        return ((entry, entry[column]) for entry in chosen)  # type: ignore[misc]
 
     def _rolled(self, metric: str, phase: str | None) -> list[int]:
         if (metric, phase) not in self._sums:

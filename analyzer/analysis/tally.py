@@ -8,14 +8,15 @@ from dataclasses import replace
 from analyzer.analysis.counts import Entry, ModuleRow, Unknown
 from analyzer.analysis.pricing import price
 from analyzer.analysis.rollup import charged_modules
-from analyzer.graph import Graph, Lifetimes
+from analyzer.graph import WHOLE_PASS, Graph, Lifetimes
 from handles import Op
 from handles.names import operator_key
 from handles.registry import HandleSet
 from handles.traffic import bytes_moved
 
 _KEPT = 1 << 14
-_FREE = (1, 0, 0, 0, 0, 0, 0)  # one call, and nothing else
+_FREE = (1, 0, 0, 0, 0, 0, 0, 0)  # one call, and nothing else
+_BYTES = 6  # their place among the amounts
 _Priced = tuple[str, str, tuple[int, ...]]  # the key, the category, and an entry's amounts
 # The dispatch tracer gives the same Op for the same call, from one analysis to the next.
 _built_in: dict[Op, _Priced] = {}
@@ -32,7 +33,7 @@ def _priced(graph: Graph, handles: HandleSet) -> dict[Op, _Priced]:
         return priced
     for op, cost in price(graph, handles, skip=priced).items():
         if cost is not None:
-            amounts = (1, cost.macs, cost.flops, cost.fvcore, cost.thop, cost.activations, bytes_moved(op))
+            amounts = (1, cost.macs, cost.flops, cost.fvcore, cost.thop, cost.activations, bytes_moved(op), 0)
             priced[op] = kept[op] = operator_key(op.name), cost.category, _FREE if amounts == _FREE else amounts
     return priced
 
@@ -41,40 +42,57 @@ def tally(graph: Graph, handles: HandleSet) -> tuple[tuple[Entry, ...], tuple[Un
     """The entries, without operators that are free in every metric, and the unknown operators."""
     priced = _priced(graph, handles)
     modules = charged_modules(graph.modules, graph.calls)
-    sums: dict[tuple, tuple[int, ...]] = {}
+    sums: dict[tuple, tuple[int, ...]] = {}  # by module, operator, category, phase and stage
     unknown: Counter[tuple[int, str]] = Counter()
     has_other_bytes = graph.lifetimes.differs_from_cpu
-    for op, call, phase, within, copied, _ in graph.nodes:
-        if op not in priced:
-            unknown[modules[call], op.name] += 1
-            continue
-        operator, category, amounts = priced[op]
-        if has_other_bytes and phase != "forward":
-            amounts = (*amounts[:-1], 0) if any(amounts[1:-1]) else _FREE
-        elif copied:
-            amounts = (*amounts[:-1], amounts[-1] + copied)
-        if amounts is not _FREE:
-            key = (modules[call], operator, within or category, phase)
-            sums[key] = tuple(map(int.__add__, sums[key], amounts)) if key in sums else amounts
+    for nodes, _, stage, times in graph.spans:
+        for op, call, phase, within, copied, _ in graph.nodes[nodes] if times else ():
+            if op not in priced:
+                unknown[modules[call], op.name] += times
+                continue
+            operator, category, amounts = priced[op]
+            if has_other_bytes and phase != "forward":
+                amounts = _with_bytes(amounts, 0) if any(amounts[1:_BYTES]) else _FREE
+            elif copied:
+                amounts = _with_bytes(amounts, amounts[_BYTES] + copied)
+            if amounts is not _FREE:
+                key = (modules[call], operator, within or category, phase, stage if phase == "forward" else "")
+                if times != 1:
+                    amounts = tuple([times * amount for amount in amounts])
+                sums[key] = tuple(map(int.__add__, sums[key], amounts)) if key in sums else amounts
     if has_other_bytes:
         _add_bytes_that_ran(graph, handles, sums)
-    entries = tuple(tuple.__new__(Entry, key + amounts) for key, amounts in sums.items())
+    entries = tuple([tuple.__new__(Entry, key[:4] + amounts + key[4:]) for key, amounts in sums.items()])
     return entries, tuple(Unknown(module, name, calls) for (module, name), calls in unknown.items())
+
+
+def _with_bytes(amounts: tuple[int, ...], nbytes: int) -> tuple[int, ...]:
+    return (*amounts[:_BYTES], nbytes, *amounts[_BYTES + 1 :])
 
 
 def _add_bytes_that_ran(graph: Graph, handles: HandleSet, sums: dict[tuple, tuple[int, ...]]) -> None:
     """The backward pass is counted from the CPU's kernels, but its ``bytes`` are those of the device's own."""
-    ran = replace(graph, nodes=[node for node in graph.lifetimes.nodes if node.phase != "forward"])
-    counted = set(sums)
-    for entry in tally(replace(ran, lifetimes=Lifetimes()), handles)[0]:
-        key = entry[:4]
+    nodes = [node for node in graph.lifetimes.nodes if node.phase != "forward"]
+    for entry in tally(replace(graph, nodes=nodes, spans=WHOLE_PASS, lifetimes=Lifetimes()), handles)[0]:
+        key = (*entry[:4], entry.stage)
         if entry.bytes:
-            sums[key] = (*(sums[key][:-1] if key in counted else (entry.calls, 0, 0, 0, 0, 0)), entry.bytes)
+            sums[key] = _with_bytes(sums.get(key, (entry.calls, *_FREE[1:])), entry.bytes)
+
+
+def _calls_by_module(graph: Graph) -> Counter[int]:
+    calls: Counter[int] = Counter()
+    for span in graph.spans:
+        made = graph.calls[span.calls]
+        if made and span.calls.indices(len(graph.calls))[0] == 0:
+            del made[0]  # it covers the analysis, and is no entry into the root
+        for module, count in Counter([call[0] for call in made]).items():
+            calls[module] += count * span.times
+    calls[0] = calls[0] or 1  # a method other than forward does not enter the root
+    return calls
 
 
 def module_rows(graph: Graph) -> tuple[ModuleRow, ...]:
-    calls = Counter([call[0] for call in graph.calls[1:]])
-    calls[0] = calls[0] or 1  # a method other than forward does not enter the root
+    calls = _calls_by_module(graph)
     saved: Counter[int] = Counter()
     charged = charged_modules(graph.modules, graph.calls) if graph.lifetimes.saved else []
     for node, nbytes in graph.lifetimes.saved.items():
