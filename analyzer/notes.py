@@ -14,6 +14,18 @@ class NoteKind(Enum):
         "The count depends on the data: {place} needs values for {detail}, and integer inputs on the meta device were "
         "taken to be all ones (a mask with no padding)."
     )
+    ASSUMED_TOKENS = (
+        "On meta weights the tokens that are generated cannot be known. None was taken to end the text, so it runs to "
+        "the length asked for."
+    )
+    BALANCED_ROUTING = (
+        "On meta weights the routing cannot be known. In {place} and layers like it, the tokens were spread evenly "
+        "over the {detail} experts."
+    )
+    PLACEHOLDERS = (
+        "On meta weights {place} got placeholder values for {detail}. What is made from them means nothing, and they "
+        "were taken to decide no work."
+    )
     RANDOM_BRANCH = (
         "The count is for one random draw: {place} acts on {detail}, as when layers are dropped at random in training. "
         "Another run may skip other layers."
@@ -57,6 +69,7 @@ class NoteKind(Enum):
         "Weights of class {detail} are timed as plain floating-point ones. The time has neither their smaller size, "
         "nor their unpacking, nor any 8-bit products."
     )
+    QUANTIZED_KERNELS = "The time is for quantized weights that are {detail}. Libraries' kernels differ widely."
     WORK_ON_HOST = "The time leaves out work on CPU tensors, which may take longer. Most of it is {detail} in {place}."
     NO_BFLOAT16 = "The GPU {detail} has no bfloat16 hardware, and no fused attention for it; float16 has both."
     MAY_DIFFER = "A real run may differ from this one on stand-ins: {detail}."
@@ -85,6 +98,10 @@ class NoteKind(Enum):
     UNREGISTERED_WEIGHTS = (
         "params leaves out {detail} parameters that the model reaches only through a plain list, dict or attribute. If "
         "they are its own, put them in an nn.ModuleList or nn.ModuleDict."
+    )
+    BUILT_IN_THE_CALL = (
+        "params leaves out {detail} parameters of modules that the call builds for itself, and they have no rows. "
+        "Their work counts toward the caller, with that of making their weights. Build them before the call."
     )
     SHARED_STORAGE = "params counts {detail} elements twice, since separate Parameters share their memory."
     COMPLEX_WEIGHTS = "params counts a complex number as one, though it is two real ones."

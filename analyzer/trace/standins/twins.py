@@ -111,6 +111,10 @@ class StandInTensors:
     def has_twin(self, tensor: Tensor) -> bool:
         return id(tensor) in self._twins
 
+    def originals(self) -> list[Tensor]:
+        """The user's tensors that have a twin, those that the pass reached from outside the sandbox included."""
+        return [tensor for tensor, _ in self._twins.values()]
+
     def adopt(self, tensor: Tensor, *, is_new: bool = False) -> Tensor:
         """The stand-in for a tensor that the model reached from outside the sandbox, or that ``is_new`` from data."""
         if type(tensor) is StandIn or not is_dense(tensor) or is_transformed(tensor):
