@@ -81,7 +81,7 @@ def report_of(graph: Graph, handles: HandleSet, optimizer: str | None) -> Report
         warn_unknown(((item.operator, graph.modules[item.module].name, item.calls) for item in unknown), stacklevel=3)
     counted = modules, entries, unknown, graph.inputs, memory, graph.worded_notes(), graph.tracer
     kinds = frozenset(note.kind for note in graph.notes)
-    return Report(*counted, model_name=modules[0].kind, mode=graph.mode, _note_kinds=kinds)
+    return Report(*counted, model_name=modules[0].kind, mode=graph.mode, generation=graph.generation, _note_kinds=kinds)
 
 
 def _device_type(device: str | torch.device | None) -> str | None:

@@ -118,7 +118,7 @@ class Span(NamedTuple):
 class Generation(NamedTuple):
     """What a call of ``generate`` made."""
 
-    sequences: int  # that are decoded side by side, beams included
+    sequences: int  # that it returns
     prompt_tokens: int  # in each sequence, as the decoder gets them
     new_tokens: int  # for each sequence; the first comes from the prefill
 
@@ -167,6 +167,7 @@ class Graph:
     tracer_warnings: list[tuple[type[Warning], str]] = field(default_factory=list)
     spans: tuple[Span, ...] = WHOLE_PASS  # in order; each node and each call is in exactly one
     generation: Generation | None = None
+    compiles_decoding: bool = False  # transformers does, for a static cache on a GPU
 
     def add_note(self, note: Note) -> None:
         """A graph has one note of each kind."""

@@ -48,7 +48,7 @@ def test_imports_go_one_way(module):
 # Likewise inside the tracer.
 TRACE_ORDER = """
     torch_internals interrupts tensors operators storages placements devices kernels outcomes retry weights scopes job
-    hints isolation pretence recording standins dispatch jit fx
+    hints isolation pretence recording standins generation dispatch jit fx
 """.split()
 
 

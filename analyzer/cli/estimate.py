@@ -34,7 +34,7 @@ if TYPE_CHECKING:
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("model", metavar="MODEL", help=options.MODEL_HELP)
-    options.add_input_arguments(parser, searches_batch=True)
+    options.add_input_arguments(parser, searches=True)
     analysis = parser.add_argument_group("the analysis")
     options.add_train_argument(analysis)
     options.add_real_weights_argument(analysis)

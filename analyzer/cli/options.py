@@ -9,6 +9,7 @@ from functools import partial
 from typing import Any
 
 from analyzer.cli.limits import check_counts, check_size
+from analyzer.cli.schemes import SCHEMES, parse_scheme
 from analyzer.cli.settings import Setting, parse_setting
 from analyzer.cli.shapes import (
     FLOAT_DTYPES,
@@ -30,7 +31,13 @@ MODEL_HELP = (
 )
 SIZES = ("batch", "seq", "past", "resolution")
 WORKLOAD_SIZES = ("generate", "steps", "images", "seconds", "frames")  # only the sources that say so take these
-LARGEST = "max"  # for --batch
+LARGEST = "max"  # in place of one of the following sizes, each with its least value and its help
+SEARCHABLE = {
+    "batch": (1, "the batch size (default: 1)"),
+    "seq": (1, "the number of text tokens (default: 128)"),
+    "generate": (1, "a whole answer: the prompt of --seq tokens, and then N new ones"),
+    "past": (0, "one decoding step over a cache of N tokens"),
+}
 COUNTED_OPTIMIZERS = ("sgd", "sgd-momentum", "adam", "adamw")  # those whose state a report can hold
 
 
@@ -108,7 +115,7 @@ def add_model_arguments(parser: argparse.ArgumentParser) -> None:
     add_input_arguments(parser)
 
 
-def add_input_arguments(parser: argparse.ArgumentParser, *, searches_batch: bool = False) -> None:
+def add_input_arguments(parser: argparse.ArgumentParser, *, searches: bool = False) -> None:
     add = parser.add_argument_group("the model").add_argument
     add(
         "--arg",
@@ -126,26 +133,20 @@ def add_input_arguments(parser: argparse.ArgumentParser, *, searches_batch: bool
         metavar="[NAME=]SHAPE[:DTYPE]",
         help="one tensor, such as 1x3x224x224 or input_ids=1x128:int64; repeat it for more",
     )
-    if searches_batch:
-        described = f"the batch size (default: 1); {LARGEST} finds the largest that fits"
-        add("--batch", type=reader(_batch_or_largest), metavar=f"N|{LARGEST}", help=described)
-    else:
-        add("--batch", type=reader(parse_whole), metavar="N", help="the batch size (default: 1)")
-    add("--seq", type=reader(parse_whole), metavar="N", help="the number of tokens (default: 128)")
-    add(
-        "--past",
-        type=reader(partial(parse_whole, least=0)),
-        metavar="N",
-        help="one decoding step over a cache of N tokens",
-    )
-    add("--resolution", type=reader(parse_resolution), metavar="N|HxW", help="the size of an image")
+    for option, (least, described) in SEARCHABLE.items():
+        if searches:
+            described += f"; {LARGEST} finds the largest that fits"
+        parse = partial(_size_or_largest if searches else parse_whole, least=least)
+        add(flag(option), type=reader(parse), metavar=f"N|{LARGEST}" if searches else "N", help=described)
+    described = "the size of an image or a frame; alone, it gives a vision-language model one image"
+    add("--resolution", type=reader(parse_resolution), metavar="N|HxW", help=described)
     add("--images", type=reader(parse_whole), metavar="N", help="the images in each prompt of a vision-language model")
-    add("--seconds", type=reader(parse_seconds), metavar="S", help="the length of the audio")
-    add("--frames", type=reader(parse_whole), metavar="N", help="the frames of a video")
-    add("--generate", type=reader(parse_whole), metavar="N", help="a whole answer: the prompt, and then N new tokens")
+    add("--seconds", type=reader(parse_seconds), metavar="S", help="the length of the audio, such as 30 or 2.5")
+    add("--frames", type=reader(parse_whole), metavar="N", help="the frames of a video, for a model that takes one")
     add("--steps", type=reader(parse_whole), metavar="N", help="the denoising steps of a diffusion pipeline")
     add("--dtype", type=reader(_float_dtype), help=f"of weights and inputs: {', '.join(FLOAT_DTYPES)}")
-    add("--quantize", metavar="SCHEME", help="store the layers' weights in fewer bits, such as int8, awq or nf4")
+    described = f"store the layers' weights in fewer bits: {', '.join(SCHEMES)}; int4:32 sets the group size"
+    add("--quantize", type=reader(parse_scheme), metavar="SCHEME[:GROUP]", help=described)
 
 
 def add_analysis_arguments(parser: argparse.ArgumentParser, *, optimizer: bool = True) -> None:
@@ -192,8 +193,8 @@ def add_strict_argument(parser: Any) -> None:
     parser.add_argument("--strict", action="store_true", help="exit with status 1 if an operator is unknown")
 
 
-def _batch_or_largest(text: str) -> int | str:
-    return LARGEST if text.strip().lower() == LARGEST else parse_whole(text)
+def _size_or_largest(text: str, least: int) -> int | str:
+    return LARGEST if text.strip().lower() == LARGEST else parse_whole(text, least)
 
 
 def _float_dtype(text: str) -> str:

@@ -7,6 +7,7 @@ from torch.fx import GraphModule
 
 from analyzer.errors import AnalysisError, JitCannotTrace, ModelError, unknown_name
 from analyzer.graph import Graph
+from analyzer.progress import report_progress
 from analyzer.trace.devices.assumed import AssumedGpu
 from analyzer.trace.dispatch.tracer import trace_dispatch
 from analyzer.trace.fx import trace_fx
@@ -46,6 +47,7 @@ def trace(job: Job, tracer: str = "auto", *, memory: bool = True) -> Graph:
         error = JitCannotTrace if tracer == "jit" else AnalysisError
         raise error(f"an ExportedProgram is read by the fx tracer, not by {tracer}")
     check_operator_names(job.handles.given)
+    report_progress("tracing")
     try:
         with guarded_interrupts():
             graph = _run_tracer(job, tracer, memory)

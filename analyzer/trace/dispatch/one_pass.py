@@ -8,7 +8,7 @@ from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from analyzer.graph import Graph, Kernel, Lifetimes, Node
 from analyzer.notes import Note, NoteKind
@@ -20,13 +20,17 @@ from analyzer.trace.dispatch.holdings import Holdings
 from analyzer.trace.dispatch.loss import scalar_loss
 from analyzer.trace.dispatch.module_handles import ModuleHandles
 from analyzer.trace.dispatch.on_cuda import as_on_cuda, until_cuda_is_asked_for
+from analyzer.trace.dispatch.packed import reading_packed
 from analyzer.trace.dispatch.real import RealExecutor
 from analyzer.trace.dispatch.recorder import Recorder
+from analyzer.trace.generation.checking import close_fatal_gap, close_unsound_gaps
+from analyzer.trace.generation.schedule import Schedule
+from analyzer.trace.generation.watch import GenerationWatch, generating_models
 from analyzer.trace.isolation.process import host_random_state, no_collection
 from analyzer.trace.isolation.real_tensors import RealTensors
 from analyzer.trace.isolation.sandbox import Sandbox, isolated
 from analyzer.trace.job import Job
-from analyzer.trace.outcomes import NeedsCuda, Obstacle, Outcome, Settings, WritesWeights
+from analyzer.trace.outcomes import Failed, NeedsCuda, Obstacle, Outcome, Settings, WritesWeights
 from analyzer.trace.pretence.running import Pretence
 from analyzer.trace.recording import Recording
 from analyzer.trace.scopes.backward import NodeOwners, PhasesOnly
@@ -50,9 +54,19 @@ _PRODUCT = re.compile(r"mm$|convolution|attention")
 
 
 def run_pass(job: Job, settings: Settings, *, backward: bool) -> Outcome:
-    """The outcome's result is a Graph."""
+    """The outcome's result is a Graph. Where steps of decoding were wrongly left out, the pass is made again."""
+    schedule = Schedule(for_time=job.detail)
+    while True:
+        one_pass = _Pass(job, settings, backward, schedule)
+        outcome, loops = _outcome_of(one_pass, settings), one_pass.generation.loops
+        if isinstance(outcome.obstacle, Failed) and close_fatal_gap(loops, schedule):
+            continue
+        if outcome.obstacle or not close_unsound_gaps(loops, outcome.result, job.handles, schedule):
+            return outcome
+
+
+def _outcome_of(one_pass: _Pass, settings: Settings) -> Outcome:
     had_compilers, loaded = _compilers_loaded(), len(sys.modules)
-    one_pass = _Pass(job, settings, backward)
     with nullcontext() if settings.real else no_collection:
         graph = one_pass.run()
     recording, tensors = one_pass.recording, one_pass.executor.tensors
@@ -78,7 +92,7 @@ def _compilers_loaded() -> tuple[bool, bool]:
 
 
 class _Pass:
-    def __init__(self, job: Job, settings: Settings, backward: bool) -> None:
+    def __init__(self, job: Job, settings: Settings, backward: bool, schedule: Schedule) -> None:
         self._job, self._backward = job, backward
         # Only the pass that gives the lifetimes lists kernels, and not those that a training step's counts come from.
         detail = job.detail and backward == job.backward and settings.fuses
@@ -97,6 +111,10 @@ class _Pass:
         self._lifetimes = Lifetimes(nodes=recording.nodes)
         self._holdings = Holdings(job, recording, self.executor, self._lifetimes, backward)
         self._module_handles = ModuleHandles(job, recording)
+        has_values = settings.real or settings.weight_values  # the text may then end at any step
+        self.generation = GenerationWatch(
+            recording, None if has_values else schedule, is_generate=job.method == "generate"
+        )
         self._stage = "forward"
         # Work outside the dispatcher that is known by name: (module, operator).
         self._hidden = [settings.compiled_function] if settings.compiled_function else []
@@ -120,6 +138,7 @@ class _Pass:
         graph.notes, graph.lifetimes, graph.formulas = [*recording.notes.values()], self._lifetimes, recording.formulas
         self._lifetimes.differs_from_cpu = self._pretence is not None and self._pretence.differs_from_cpu
         self._report_escapes(graph)
+        self.generation.describe(graph)
         return graph
 
     def _record(self, sandbox: Sandbox) -> None:
@@ -149,12 +168,23 @@ class _Pass:
             scripted = ScriptedOwners(scopes, sandbox.modules, job.tree.parents)
             if scripted.has_children:
                 recording.note(NoteKind.SCRIPTED_CHILDREN)
-        recorder = Recorder(recording, self.executor, job.handles, Watch, owners, scripted)
+        executor = reading_packed(self.executor, recording, sandbox.held)
+        recorder = Recorder(recording, executor, job.handles, Watch, owners, scripted)
         launches = triton.recording_launches(recorder)
-        with unfused() if scripted else nullcontext(), self._device(), launches, recorder.active():
+        steps = self.generation.watching(self._generating_models(sandbox))
+        with unfused() if scripted else nullcontext(), self._device(), launches, steps, recorder.active():
             self._call_model(sandbox, owners if self._backward else None)
         if scripted:
             scripted.assume_called()
+
+    def _generating_models(self, sandbox: Sandbox) -> list[nn.Module]:
+        """Spans divide the nodes of one forward pass, so they cannot be had where those are joined or replaced."""
+        job = self._job
+        if job.backward or job.tracer != "dispatch":
+            return []
+        models = generating_models(sandbox.modules)
+        last = max(map(sandbox.modules.index, models), default=0)  # its ancestors are among those before it
+        return [] if any(map(job.module_handle, range(last))) else models
 
     def _device(self) -> AbstractContextManager[None]:
         if self._pretence is not None:

@@ -1,0 +1,202 @@
+"""Follow transformers' ``generate`` through the methods that its loops call. Their private names are all here."""
+
+from __future__ import annotations
+
+import functools
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from itertools import pairwise
+from typing import Any
+
+from torch import Tensor, nn
+
+from analyzer.graph import Generation, Graph, Span
+from analyzer.notes import Note, NoteKind
+from analyzer.progress import report_progress
+from analyzer.trace.generation.growth import Growth
+from analyzer.trace.generation.schedule import Schedule, Stops, lengths_named_in
+from analyzer.trace.recording import Recording
+
+_ASKS_TO_GO_ON = "_has_unfinished_sequences"
+_PLAIN_CRITERIA = {"MaxLengthCriteria", "EosTokenCriteria"}  # they keep no state from step to step
+_KEPT_FROM_EACH_STEP = ("output_scores", "output_logits", "output_attentions", "output_hidden_states")
+
+
+@dataclass
+class Loop:
+    """One run of the loop. Whisper has one for each window of audio."""
+
+    model: Any
+    config: Any
+    max_length: int | None
+    may_skip: bool
+    rounds: int = 0  # that were traced; the first is the prefill's
+    sequences: int = 0
+    prompt: int = 0
+    unseen: int = 0  # tokens of the prompt that came as embeddings, and so are not among the ids
+    length: int = 0  # of the step under way
+    stops: Stops | None = None
+    growth: Growth = field(default_factory=Growth)
+    traced: dict[int, int] = field(default_factory=dict)  # a step's length -> its place among the spans
+    gaps: list[range] = field(default_factory=list)
+
+    @property
+    def steps(self) -> range:
+        """Those of decoding."""
+        return range(self.prompt + 1, (self.max_length or 0) + self.unseen)
+
+
+class GenerationWatch:
+    """With a ``schedule``, steps are left out. If the pass ``is_generate`` alone, all its work belongs to a stage."""
+
+    def __init__(self, recording: Recording, schedule: Schedule | None, *, is_generate: bool) -> None:
+        self.loops: list[Loop] = []
+        self._compiles = False
+        self._recording, self._schedule = recording, schedule
+        self._loop: Loop | None = None  # a loop inside another's step, such as a draft model's, is part of that step
+        self._starts = [(0, 0, "prefill" if is_generate else "")]  # of each span: its first node and call, its stage
+        self._stage_after = "decode" if is_generate else ""
+
+    @contextmanager
+    def watching(self, models: Sequence[nn.Module]) -> Iterator[None]:
+        """``models`` are a sandbox's."""
+        listeners: dict[str, Callable[..., Any]] = {
+            "_prepare_generation_config": self._generate_begins,
+            "_get_stopping_criteria": self._loop_begins,
+            _ASKS_TO_GO_ON: self._round_begins,
+            "prepare_inputs_for_generation": self._inputs_are_made,
+            "get_compiled_call": self._compile,
+        }
+        for model in models:
+            for name, listener in listeners.items():
+                method = getattr(model, name)
+                vars(model)[name] = functools.update_wrapper(functools.partial(listener, model, method), method)
+        try:
+            yield
+        finally:
+            for model in models:  # or they would keep the copy, and its tensors, alive
+                for name in listeners:
+                    vars(model).pop(name, None)
+
+    def describe(self, graph: Graph) -> None:
+        """Enter what was generated in the graph of the pass."""
+        if not (loops := self.loops):
+            return
+        new_tokens = sum(loop.length + 1 - loop.prompt for loop in loops)
+        graph.generation = Generation(loops[0].sequences, loops[0].prompt, new_tokens)
+        graph.spans, graph.compiles_decoding = self._spans(), self._compiles
+        if any(loop.gaps for loop in loops):
+            graph.add_note(Note(NoteKind.SKIPPED_STEPS, detail=str(sum(len(loop.traced) for loop in loops))))
+
+    def _spans(self) -> tuple[Span, ...]:
+        """Each gap's steps are shared between the two steps beside it, which is exact on a straight line."""
+        times = [1] * len(self._starts)
+        for loop in self.loops:
+            for gap in loop.gaps:
+                for length in loop.traced.keys() & {gap.start - 1, gap.stop}:
+                    times[loop.traced[length]] += len(gap) // 2
+        ends = pairwise([*self._starts, (None, None, "")])
+        return tuple(
+            Span(slice(start[0], stop[0]), slice(start[1], stop[1]), start[2], count)  # type: ignore[arg-type]
+            for (start, stop), count in zip(ends, times)
+        )
+
+    def _begin_span(self, stage: str) -> None:
+        self._starts.append((len(self._recording.nodes), len(self._recording.scopes.calls), stage))
+
+    def _generate_begins(self, model: Any, method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        if self._loop is None and self._starts[-1][2] != "prefill":
+            self._begin_span("prefill")
+        return method(*args, **kwargs)
+
+    def _loop_begins(self, model: Any, method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        criteria, config = method(*args, **kwargs), args[0] if args else kwargs["generation_config"]
+        if self._loop is None:
+            self._loop = Loop(model, config, criteria.max_length, _has_plain_loop(model, config, criteria))
+            self.loops.append(self._loop)
+            if config.use_cache is False:
+                self._recording.note(NoteKind.NO_CACHE)
+        return criteria
+
+    def _round_begins(self, model: Any, method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        goes_on, loop = method(*args, **kwargs), self._loop
+        if loop is None or loop.model is not model:
+            return goes_on
+        if not goes_on:
+            self._begin_span(self._stage_after)
+            self._loop, loop.model, loop.growth = None, None, Growth()
+        elif loop.rounds:
+            self._begin_span("decode")
+        loop.rounds += 1
+        return goes_on
+
+    def _inputs_are_made(self, model: Any, method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        loop, ids = self._loop, args[0] if args else kwargs.get("input_ids")
+        if loop is not None and loop.model is model and isinstance(ids, Tensor) and ids.dim() > 1:
+            if loop.rounds > 1:
+                self._step_begins(loop, {**kwargs, "input_ids": ids})
+            else:
+                _read_prompt(loop, ids, kwargs)
+        return method(*args, **kwargs)
+
+    def _compile(self, model: Any, method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        self._compiles = True
+        return model.__call__
+
+    def _step_begins(self, loop: Loop, state: dict[str, Any]) -> None:
+        loop.length = state["input_ids"].shape[1] + loop.unseen
+        if not loop.traced and getattr(loop.config, "prefill_chunk_size", None):  # we have seen only the last chunk
+            loop.prompt = loop.length - 1
+        if self._schedule is not None and loop.may_skip:
+            self._skip_ahead(loop, state, self._schedule)
+        loop.traced[loop.length] = len(self._starts) - 1
+        report_progress("generating", loop.length - loop.prompt, len(loop.steps) + 1)
+
+    def _skip_ahead(self, loop: Loop, state: dict[str, Any], schedule: Schedule) -> None:
+        loop.stops = loop.stops or schedule.stops(len(self.loops) - 1, loop.steps, _lengths_that_matter(loop))
+        loop.growth.observe(state)
+        gap, recording = loop.stops.gap_from(loop.length), self._recording
+        if gap and loop.growth.is_steady(state):
+            loop.gaps.append(gap)
+            nodes, escapes = len(recording.nodes), len(recording.escapes)
+            loop.growth.advance(state, len(gap))
+            recording.rewind(nodes, escapes)  # that was not the model's work
+            loop.length = gap.stop
+
+
+def generating_models(modules: Sequence[nn.Module]) -> list[Any]:
+    if "transformers" not in sys.modules:
+        return []
+    classes = {cls for cls in set(map(type, modules)) if hasattr(cls, _ASKS_TO_GO_ON)}
+    return [module for module in modules if type(module) in classes] if classes else []
+
+
+def _has_plain_loop(model: Any, config: Any, criteria: Any) -> bool:
+    """Whether all its state passes through ``prepare_inputs_for_generation``. Beam search keeps its own."""
+    keeps_outputs = config.return_dict_in_generate and any(getattr(config, name) for name in _KEPT_FROM_EACH_STEP)
+    return (
+        config.get_generation_mode().value in ("greedy_search", "sample")
+        and type(model)._sample.__module__.startswith("transformers.generation")
+        and _PLAIN_CRITERIA.issuperset(type(criterion).__name__ for criterion in criteria)
+        and criteria.max_length is not None
+        and config.use_cache is not False
+        and config.guidance_scale in (None, 1)  # its processor has a second cache
+        and not keeps_outputs
+    )
+
+
+def _read_prompt(loop: Loop, ids: Tensor, kwargs: dict[str, Any]) -> None:
+    embeddings, config = kwargs.get("inputs_embeds"), loop.config
+    if isinstance(embeddings, Tensor) and not loop.model.config.is_encoder_decoder:
+        loop.unseen = max(embeddings.shape[1] - ids.shape[1], 0)
+    loop.length = loop.prompt = ids.shape[1] + loop.unseen
+    beams = config.num_beams or 1
+    loop.sequences = len(ids) if beams == 1 else len(ids) // beams * (config.num_return_sequences or 1)
+
+
+def _lengths_that_matter(loop: Loop) -> set[int]:
+    """Such as a sliding window's. One that is missed here costs a further pass, and not a wrong count."""
+    least = {(loop.config.min_length or 0) + loop.unseen, (loop.config.min_new_tokens or 0) + loop.prompt}
+    return {*lengths_named_in(loop.model.config.to_dict()), *(length for length in least if length > loop.prompt)}
