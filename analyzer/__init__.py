@@ -29,7 +29,8 @@ if TYPE_CHECKING:
     )
     from analyzer.errors import AnalysisError
     from analyzer.estimates import Estimate
-    from analyzer.estimator import estimate, largest_batch
+    from analyzer.estimator import estimate
+    from analyzer.largest import largest_batch
     from analyzer.measure import dump_activations, filter_modules, profile
     from analyzer.predict.gpu import Gpu
     from analyzer.predict.training import Training
@@ -77,7 +78,7 @@ _HOMES = {
     "dump_activations": "measure",
     "estimate": "estimator",
     "filter_modules": "measure",
-    "largest_batch": "estimator",
+    "largest_batch": "largest",
     "profile": "measure",
     "scale": "scaling",
 }

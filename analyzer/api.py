@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from analyzer.analysis.decoding import notes_on_decoding
 from analyzer.analysis.memory import OPTIMIZER_STATES, memory_of
 from analyzer.analysis.pricing import warn_unknown
 from analyzer.analysis.remarks import notes_on_operators
@@ -76,6 +77,8 @@ def report_of(graph: Graph, handles: HandleSet, optimizer: str | None) -> Report
         for note in notes_on_operators(graph):
             graph.add_note(note)
         entries, unknown = tally(graph, handles)
+        for note in notes_on_decoding(graph, entries):
+            graph.add_note(note)
         modules, memory = module_rows(graph), memory_of(graph, optimizer)
     if unknown:
         warn_unknown(((item.operator, graph.modules[item.module].name, item.calls) for item in unknown), stacklevel=3)

@@ -3,9 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
-from contextvars import ContextVar
+from collections.abc import Mapping
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -19,7 +17,7 @@ from analyzer.caveats import notes_on_loop, notes_on_time, why_unlike_measured
 from analyzer.errors import AnalysisError
 from analyzer.estimates import Estimate, as_gpu
 from analyzer.graph import Graph
-from analyzer.notes import NoteKind
+from analyzer.notes import Note, NoteKind
 from analyzer.predict.fusion import compiled_pass
 from analyzer.predict.gpu import Gpu
 from analyzer.predict.loop import loop_memory
@@ -27,21 +25,20 @@ from analyzer.predict.loop_time import loop_time
 from analyzer.predict.optimizers import plain_name
 from analyzer.predict.speed.chip import has_rates
 from analyzer.predict.training import Training
+from analyzer.progress import report_progress
 from analyzer.remedies import remedies_for
 from analyzer.trace import AssumedGpu, Job, as_arguments, guarded_interrupts, no_collection, trace
+from analyzer.trace.generation.watch import generating_models
 from analyzer.trace.scopes.blocks import chosen_blocks, repeated_blocks
-from analyzer.trace.torch_internals.clues import BATCH_OF_ONE
 from analyzer.trace.torch_internals.objects import is_compiled
 from handles import Cost, Op
 from handles.registry import Handle, as_cost
 
-LARGEST_BATCH = 2**24
-_GROWTH = 8  # of the batch, while nothing better is known
 _AUTOCAST_DTYPES = {
     **dict.fromkeys(("bfloat16", "bf16"), torch.bfloat16),
     **dict.fromkeys(("float16", "fp16", "half"), torch.float16),
 }
-_searching = ContextVar("searching", default=False)
+_CACHE_ARGUMENTS = {"cache", "past_key_values", "cache_implementation", "generation_config"}
 
 
 def estimate(
@@ -69,7 +66,7 @@ def estimate(
         gpu: the name of a built-in GPU, the path of a GPU's file, or a ``Gpu``.
         autocast: ``torch.bfloat16`` or ``torch.float16``, to run the forward pass and the loss under autocast.
         compiled: as under ``torch.compile``, whose fused kernels change both the time and the memory. A model that
-            is compiled already gets this by itself.
+            is compiled already gets this by itself. ``generate`` is given a static cache, and compiles its decoding.
         training: the training loop. Without it, the loop is inference under ``torch.no_grad()``.
     """
     gpu = as_gpu(gpu)
@@ -78,7 +75,9 @@ def estimate(
     if not isinstance(compiled, bool):
         raise AnalysisError(f"compiled= must be True or False, not {compiled!r}; it is torch.compile's default mode")
     job = job_for(model, inputs, kwargs, gpu=gpu, autocast=autocast, training=training, method=method, handles=handles)
-    compiled = compiled or (method is None and isinstance(model, nn.Module) and is_compiled(model))
+    compiled = compiled or (job.method is None and isinstance(job.model, nn.Module) and is_compiled(job.model))
+    if compiled and job.method == "generate":
+        _ask_for_static_cache(job)
     if training is not None:
         kinds = dict.fromkeys(type(job.tree.objects[index]).__name__ for index in job.checkpointed)
         training = replace(training, loss=None, checkpoint=tuple(kinds))  # plain data
@@ -90,17 +89,19 @@ def estimate(
                 "Leave that part out of the model or its loss, or estimate with the model on a GPU"
             )
         report = report_of(graph, job.handles, plain_name(training.optimizer) if training else None)
+        report_progress("predicting")
+        compiled = compiled and not graph.compiles_decoding  # the whole pass, that is
         if compiled:
             graph = replace(graph, lifetimes=compiled_pass(graph.lifetimes))
         memory = loop_memory(graph, gpu, training)
         notes, time = list(notes_on_loop(job, graph, gpu, training, compiled)), None
+        notes += _notes_on_generation(graph)
         if has_rates(gpu):
             cost_of, batch = partial(_cost_of, job, graph), batch_of(job, graph.nodes)
             time = loop_time(graph, report, gpu, training, compiled=compiled, batch=batch, cost_of=cost_of)
             notes += notes_on_time(job, graph, time, cost_of)
             time = replace(time, extrapolated=(*time.extrapolated, *why_unlike_measured(job, graph, notes)))
-        needs_remedies = memory.reserved > gpu.memory and not _searching.get()
-        remedies = remedies_for(job, graph, gpu, training, memory, compiled) if needs_remedies else ()
+        remedies = remedies_for(job, graph, gpu, training, memory, compiled) if memory.reserved > gpu.memory else ()
     return Estimate(
         report=report,
         gpu=gpu,
@@ -108,10 +109,21 @@ def estimate(
         time=time,
         training=training,
         autocast=graph.lifetimes.autocast,
-        compiled=compiled,
+        compiled=compiled or graph.compiles_decoding,
         remedies=remedies,
         notes=(*report.notes, *(note.text(graph.modules[note.module].place) for note in notes)),
     )
+
+
+def _ask_for_static_cache(job: Job) -> None:
+    """With one, transformers compiles the steps of decoding by itself. A cache that the user chose stays."""
+    if generating_models(job.tree.objects) and _CACHE_ARGUMENTS.isdisjoint(job.kwargs):
+        job.kwargs = {**job.kwargs, "cache_implementation": "static"}
+
+
+def _notes_on_generation(graph: Graph) -> list[Note]:
+    kinds = {NoteKind.NOT_A_SERVING_ENGINE: graph.generation, NoteKind.COMPILED_DECODING: graph.compiles_decoding}
+    return [Note(kind) for kind, holds in kinds.items() if holds]
 
 
 def _cost_of(job: Job, graph: Graph, op: Op) -> Cost | None:
@@ -136,69 +148,6 @@ def job_for(
     if training is not None:
         job.backward, job.loss, job.checkpointed = True, training.loss, _checkpointed(job, training)
     return job
-
-
-def largest_batch(run: Callable[[int], Estimate]) -> int:
-    """The largest batch that fits, or 0. ``run(batch)`` gives the estimate for a batch.
-
-    >>> import torch
-    >>> layer = torch.nn.Linear(4096, 4096, device="meta")
-    >>> batch = largest_batch(lambda n: estimate(layer, torch.empty(n, 4096, 4096, device="meta"), gpu="t4"))
-    >>> 100 < batch < 15 * 2**30 / (2 * 4 * 4096**2)
-    True
-
-    The batch that it gives fits, and the next one does not.
-    """
-    with without_remedies():
-        return _search(run)
-
-
-@contextmanager
-def without_remedies() -> Iterator[None]:
-    """For a search over batches or GPUs, which has no use for them."""
-    token = _searching.set(True)
-    try:
-        yield
-    finally:
-        _searching.reset(token)
-
-
-def _search(run: Callable[[int], Estimate]) -> int:
-    """Memory is nearly a straight line in the batch, so a line through two estimates says where to look next."""
-    fits, misses = 0, None  # the largest batch known to fit, and the smallest known not to
-    tried: list[tuple[int, int]] = []  # (batch, bytes to spare)
-    batch = 1
-    while True:
-        try:
-            found = run(batch)
-        except AnalysisError as error:
-            if batch > 1 or not BATCH_OF_ONE.search(str(error)):  # a batch norm cannot train on one sample
-                raise
-            fits, batch = 1, 2
-            continue
-        if not isinstance(found, Estimate):
-            raise AnalysisError(f"run(batch) must return an Estimate, but it returned a {type(found).__name__}")
-        if not found.fits and not tried:
-            return 0
-        fits, misses = (batch, misses) if found.fits else (fits, batch)
-        if misses == fits + 1:
-            return fits
-        if fits >= LARGEST_BATCH:
-            raise AnalysisError(f"a batch of {fits:,} still fits; does run(batch) make its inputs for that batch?")
-        tried.append((batch, found.gpu.memory - found.gpu.context - found.memory.peak))
-        batch = _next_batch(tried, fits, misses)
-
-
-def _next_batch(tried: list[tuple[int, int]], fits: int, misses: int | None) -> int:
-    if misses is not None:
-        # The first miss is usually just too large, by the allocator's cache. So look a little below it, and then halve.
-        is_first_miss = all(batch <= fits for batch, _ in tried[:-1])
-        return max((fits + misses) // 2, misses * 7 // 8 if is_first_miss else 0)
-    (earlier, room_then), (last, room) = tried[0], tried[-1]
-    if room >= room_then:  # there is no line yet
-        return min(_GROWTH * fits, LARGEST_BATCH)
-    full_at = last + room * (last - earlier) // (room_then - room)  # where the allocated bytes would fill the GPU
-    return min(max(full_at, fits + 1), _GROWTH**2 * fits, LARGEST_BATCH)
 
 
 def _cause(graph: Graph) -> str:

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -19,10 +21,13 @@ from analyzer.predict.optimizers import plain_name
 from analyzer.predict.records import GpuMemory, Remedy
 from analyzer.predict.traced_pass import TracedPass
 from analyzer.predict.training import Training
+from analyzer.progress import progress_stage
 from analyzer.trace import Job
 from analyzer.trace.dispatch.tracer import trace_memory
 from analyzer.trace.scopes.blocks import repeated_blocks
 from analyzer.trace.tensors import swap, tensors_in, torch_name
+
+_searching = ContextVar("searching", default=False)
 
 
 @dataclass(eq=False)
@@ -34,10 +39,22 @@ class _Change:
     training: dict[str, Any]
 
 
+@contextmanager
+def without_remedies() -> Iterator[None]:
+    """For a search over sizes or GPUs, which has no use for them."""
+    token = _searching.set(True)
+    try:
+        yield
+    finally:
+        _searching.reset(token)
+
+
 def remedies_for(
     job: Job, graph: Graph, gpu: Gpu, training: Training | None, memory: GpuMemory, compiled: bool
 ) -> tuple[Remedy, ...]:
     """The changes that help by themselves, and if none is enough, several at once. ``memory`` is the run's as it is."""
+    if _searching.get():
+        return ()
     trials = _Trials(replace(job, detail=compiled), graph, gpu, training)  # only fusing takes the kernels
     of_pass, of_optimizer = list(_changes_to_pass(job, graph, gpu)), list(_changes_to_optimizer(training))
     # Each trial takes time, so those that cannot fit are left out: by what training holds throughout, or by the peak.
@@ -89,7 +106,8 @@ class _Trials:
         if key not in self._passes:
             fields = {name: value for change in changes for name, value in change.job.items()}
             try:
-                lifetimes = trace_memory(replace(self._job, **fields)).lifetimes
+                with progress_stage("trying remedies"):
+                    lifetimes = trace_memory(replace(self._job, **fields)).lifetimes
             except AnalysisError:
                 lifetimes = Lifetimes()
             is_on_gpu = lifetimes.device == "cuda"

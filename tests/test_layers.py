@@ -13,7 +13,7 @@ ROOT = Path(__file__).parent.parent
 WITHOUT_TORCH = """
     handles errors notes progress graph analysis predict render files report estimates comparison scaling testing
 """.split()
-ORDER = [*WITHOUT_TORCH, *"trace api batches caveats remedies estimator measure compat cli".split()]
+ORDER = [*WITHOUT_TORCH, *"trace api batches caveats remedies estimator largest measure compat cli".split()]
 FILES = {
     ".".join(path.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__"): path
     for package in ("analyzer", "handles")

@@ -3,6 +3,7 @@
 flop-analyzer estimate resnet50 --gpu rtx4090 --train --autocast float16 --batch max
 flop-analyzer estimate hf:openai-community/gpt2 --gpu a100-80gb,h100 --seq 1024 --batch 8 --train --tokens 10B --price 2
 flop-analyzer estimate hf:mistralai/Mistral-7B-v0.1 --gpu a100-40gb --seq 4096 --lora 16 -o estimate.html
+flop-analyzer estimate hf:mistralai/Mistral-7B-v0.1 --gpu l4 --seq 2048 --generate 256 --batch max
 """
 
 from __future__ import annotations
@@ -22,6 +23,7 @@ from analyzer.estimates import FORMATS, Estimate, save_estimate
 from analyzer.files import estimate_json
 from analyzer.files.atomic import write_atomically
 from analyzer.predict.gpu import Gpu
+from analyzer.progress import progress_stage
 from analyzer.render import gpu_comparison
 from analyzer.render.estimate_table import estimate_text
 from analyzer.render.estimate_view import EstimateView
@@ -58,21 +60,23 @@ def run(args: argparse.Namespace) -> int:
     if len(gpus) > 1:
         return _compare(args, gpus, views)
     found = _runner(args, gpus[0]).on(gpus[0])
-    view = replace(views[0], largest_batch=found.largest_batch)
+    view = replace(views[0], largest_batch=found.largest_batch, most_tokens=found.most_tokens)
     return _show(args, found.estimate, view, heading=found.heading, finding=found.finding)
 
 
 def _load(args: argparse.Namespace) -> Estimate:
     if (found := saved_format(args.model)) != estimate_json.FORMAT:
         raise AnalysisError(f"{args.model} is a saved {found}, from which no estimate can be made; name the model")
-    given = [option for option in ("optimizer", "batch") if getattr(args, option)] + loop.given(args)
+    given = [option for option in ("optimizer", *options.SEARCHABLE) if getattr(args, option)] + loop.given(args)
     refuse_for_saved(given or options.Request.of(args).given(), args.model)
     return Estimate.load(args.model)
 
 
 def _runner(args: argparse.Namespace, gpu: Gpu) -> Runner:
-    searches = args.batch == options.LARGEST
-    request, settings = loop.read(argparse.Namespace(**{**vars(args), "batch": None}) if searches else args, gpu)
+    searches = options.searched(args)
+    # The search sets its size. A length has to be there from the start, as it decides what else may be asked.
+    start = {searches: None if searches == "batch" else 1} if searches else {}
+    request, settings = loop.read(argparse.Namespace(**{**vars(args), **start}), gpu)
     from analyzer.cli.search import Runner
 
     return Runner(args.model, request, settings, searches=searches)
@@ -100,9 +104,10 @@ def _compare(args: argparse.Namespace, gpus: Sequence[Gpu], views: Sequence[Esti
     outcomes: list[OnGpu | Failure] = []
     headings, reports = set(), []
     errors: list[Exception] = []
-    for gpu, view in zip(gpus, views):
+    for number, (gpu, view) in enumerate(zip(gpus, views), 1):
         try:
-            found = runner.on(gpu, remedies=False)
+            with progress_stage("GPU", number, len(gpus)):
+                found = runner.on(gpu, remedies=False)
         except Exception as error:
             errors.append(error)
             outcomes.append(Failure(gpu, _cause(error, args.model)))
@@ -110,7 +115,8 @@ def _compare(args: argparse.Namespace, gpus: Sequence[Gpu], views: Sequence[Esti
         questions.check_answers(args, found.estimate, needs_time=False)
         headings.add(found.heading)
         reports.append(found.estimate.report)
-        outcomes.append(OnGpu(found.estimate, replace(view, largest_batch=found.largest_batch)))
+        view = replace(view, largest_batch=found.largest_batch, most_tokens=found.most_tokens)
+        outcomes.append(OnGpu(found.estimate, view))
     if not reports:
         raise errors[0]
     for path in args.output:

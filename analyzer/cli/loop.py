@@ -39,7 +39,8 @@ def add_arguments(parser: argparse.ArgumentParser, *, several_gpus: bool = False
     more = f"; several, repeated or with commas, or {ALL}, give a row for each" if several_gpus else ""
     add("--gpu", action="append", metavar="NAME|FILE", help=described + more)
     add("--autocast", type=reader(_parse_autocast), metavar="DTYPE", help="run under autocast to bfloat16 or float16")
-    add("--compile", action="store_true", default=None, help="fuse the kernels that torch.compile would")
+    described = "fuse the kernels that torch.compile would; with --generate, over a static cache"
+    add("--compile", action="store_true", default=None, help=described)
     add("--tf32", action="store_true", default=None, help="let matrix products in float32 run in TF32")
     add("--channels-last", action="store_true", default=None, help="put 4-d weights and inputs in that layout")
     add = parser.add_argument_group("the training loop on that GPU (each option implies --train)").add_argument
@@ -84,10 +85,9 @@ def read(args: argparse.Namespace, gpu: Gpu) -> tuple[Request, Loop]:
         raise AnalysisError("--master-weights are the optimizer's; name one with --optimizer")
     implying = [option for option in ("optimizer", *_TRAINING_OPTIONS) if getattr(args, option) is not None]
     trains = args.train or bool(implying)
-    if trains and args.past is not None:
-        raise AnalysisError(
-            f"--past is a step of decoding, and {flag([*implying, 'train'][0])} is for training; keep one"
-        )
+    for option, what in (("past", "a step of decoding"), ("generate", "inference")):
+        if trains and getattr(args, option) is not None:
+            raise AnalysisError(f"--{option} is {what}, and {flag([*implying, 'train'][0])} is for training; keep one")
     request = Request.of(argparse.Namespace(**{**vars(args), "train": trains, "optimizer": None, "gpu": gpu}))
     loop = Loop(gpu, args.autocast, None, bool(args.compile), bool(args.tf32), bool(args.channels_last))
     if not trains:

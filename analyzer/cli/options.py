@@ -93,6 +93,14 @@ class Request:
         return [field.name for field in fields(self) if getattr(self, field.name) != field.default]
 
 
+def searched(args: argparse.Namespace) -> str | None:
+    """The option that is given as ``max``."""
+    found = [option for option in SEARCHABLE if getattr(args, option) == LARGEST]
+    if len(found) > 1:
+        raise AnalysisError(f"{flag(found[0])} and {flag(found[1])} are both {LARGEST}; give one of them a number")
+    return found[0] if found else None
+
+
 def flag(field: str) -> str:
     return "--" + field.replace("_", "-")
 

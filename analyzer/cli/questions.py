@@ -11,7 +11,7 @@ from functools import partial
 from typing import NamedTuple
 
 from analyzer.analysis.quantities import parse_quantity
-from analyzer.cli.options import LARGEST, flag, reader
+from analyzer.cli.options import LARGEST, flag, reader, searched
 from analyzer.errors import AnalysisError
 from analyzer.estimates import as_gpu
 from analyzer.predict.gpu import Gpu
@@ -53,8 +53,9 @@ def read(args: argparse.Namespace, gpus: Sequence[Gpu]) -> list[EstimateView]:
         raise AnalysisError("--price is that of a GPU-hour, and needs the size of the job; add --tokens or --samples")
     if args.measured and len(gpus) > 1:
         raise AnalysisError("--measured is the time on one GPU; give --gpu only that one")
-    if args.measured and args.batch == LARGEST:
-        raise AnalysisError(f"--measured is the time at one batch; give that batch in place of --batch {LARGEST}")
+    if args.measured and (option := searched(args)):
+        size = "batch" if option == "batch" else "length"
+        raise AnalysisError(f"--measured is the time at one {size}; give that {size} in place of --{option} {LARGEST}")
     if "depth" in args and len(gpus) > 1:
         raise AnalysisError("--depth is for the time by module, which is shown for one GPU; give --gpu only one")
     if args.tokens and _is_vision_model(args.model):

@@ -1,4 +1,4 @@
-"""The estimate on each GPU that is asked for, at the given batch or, for ``--batch max``, the largest that fits."""
+"""The estimate on each GPU that is asked for, at the given sizes or, for one that is ``max``, the largest that fits."""
 
 from __future__ import annotations
 
@@ -13,22 +13,29 @@ from analyzer.cli.models.importing import ImportFailed
 from analyzer.cli.options import Request
 from analyzer.errors import AnalysisError
 from analyzer.estimates import Estimate
-from analyzer.estimator import largest_batch, without_remedies
+from analyzer.largest import largest_batch, largest_size
 from analyzer.predict.gpu import Gpu
+from analyzer.progress import progress_stage
+from analyzer.remedies import without_remedies
 from analyzer.render.units import format_bytes
+
+_SIZE_NAMES = {"batch": "batch", "seq": "text", "generate": "reply", "past": "context"}
+_LONGEST, _TOLERANCE = 2**20, 0.01  # for a number of tokens
 
 
 class Found(NamedTuple):
     estimate: Estimate
     heading: str  # names the model and its input
     largest_batch: int | None = None  # where it was searched for; 0 if none fits
+    most_tokens: int | None = None  # likewise
     finding: str = ""  # the same as a sentence
 
 
 class Runner:
     """One MODEL in one loop, for any GPU. The model is loaded once, unless its code asks which GPU there is."""
 
-    def __init__(self, name: str, request: Request, loop: Loop, *, searches: bool) -> None:
+    def __init__(self, name: str, request: Request, loop: Loop, *, searches: str | None) -> None:
+        """``searches`` is the option whose largest value is wanted."""
         self._name, self._request, self._loop, self._searches = name, request, loop, searches
         self._loader: Loader | None = None
         self._refusal: AnalysisError | None = None  # why it cannot be loaded for any GPU
@@ -38,7 +45,7 @@ class Runner:
         loader = self._loaded(request)
         with contextlib.nullcontext() if remedies else without_remedies():
             if self._searches:
-                return _at_largest_batch(loader, request, loop)
+                return _at_largest(self._searches, loader, request, loop)
             return Found(*loader.estimate(request, loop))
 
     def _loaded(self, request: Request) -> Loader:
@@ -53,34 +60,44 @@ class Runner:
         return self._loader
 
 
-def _at_largest_batch(loader: Loader, request: Request, loop: Loop) -> Found:
-    """If none fits, the smallest's estimate."""
+def _at_largest(option: str, loader: Loader, request: Request, loop: Loop) -> Found:
+    """If no size fits, the smallest's estimate."""
     fitting: dict[int, tuple[Estimate, str]] = {}
     misses: list[int] = []  # a batch norm may refuse a batch of 1, so the smallest may be 2
+    what = _SIZE_NAMES[option]
 
-    def run(batch: int) -> Estimate:
+    def at(size: int) -> tuple[Estimate, str]:
+        return loader.estimate(replace(request, **{option: size}), loop)  # type: ignore[arg-type]
+
+    def run(size: int) -> Estimate:
         best = max(fitting, default=0)
         try:
             if best:
-                _check_room(fitting[best][0], batch / best)
-            estimate, heading = loader.estimate(replace(request, batch=batch), loop)
+                _check_room(fitting[best][0], size / best)
+            with progress_stage(f"trying --{option}", size):
+                estimate, heading = at(size)
         except AnalysisError as error:
             if not best:
                 raise
-            raise AnalysisError(f"a batch of {best:,} fits, but one of {batch:,} cannot be tried: {error}") from error
+            raise AnalysisError(f"a {what} of {best:,} fits, but one of {size:,} cannot be tried: {error}") from error
         if estimate.fits:
-            fitting[batch] = estimate, heading
+            fitting[size] = estimate, heading
         else:
-            misses.append(batch)
+            misses.append(size)
         return estimate
 
-    if batch := largest_batch(run):
-        estimate, heading = fitting[batch]
-        found = f"The largest batch that is predicted to fit is {batch}."
-    else:
-        estimate, heading = loader.estimate(replace(request, batch=min(misses)), loop)
-        found = f"No batch is predicted to fit; this is batch {min(misses)}."
-    return Found(estimate, heading, batch, found)
+    size = largest_batch(run) if option == "batch" else largest_size(run, _LONGEST, _TOLERANCE)
+    estimate, heading = fitting[size] if size else at(min(misses))
+    finding = _finding(what, size) if size else f"No {what} is predicted to fit; this is {option} {min(misses)}."
+    return Found(estimate, heading, *((size, None) if option == "batch" else (None, size)), finding)
+
+
+def _finding(what: str, size: int) -> str:
+    if what == "batch":
+        return f"The largest batch that is predicted to fit is {size}."
+    if size == _LONGEST:
+        return f"Memory sets no limit to the {what}: {size:,} tokens, the most that are tried, are predicted to fit."
+    return f"The longest {what} that is predicted to fit has {size:,} tokens, to within {_TOLERANCE:.0%}."
 
 
 def _check_room(known: Estimate, growth: float) -> None:

@@ -13,6 +13,7 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Iterable
+from dataclasses import replace
 from itertools import accumulate
 
 from analyzer.analysis.memory import timeline_of
@@ -36,7 +37,7 @@ def loop_memory(graph: Graph, gpu: Gpu, training: Training | None) -> GpuMemory:
     The peak and the timeline are those of the second step. The run fits if ``reserved`` is at most ``gpu.memory``.
     """
     lifetimes = graph.lifetimes
-    loop = _Loop(TracedPass(lifetimes, gpu, training is not None), gpu, training)
+    loop = _Loop(TracedPass(_with_stages(graph), gpu, training is not None), gpu, training)
     settled = loop.settled
     levels = list(accumulate(loop.changes))
     rises = [(level, *place) for level, place in zip(levels[settled:], loop.places[settled:]) if place]
@@ -60,6 +61,15 @@ def loop_memory(graph: Graph, gpu: Gpu, training: Training | None) -> GpuMemory:
         peak_phase=peak.phase,
         at_peak=_by_holder(zip(loop.holders, loop.changes[:until_peak])),
     )
+
+
+def _with_stages(graph: Graph) -> Lifetimes:
+    """Its lifetimes, with prefill and decoding as the phases of a generation."""
+    if graph.generation is None:
+        return graph.lifetimes
+    nodes = graph.lifetimes.nodes
+    staged = [node._replace(phase=span.stage or node.phase) for span in graph.spans for node in nodes[span.nodes]]
+    return replace(graph.lifetimes, nodes=staged)
 
 
 def peak_and_reserved(traced: TracedPass, gpu: Gpu, training: Training | None) -> tuple[int, int]:

@@ -10,6 +10,7 @@ from typing import NamedTuple
 from analyzer.analysis.counts import Counts
 from analyzer.analysis.rollup import charged_modules
 from analyzer.graph import Graph, Kernel, Lifetimes, Node
+from analyzer.predict.decoding import tasks_by_span
 from analyzer.predict.gpu import Gpu
 from analyzer.predict.speed import evidence
 from analyzer.predict.speed.chip import Chip, chip_of
@@ -79,10 +80,19 @@ def loop_time(
 ) -> Time:
     """``graph`` is one pass as on CUDA, with its kernels, and ``report`` has its counts."""
     chip = chip_of(gpu, graph.lifetimes.tf32)
-    machine, step = Machine(gpu, chip), step_of(graph.lifetimes, chip, training, cost_of, compiled)
+    machine, first_token_ms = Machine(gpu, chip), None
+    if graph.generation is None:
+        step = step_of(graph.lifetimes, chip, training, cost_of, compiled)
+    else:
+        step = Step(tasks_by_span(graph, chip, cost_of, compiled=compiled and not graph.compiles_decoding))
+        prefill = next((at for at, span in enumerate(graph.spans) if span.stage == "decode"), len(step.parts) - 1)
+        first_token_ms = 1e3 * Step(step.parts[:prefill]).seconds(machine)
+        batch = Batch(graph.generation.sequences, graph.generation.sequences * graph.generation.new_tokens)
     entries = _entries(step, machine, charged_modules(graph.modules, graph.calls))
     workload = workload_of(step, machine, chip, trains=training is not None, compiled=compiled)._replace(
-        samples=batch.samples, tokens=batch.tokens, has_unknown_operators=bool(report.unknown_ops)
+        samples=batch.samples,
+        tokens=batch.tokens if graph.generation is None else batch.samples,  # in one step of decoding
+        has_unknown_operators=bool(report.unknown_ops),
     )
     spreads = zip(evidence.gpu_spread(gpu, workload), evidence.HOST_SPREAD)
     low, high = (1e3 * step.seconds(machine, *factors) for factors in spreads)
@@ -99,6 +109,7 @@ def loop_time(
         tokens=batch.tokens and passes * batch.tokens,
         extrapolated=tuple(evidence.why_extrapolated(gpu, workload)),
         untimed=tuple(report.unknown_ops),
+        first_token_ms=first_token_ms,
     )
 
 

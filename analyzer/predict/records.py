@@ -10,11 +10,12 @@ from typing import NamedTuple
 from analyzer.analysis.counts import Counts, Memory, subtree
 from analyzer.analysis.rollup import roll_up
 from analyzer.errors import AnalysisError, unknown_name
+from analyzer.graph import STAGES
 from analyzer.predict.gpu import Gpu
 from analyzer.predict.times import BOUNDS, Time, TimeEntry
 from analyzer.predict.training import Training
 
-LOOP_PHASES = ("forward", "backward", "recompute", "optimizer")
+LOOP_PHASES = ("forward", *STAGES, "backward", "recompute", "optimizer")
 # All that is allocated at any moment is of one of these kinds.
 HOLDERS = ("parameters", "buffers", "inputs", "activations", "gradients", "optimizer state", "temporaries", "workspace")
 
@@ -88,8 +89,22 @@ class Prediction:
 
     @property
     def tokens_per_second(self) -> float | None:
-        """None unless the model takes a batch of sequences, of ids or of ``inputs_embeds``."""
+        """The tokens that the model takes, as ids or ``inputs_embeds``, or else None.
+
+        For a generation, they are the new tokens of all sequences, over the whole time with the prefill.
+        """
         return None if self.time is None else self._per_second(self.time.tokens)
+
+    @property
+    def first_token_ms(self) -> float | None:
+        """For a generation, the time to the first token."""
+        return None if self.time is None else self.time.first_token_ms
+
+    @property
+    def ms_per_token(self) -> float | None:
+        """For a generation, the mean time from one token of a sequence to its next."""
+        generation, ms = self.report.generation, self.time and self.by_phase().get("decode")
+        return ms / (generation.new_tokens - 1) if generation and generation.new_tokens > 1 and ms else None
 
     def by_module(self, *, phase: str | None = None) -> dict[str, float]:
         """Every module's predicted ms, its children included; ``""`` is the root, which also has the optimizer."""
@@ -102,7 +117,7 @@ class Prediction:
         return _sum_by((entry.operator, entry.ms) for entry in self._entries(module, phase))
 
     def by_phase(self, *, module: str = "") -> dict[str, float]:
-        """A module's predicted ms, split into forward, backward, recompute and optimizer, zeros left out."""
+        """A module's predicted ms, split into forward (or prefill and decode), backward, recompute and optimizer."""
         return _sum_by((entry.phase, entry.ms) for entry in self._entries(module, None))
 
     def by_bound(self, *, module: str = "", phase: str | None = None) -> dict[str, float]:

@@ -42,6 +42,7 @@ class Time:
     tokens: int | None  # None where the inputs are not a batch of sequences of ids or embeddings
     extrapolated: tuple[str, ...] = ()  # why no measurement stands behind this time, each as a clause; empty if some do
     untimed: tuple[str, ...] = ()  # the unknown operators, which are charged only for their operands' bytes
+    first_token_ms: float | None = None  # of a generation
 
     @property
     def ms(self) -> float:

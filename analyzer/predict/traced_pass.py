@@ -178,7 +178,7 @@ def _first_products(nodes: list[Node]) -> dict[str, int]:
     """The first node that calls cuBLAS in each thread. Autograd has one for the backward pass, recomputing included."""
     products: dict[str, int] = {}
     for index, (op, _, phase, _, _, kernels) in enumerate(nodes):
-        thread = MAIN_THREAD if phase == "forward" else _AUTOGRAD_THREAD
+        thread = _AUTOGRAD_THREAD if phase in ("backward", "recompute") else MAIN_THREAD
         if thread not in products and (_is_product(op.name) or any(_is_product(k.op.name) for k in kernels)):
             products[thread] = index
     return products

@@ -38,6 +38,7 @@ class EstimateView:
     price: float | None = None  # of a GPU-hour, in any currency
     measured_ms: float | None = None  # of a real call or step
     largest_batch: int | None = None  # where it was searched for; 0 if none fits
+    most_tokens: int | None = None  # likewise, for a length
 
     def __post_init__(self) -> None:
         is_auto = isinstance(self.max_depth, str) and self.max_depth.strip().lower() == AUTO

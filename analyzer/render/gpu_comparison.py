@@ -20,6 +20,8 @@ from analyzer.render.verdict import CLOSE_PERCENT, estimate_caveats, is_close, s
 
 _GPU = "Predicted on"  # the first column's heading, so that a table that is quoted alone still says so
 _LEFT_ALIGNED = (_GPU, "Fits", "Checked")
+# By the field of a view that has the size which was searched for: its column, and its words in the opening.
+_SEARCHES = {"largest_batch": ("Batch", ", at its largest batch"), "most_tokens": ("Tokens", ", at its most tokens")}
 
 
 class OnGpu(NamedTuple):
@@ -69,14 +71,16 @@ def _failed(failure: Failure) -> str:
 def _blocks(outcomes: Outcomes) -> list[Block]:
     runs = _runs(outcomes)
     first, view = runs[0]
-    searched = view.largest_batch is not None
-    opening = [f"Predicted for {speed.period(first)} on each GPU{', at its largest batch' if searched else ''}."]
+    searched = next((words for field, (_, words) in _SEARCHES.items() if getattr(view, field) is not None), "")
+    opening = [f"Predicted for {speed.period(first)} on each GPU{searched}."]
     # Where each GPU has a batch of its own, the inputs' shapes hold for one row only.
     model = first.report.model_name or first.report.modules[0].kind
     opening += _gathered(runs, lambda run: [f"Model: {model}." if searched else f"{title(run.report)}.", setting(run)])
     rows = [_row(item) if isinstance(item, OnGpu) else {_GPU: item.gpu.name, "Fits": "failed"} for item in outcomes]
     rate = "Tokens/s" if any("Tokens/s" in row for row in rows) else "Samples/s"
-    sheet = _sheet([_GPU, "Batch", "Fits", "Need", "Time", "Range", rate, "MFU", "Checked"], rows)
+    sheet = _sheet(
+        [_GPU, "Batch", "Tokens", "Fits", "Need", "First token", "Time", "Range", rate, "MFU", "Checked"], rows
+    )
     if searched and len(runs) == len(outcomes):  # the batch tells whether it fits, should a terminal lack the room
         sheet = sheet._replace(spare=[sheet.header.index("Fits")])
     blocks: list[Block] = [opening, sheet]
@@ -102,12 +106,14 @@ def _row(run: OnGpu) -> dict[str, str]:
         "Fits": ("yes" if prediction.fits else "no") + close,
         "Need": format_bytes(prediction.memory.reserved),
     }
-    if run.view.largest_batch is not None:
-        row["Batch"] = f"{run.view.largest_batch:,}" if run.view.largest_batch else "none"
+    for field, (column, _) in _SEARCHES.items():
+        if (size := getattr(run.view, field)) is not None:
+            row[column] = f"{size:,}" if size else "none"
     if time is None:
         return row
     figures = {"Time": _at_least(time) + speed.duration(time.ms), "Range": speed.duration(*time.ms_range)}
     figures |= {f"{unit.capitalize()}/s": speed.rough(amount) for unit, amount in speed.throughput(time, time.ms)}
+    figures |= {} if time.first_token_ms is None else {"First token": speed.duration(time.first_token_ms)}
     figures |= {"MFU": speed.percent(prediction.mfu)} if prediction.mfu else {}
     return row | _bracketed(figures, prediction) | {"Checked": "no" if time.extrapolated else "yes"}
 
@@ -138,6 +144,8 @@ def _remarks(outcomes: Outcomes) -> list[str]:
     remarks = [_failed(item) for item in outcomes if isinstance(item, Failure)]
     if any(run.view.largest_batch == 0 for run in runs):
         remarks.append("none: no batch fits, and the row is of the smallest.")
+    if any(run.view.most_tokens == 0 for run in runs):
+        remarks.append("none: no length fits, and the row is of one token.")
     if any(each.time and not each.fits for each in predictions):
         remarks.append("In brackets: the run does not fit, and the figure is as if the GPU had the memory.")
     if any(is_close(each.memory.reserved, each.gpu) for each in predictions):

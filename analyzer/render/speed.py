@@ -50,6 +50,8 @@ def work_text(amount: int, unit: str) -> str:
 
 def period(prediction: Prediction) -> str:
     """What the time is of."""
+    if prediction.report.generation is not None:
+        return "a request" if prediction.report.generation.sequences == 1 else "a batch"
     return "a call" if prediction.training is None else "a step"
 
 
@@ -59,7 +61,8 @@ def peak_text(time: Time) -> str:
 
 def throughput(time: Time, ms: float) -> list[tuple[str, float]]:
     """Tokens and samples a second, where the inputs show them."""
-    amounts = (("tokens", time.tokens), ("samples", time.samples))
+    is_generation = time.first_token_ms is not None
+    amounts = (("tokens", time.tokens), ("samples", None if is_generation else time.samples))
     return [(unit, amount / ms * 1e3) for unit, amount in amounts if amount and ms]
 
 
@@ -69,7 +72,7 @@ def speed_sentences(prediction: Prediction) -> list[str]:
         return []
     return [
         _time_sentence(prediction, time),
-        *_batch_sentences(prediction, time),
+        *(_generation_sentences(prediction, time) or _batch_sentences(prediction, time)),
         *_qualifications(prediction, time),
         *_utilization_sentences(prediction, time),
         basis_sentence(time),
@@ -93,7 +96,20 @@ def _time_sentence(prediction: Prediction, time: Time) -> str:
 
 def _rates(time: Time, ms: float, qualifier: str = "") -> str:
     rates = " and ".join(f"{rough(amount)} {unit}/s" for unit, amount in throughput(time, ms))
-    return rates and f", or {qualifier}{rates}"
+    return rates and f", or {qualifier}{rates}{'' if time.first_token_ms is None else ' overall'}"
+
+
+def _generation_sentences(prediction: Prediction, time: Time) -> list[str]:
+    generation, per_token = prediction.report.generation, prediction.ms_per_token
+    if generation is None or not time.first_token_ms:
+        return []
+    sentences = [f"Predicted time to the first token (prefill): {duration(time.first_token_ms)}."]
+    if per_token is not None:
+        speed = f"{rough(1e3 / per_token)} tokens/s"
+        if generation.sequences > 1:
+            speed += f" in each sequence and {rough(1e3 * generation.sequences / per_token)} in all"
+        sentences.append(f"Predicted decoding: {duration(per_token)} a token, or {speed}.")
+    return sentences
 
 
 def _batch_sentences(prediction: Prediction, time: Time) -> list[str]:

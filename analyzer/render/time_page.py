@@ -25,6 +25,10 @@ def time_tiles(prediction: Prediction, view: EstimateView) -> list[tuple[str, st
     name = f"Predicted time of {speed.period(prediction)}"
     tiles = [(name, least + speed.duration(time.ms), f"{speed.duration(*time.ms_range)}; {basis}")]
     tiles += [(f"Predicted {unit}/s", most + speed.rough(n), "") for unit, n in speed.throughput(time, time.ms)[:1]]
+    if time.first_token_ms is not None:
+        tiles.append(("Predicted time to the first token", least + speed.duration(time.first_token_ms), ""))
+    if prediction.ms_per_token is not None:
+        tiles.append(("Predicted time for each later token", least + speed.duration(prediction.ms_per_token), ""))
     if prediction.mfu:
         tiles.append(("Predicted MFU", speed.percent(prediction.mfu), f"of {speed.peak_text(time)}"))
     for what, span in (("GPU-hours", view.gpu_hours(time)), ("cost", view.cost(time))):

@@ -16,6 +16,8 @@ CLOSE_PERCENT = 5  # of the GPU's memory; about what a prediction of reserved by
 _COMPILED_MEMORY = "The memory of a compiled run is less certain than an eager one's, so leave a fifth of it spare."
 _PHASES = {
     "forward": "the forward pass",
+    "prefill": "the prefill",
+    "decode": "decoding",
     "backward": "the backward pass",
     "recompute": "the recomputation for the backward pass",
     "optimizer": "the optimizer's step",
@@ -119,7 +121,7 @@ def estimate_caveats(prediction: Prediction) -> list[str]:
     unknown = [f"{unknown_sentence(report)} The prediction lacks any memory used inside them."]
     return [
         "Not modelled: cuDNN's workspace, and memory that other processes hold on the GPU.",
-        *([_COMPILED_MEMORY] if prediction.compiled else []),
+        *([_COMPILED_MEMORY] if prediction.compiled and report.generation is None else []),
         *(unknown if report.unknown else []),
         *(f"Note: {note}" for note in prediction.notes),
     ]

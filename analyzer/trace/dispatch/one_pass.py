@@ -73,6 +73,7 @@ def _outcome_of(one_pass: _Pass, settings: Settings) -> Outcome:
     recording.scopes.check_threads(graph.modules)
     outcome = Outcome(graph, graph.modules, recording.obstacle)
     if not settings.real:
+        tensors.assumptions.conclude(outcome)
         outcome.can_run_for_real, outcome.can_assume_ones = not tensors.has_meta, tensors.has_meta_integers
         outcome.may_differ = NoteKind.MAY_DIFFER in recording.notes or NoteKind.CAUGHT_ERROR in recording.notes
         if tensors.real_gpu is not None:
