@@ -42,7 +42,8 @@ def analyze(
     (105, 40)
 
     Args:
-        model: an ``nn.Module``, with real or meta weights, or an ``ExportedProgram``. It is left as it was.
+        model: an ``nn.Module`` with real or meta weights, an ``ExportedProgram``, or any callable, such as a function,
+            a bound method or a diffusers pipeline. It is left as it was.
         inputs: a tuple of positional arguments; anything else is one argument.
         kwargs: keyword arguments.
         tracer: ``"auto"``, ``"dispatch"``, ``"fx"`` or ``"jit"``.

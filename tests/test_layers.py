@@ -47,8 +47,8 @@ def test_imports_go_one_way(module):
 
 # Likewise inside the tracer.
 TRACE_ORDER = """
-    torch_internals interrupts tensors operators storages placements devices kernels outcomes retry weights scopes job
-    hints isolation pretence recording standins generation dispatch jit fx
+    torch_internals interrupts tensors plain_objects operators storages placements devices kernels outcomes retry
+    weights scopes callables job hints whole_reach isolation pretence recording standins generation dispatch jit fx
 """.split()
 
 

@@ -18,6 +18,7 @@ from analyzer.trace.jit.tracer import add_memory, trace_jit
 from analyzer.trace.job import Job, as_arguments
 from analyzer.trace.operators import check_operator_names
 from analyzer.trace.scopes.tree import list_modules, mode_of
+from analyzer.trace.whole_reach import with_whole_reach
 
 __all__ = [
     "TRACERS",
@@ -50,7 +51,7 @@ def trace(job: Job, tracer: str = "auto", *, memory: bool = True) -> Graph:
     report_progress("tracing")
     try:
         with guarded_interrupts():
-            graph = _run_tracer(job, tracer, memory)
+            graph = with_whole_reach(job, lambda: _run_tracer(job, tracer, memory))
     except ModelError as error:
         if error.in_forward and (hint := hint_about_inputs(job)):
             error.args = (error.args[0], f"{error.args[1].rstrip('.')}. {hint}")

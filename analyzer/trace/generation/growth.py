@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from analyzer.trace.isolation.copying import is_plain_object
+from analyzer.trace.plain_objects import is_plain_object
 from analyzer.trace.standins.layout import Storage
 from analyzer.trace.standins.tensor import StandIn, stand_in
 from analyzer.trace.tensors import ATOMS
