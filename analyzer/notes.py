@@ -87,6 +87,7 @@ class NoteKind(Enum):
         "fused kernel would not hold."
     )
     LONGEST_LENGTHS = "The sequence lengths in {place} are not known, so each sequence counts as the longest."
+    UNKNOWN_PAIRS = "effective_macs counts attention in {place} as dense, since its mask {detail}."
     TEXTBOOK_COUNT = (
         "{detail} in {place} iterates until it converges. Its flops are the textbook count for a typical matrix."
     )

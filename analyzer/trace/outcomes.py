@@ -26,6 +26,7 @@ class Settings:
     private_weights: bool = False  # a real run has its own copy of the parameters
     autograd: bool = False
     assume_ones: bool = False  # the values of integer inputs on meta
+    placeholder: int = 0  # -1 or 1 in a pass that only tries a very low or high one
     traced_sizes: bool = False  # the jit tracer gives sizes as tensors, and not as ints
     compiled_function: tuple[int, str] | None = None  # a module, and an autograd.Function in it that reads memory
     device: str | None = None  # that the stand-ins are put on; by default each is where its original is
@@ -107,6 +108,8 @@ class Outcome:
     obstacle: Obstacle | None = None
     can_run_for_real: bool = False  # it ran on stand-ins, and no tensor is on meta
     can_assume_ones: bool = False  # an integer input is on meta
+    placeholder_request: NeedsValues | None = None  # the first read that got a placeholder
+    operators_after_placeholder: int = 0
     may_differ: bool = False  # the model may have told stand-ins from its own tensors
     disturbed_by_import: bool = False
     real_gpu: AssumedGpu | None = None  # the one that a tensor of the user's is on

@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import traceback
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 from analyzer.errors import AnalysisError, ModelError, NeedsRealWeights
@@ -40,7 +41,23 @@ def run_until_whole(run_pass: Callable[[Settings], Outcome], settings: Settings)
         elif outcome.may_differ and outcome.can_run_for_real and not _is_pretended(outcome, settings):
             settings.real = True
         else:
+            if outcome.placeholder_request:
+                _try_other_placeholders(run_pass, outcome.placeholder_request, outcome, settings)
             return outcome.result
+
+
+def _try_other_placeholders(
+    run_pass: Callable[[Settings], Outcome], request: NeedsValues, outcome: Outcome, settings: Settings
+) -> None:
+    """No work followed a placeholder, but a branch on it may have skipped some. An extreme one would take that branch.
+
+    An error that an extreme causes, such as the logarithm of a negative number, says nothing about the work.
+    """
+    for level in (-1, 1):
+        trial = run_pass(replace(settings, placeholder=level, notes=[]))
+        gained = trial.operators_after_placeholder - outcome.operators_after_placeholder
+        if gained > 0 if isinstance(trial.obstacle, Failed) else gained or trial.obstacle:
+            raise _lacks_values(request, outcome)
 
 
 def _overcome(outcome: Outcome, settings: Settings) -> None:
@@ -103,14 +120,18 @@ def _supply_values(request: NeedsValues, outcome: Outcome, settings: Settings) -
         else:
             _run_for_real(outcome, settings)
         settings.notes.append(Note(NoteKind.DEPENDS_ON_DATA, request.module, request.summary))
-    elif request.yes_or_no and outcome.can_assume_ones and not settings.assume_ones:
+    elif outcome.can_assume_ones and not settings.assume_ones:
         settings.assume_ones = True
     else:
-        raise NeedsRealWeights(
-            f"{outcome.modules[request.module].place} needs values for {request.what} at {request.line}, and a model "
-            "or input on the meta device has none. Analyse it with real weights and inputs (random ones will do), or "
-            "in a setting that does not branch on data"
-        )
+        raise _lacks_values(request, outcome)
+
+
+def _lacks_values(request: NeedsValues, outcome: Outcome) -> NeedsRealWeights:
+    return NeedsRealWeights(
+        f"{outcome.modules[request.module].place} needs values for {request.what} at {request.line}, and a model "
+        "or input on the meta device has none. Analyse it with real weights and inputs (random ones will do), or "
+        "in a setting that does not branch on data"
+    )
 
 
 def _rule_out_stand_ins(failure: Failed, outcome: Outcome, settings: Settings) -> None:

@@ -44,7 +44,8 @@ def test_meta_weights_get_an_error_with_the_module_and_line(ask):
     with pytest.raises(
         AnalysisError, match=r"module '0' \(Net\) needs values .* at .*test_values.py:\d+.* real weights"
     ):
-        analyze(asking(ASKS[ask], "meta"), rand(4, 6))
+        inner = asking(ASKS[ask], "meta")[0]
+        analyze(Net(lambda m, x: [m.get_submodule("0")(x) for _ in range(2)], **{"0": inner}), rand(4, 6))
 
 
 @pytest.mark.parametrize("caught", [Exception, BaseException])

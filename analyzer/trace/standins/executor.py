@@ -21,6 +21,7 @@ from analyzer.trace.operators import Operator, operator_of
 from analyzer.trace.outcomes import NeedsValues, Settings, summary
 from analyzer.trace.placements import Listing, own_kernel
 from analyzer.trace.recording import Recording
+from analyzer.trace.standins.assumptions import WATCHED, harmless_answer
 from analyzer.trace.standins.checks import check_output_is_separate
 from analyzer.trace.standins.layout import Storage, dense_layout, layout_of
 from analyzer.trace.standins.meta import needs_values
@@ -29,6 +30,7 @@ from analyzer.trace.standins.plans import Plan, result_devices
 from analyzer.trace.standins.tensor import StandIn, stand_in
 from analyzer.trace.standins.twins import StandInTensors
 from analyzer.trace.standins.values import (
+    ASSUMED,
     BYTE_LIMIT,
     DATA,
     DRAW,
@@ -41,7 +43,6 @@ from analyzer.trace.standins.values import (
     real_device,
 )
 from analyzer.trace.tensors import CPU, is_dense, swap, tensors_in
-from analyzer.trace.torch_internals.clues import harmless_answer
 from analyzer.trace.torch_internals.dispatcher import COPY_TO, READ_SCALAR
 from analyzer.trace.torch_internals.modes import unrecorded
 
@@ -62,6 +63,7 @@ class StandInExecutor:
         self._byte_limit = math.inf if settings.weight_values else BYTE_LIMIT
         self.adopt, self.note_subclass, self.stop = tensors.adopt, tensors.note_subclass, recording.stop
         self._recording, self._planner = recording, Planner(detail=recording.detail)
+        self._assumptions = tensors.assumptions
         self._find_plan, self._begin = self._planner.find, recording.storages.begin
         self._detail, self._log = recording.detail, recording.storages.log
         self._logged: dict[Plan, dict[int, int]] = {}  # a temporary's number in its plan -> that in the last call
@@ -147,13 +149,18 @@ class StandInExecutor:
     def _note_values(self, plan: Plan, args: tuple, kwargs: dict[str, Any], inputs: list[StandIn], result: Any) -> None:
         """Say how the values of the results can be computed, if they can."""
         if plan.reads is not None and all(map(_value_of, inputs[: plan.reads])):
-            step, made = defer(plan, args, kwargs, inputs), tensors_in(result)
+            step: Any = defer(plan, args, kwargs, inputs)
+            if step.origins & ASSUMED:
+                step = self._assumptions.follow(step, inputs)
+            made = tensors_in(result)
             targets = [made[position] for position, _ in plan.fresh] + [inputs[index] for index in plan.written]
             for index, tensor in enumerate(targets):
-                tensor.standin_storage.value = step, index
+                tensor.standin_storage.value = step and (step, index)
         else:
             for index in plan.written:
                 inputs[index].standin_storage.value = None
+            if plan.operator.name in WATCHED and self.tensors.has_meta:
+                self._assumptions.watch(plan, inputs, tensors_in(result))
 
     def _allocate(self, nbytes: int) -> Storage:
         storage = Storage(nbytes)
@@ -188,19 +195,28 @@ class StandInExecutor:
         )
 
     def _read(self, tensor: StandIn, method: str, **request: bool) -> Any:
-        if tensor.standin_storage.value is None and (answer := harmless_answer(method)) is not None:
-            return answer
-        if request.get("raw_memory") and tensor.is_floating_point():
-            self._recording.note_escape()
-        real = self._value(tensor, f"{method.strip('_')}()", **request)
+        what, real = f"{method.strip('_')}()", None
+        if tensor.standin_storage.value is None:
+            if (answer := harmless_answer(method)) is not None:
+                return answer
+            if self.tensors.has_meta:
+                with unrecorded():
+                    real = self._assumptions.placeholder_for(tensor.standin_layout, method, what)
+        if real is None:
+            if request.get("raw_memory") and tensor.is_floating_point():
+                self._recording.note_escape()
+            real = self._value(tensor, what, **request)
         with unrecorded():
             return getattr(real.cpu() if method == "numpy" else real, method)()
 
     def _value(self, tensor: StandIn, what: str, *, decides: bool = True, **request: bool) -> Tensor:
         """The real tensor, which must not be written. It ``decides`` nothing if it is only fed to a kernel."""
-        value, assumed = tensor.standin_storage.value, self.tensors.assume_ones
-        if value is None or (assumed and value[0].origins & DATA and not request.get("yes_or_no")):
+        value = tensor.standin_storage.value
+        origins = value[0].origins if value else 0
+        if value is None or not self._assumptions.permits(origins, yes_or_no=request.get("yes_or_no", False)):
             raise self.stop(NeedsValues(what, **request))
+        if origins & ASSUMED and decides:
+            self._assumptions.before_read(origins, what)
         try:
             with unrecorded():
                 real, used_rng = compute(tensor.standin_layout, value, self._byte_limit)
@@ -208,11 +224,10 @@ class StandInExecutor:
             raise self.stop(NeedsValues(what, raw_memory=request.get("raw_memory", False))) from None
         if used_rng:
             self.tensors.note_draw()
-        if value[0].origins == DRAW and decides:
+        if origins == DRAW and decides:
             self._recording.note(NoteKind.RANDOM_BRANCH, f"a random number at {NeedsValues(what).short_line}")
-        elif value[0].origins and decides:
-            kind = NoteKind.ASSUMED_ONES if assumed else NoteKind.DEPENDS_ON_DATA
-            self._recording.note(kind, NeedsValues(what).summary)
+        elif origins & DATA and decides:
+            self._recording.note(NoteKind.DEPENDS_ON_DATA, NeedsValues(what).summary)
         return real
 
     def _run_on_values(
@@ -236,9 +251,10 @@ class StandInExecutor:
                 start = len(self._log)
                 result = self._apply(plan, inputs)
                 self._note_values(plan, args, kwargs, inputs, result)
+                origins = origins_of(operator, [tensor.standin_storage.value for tensor in indices]) & ASSUMED
                 for tensor, made in zip(tensors_in(result), tensors_in(trial.result)):
                     if type(made) is not StandIn and not made.is_meta and not operator.written:
-                        tensor.standin_storage.value = known(made.untyped_storage())
+                        tensor.standin_storage.value = known(made.untyped_storage(), origins)
                 return result, self._with_kernels(plan, inputs, result, start) if self._detail else plan.work
         if len(valued) == len(inputs):
             return self._run_for_real(operator, args, kwargs, yes_or_no)

@@ -15,7 +15,7 @@ from torch import Tensor
 from analyzer.errors import AnalysisError
 from analyzer.trace.outcomes import NeedsValues
 from analyzer.trace.standins.layout import Layout, Storage
-from analyzer.trace.standins.values import keep
+from analyzer.trace.standins.values import ASSUMED, keep
 from analyzer.trace.standins.views import ITSELF, VIEW_METHODS, view_layout
 from analyzer.trace.tensors import show_specs, swap
 from analyzer.trace.torch_internals.clues import is_asked_past_function_modes
@@ -36,7 +36,7 @@ class _Afterwards:
         storage = tensor.standin_storage
         if any(executor.note_other_thread(storage) for executor in list(_all_executors)):
             raise AnalysisError("a stand-in tensor was used in another thread than that of its analysis")
-        if storage.value is None:
+        if storage.value is None or storage.value[0].origins & ASSUMED:
             raise AnalysisError(
                 "this tensor is a stand-in without values. A hook, or a cache outside the model, kept it from an "
                 "analysis; clear that, and run the model again"

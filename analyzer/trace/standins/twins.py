@@ -14,6 +14,7 @@ from analyzer.trace.devices.carriers import GPU
 from analyzer.trace.job import Job
 from analyzer.trace.outcomes import Settings
 from analyzer.trace.recording import Recording
+from analyzer.trace.standins.assumptions import Assumptions
 from analyzer.trace.standins.layout import Layout, Storage, dense_layout, layout_of
 from analyzer.trace.standins.tensor import StandIn, become, stand_in
 from analyzer.trace.standins.values import DATA, known
@@ -38,7 +39,7 @@ class StandInTensors:
         self.has_weights_on_gpu = False
         self.outsiders: list[Tensor] = []  # twins on the GPU of what a closure or a global holds, such as a teacher
         self._loaded: dict[Place, StandIn] = {}  # the twins of offloaded weights, so that tied ones get the same
-        self.assume_ones = settings.assume_ones
+        self.assumptions = Assumptions(recording, settings, job.tree.objects if job else ())
         self.has_meta = self.has_meta_integers = self.used_rng = False
         self._recording = recording
         self._twins: dict[int, tuple[Tensor, Tensor]] = {}  # by the id of the user's tensor
@@ -87,9 +88,8 @@ class StandInTensors:
             self.has_meta = self.has_meta or id(tensor) not in self._offloaded
             if is_input and not (layout.dtype.is_floating_point or layout.dtype.is_complex):
                 self.has_meta_integers = True
-                if self.assume_ones:
-                    ones = torch.ones(storage.size // layout.dtype.itemsize, dtype=layout.dtype, device=CPU)
-                    storage.value = known(ones.untyped_storage(), DATA)
+                if self._settings.assume_ones:
+                    storage.value = self.assumptions.ones(layout.dtype, storage.size)
         elif (self._settings.weight_values or not is_parameter) and not (tensor.is_conj() or tensor.is_neg()):
             storage.value = known(real, DATA if is_parameter or (is_input and layout.dtype.is_floating_point) else 0)
         return storage

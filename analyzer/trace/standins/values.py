@@ -7,7 +7,7 @@ which starts from a copy of the old result.
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import nullcontext
 from typing import Any
 
@@ -19,7 +19,9 @@ from analyzer.trace.standins.layout import Layout, Storage
 from analyzer.trace.tensors import CPU, swap, tensors_in
 from analyzer.trace.torch_internals.modes import no_autocast
 
-DATA, DRAW = 1, 2  # where a value comes from
+# Where a value comes from: a floating-point input, a random draw, or one of the assumptions in assumptions.py.
+DATA, DRAW, ONES, TOKEN, BEAM, EXPERT = (1 << bit for bit in range(6))
+ASSUMED = ONES | TOKEN | BEAM | EXPERT
 BYTE_LIMIT = 1 << 27  # of one computed tensor; a sliding-window mask over a long context is far beyond it
 
 
@@ -28,11 +30,12 @@ class TooLarge(Exception):
 
 
 class Step:
-    """``origins`` says whether the value comes from a floating-point input, a random draw, both or neither."""
+    """``origins`` has a bit for each thing that the value comes from."""
 
     sources: Sequence[tuple[Layout, Any]] = ()  # each input with its value then; None if only its layout matters
     plan: Any = None  # that of the call which gives the results: its new storages, and then those that it writes
     arguments: Any = None  # positional and by name, with an ellipsis for each source
+    make: Callable[[], list] | None = None  # gives the results, in place of a call
     is_private = False  # no other storage has these results
 
     def __init__(self, results: list | None = None, origins: int = 0) -> None:
@@ -42,6 +45,12 @@ class Step:
 
 def known(storage: torch.UntypedStorage, origins: int = 0) -> tuple[Step, int]:
     return Step([storage], origins), 0
+
+
+def made_up(make: Callable[[], list[torch.UntypedStorage]], origins: int) -> Step:
+    step = Step(origins=origins)
+    step.make = make
+    return step
 
 
 def origins_of(operator: Any, values: list[Any]) -> int:
@@ -67,6 +76,8 @@ def compute(layout: Layout, value: tuple[Step, int], limit: float = BYTE_LIMIT) 
     used_rng, pending = False, [value[0]]
     while pending:
         step = pending[-1]
+        if step.make:
+            step.results, step.make = step.make(), None
         if step.results is None and any(made.nbytes > limit for _, made in step.plan.fresh):
             raise TooLarge
         if waiting := [source[0] for _, source in step.sources if source is not None and source[0].results is None]:

@@ -19,6 +19,8 @@ _OURS = os.path.dirname(os.path.dirname(os.path.dirname(__file__))) + os.sep
 _OVERRIDABLE_MODULES = frozenset(
     f"torch.{name}" for name in "nn.functional nn.init functional _tensor _lowrank _lobpcg _linalg_utils".split()
 )
+_ATTRIBUTES_FOLLOWED = 2  # as in self.config.eos_token_id
+_FEW = 8  # items in a collection of special ids
 
 # Errors, as patterns to search their text for.
 WANTS_AUTOGRAD = re.compile(r"requires?[ _]grad|grad_fn")
@@ -33,13 +35,6 @@ WANTS_CUDA = re.compile(r"\b(is_)?cuda\b|\bgpus?\b|nvidia|active drivers|acceler
 TORCHSCRIPT_CAUSE = re.compile(
     r"failed in the TorchScript interpreter.*<--- HERE.*?^(\w+\.)*(?P<kind>\w+): \s*(?P<text>.*)", re.S | re.M
 )
-
-# Where torch itself reads a value that changes no shape and no count, by its module and the tensor's method.
-_HARMLESS_ANSWERS = {
-    ("torch.distributions.distribution", "__bool__"): True,  # are the arguments valid?
-    ("torch.nn.modules.transformer", "__bool__"): False,  # is the mask causal? Attention counts as dense either way.
-    ("torch.nn.modules.batchnorm", "__float__"): 1.0,  # how many batches were seen?
-}
 
 
 def stack() -> Iterator[FrameType]:
@@ -67,8 +62,36 @@ def _is_behind_the_scenes(frame: FrameType) -> bool:
     return frame.f_code.co_filename.startswith((_TORCH, _OURS, "<frozen"))
 
 
-def harmless_answer(method: str) -> Any:
-    return _HARMLESS_ANSWERS.get((_caller().f_globals.get("__name__", ""), method))
+def calling_module() -> str:
+    """The name of the Python module whose code has called this package."""
+    return _caller().f_globals.get("__name__", "")
+
+
+def names_in_running_code() -> set[str]:
+    """The attributes and globals that the model's functions mention, of those that are on the stack now."""
+    frames = itertools.takewhile(lambda frame: not _is_sandbox(frame), stack())
+    return {name for frame in frames if not _is_behind_the_scenes(frame) for name in frame.f_code.co_names}
+
+
+def _is_sandbox(frame: FrameType) -> bool:
+    return frame.f_globals.get("__name__") == "analyzer.trace.isolation.sandbox"
+
+
+def integers_in_reach() -> set[int]:
+    """Those in the constants and variables of the model's innermost function, or in attributes that it mentions."""
+    frame = next(frame for frame in stack() if not _is_behind_the_scenes(frame))
+    names = frame.f_code.co_names
+    found = [*frame.f_code.co_consts, *frame.f_locals.values(), *map(frame.f_globals.get, names)]
+    for _ in range(_ATTRIBUTES_FOLLOWED):
+        holders = [vars(value) for value in found if not isinstance(value, type) and hasattr(value, "__dict__")]
+        found += [holder[name] for holder in holders for name in names if name in holder]
+    few = [value for value in found if type(value) in (list, tuple, set, frozenset) and len(value) <= _FEW]
+    return {value for value in itertools.chain(found, *few) if type(value) is int}
+
+
+def is_inside_operator() -> bool:
+    """Whether the body of a custom operator is running."""
+    return any(frame.f_code.co_name == "__torch_dispatch__" for frame in stack())
 
 
 def is_library_code(frame: FrameType) -> bool:
