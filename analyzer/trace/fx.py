@@ -47,6 +47,7 @@ def trace_fx(job: Job) -> Graph:
     if job.method:
         raise AnalysisError(f"a graph holds only the forward pass, so method={job.method!r} cannot be followed")
     graph_job = _GraphJob(**{field.name: getattr(job, field.name) for field in fields(job)})
+    graph_job.subject = None  # its part ends with the export
     if is_plain:
         if any(map(is_scripted, job.tree.objects)):
             raise AnalysisError('torch.export cannot name scopes inside a TorchScript module; use tracer="dispatch"')

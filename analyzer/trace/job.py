@@ -13,6 +13,8 @@ from torch import Tensor, nn
 
 from analyzer.errors import AnalysisError
 from analyzer.graph import Module
+from analyzer.trace.callables.root import as_module_call, function_of
+from analyzer.trace.callables.subject import Subject
 from analyzer.trace.devices.assumed import AssumedGpu
 from analyzer.trace.operators import plain
 from analyzer.trace.scopes.calls import Scopes
@@ -32,7 +34,7 @@ def as_arguments(inputs: Any, kwargs: Mapping[str, Any] | None) -> tuple[tuple, 
 
 @dataclass
 class Job:
-    model: Any  # a module, or an ExportedProgram
+    model: Any  # a module or an ExportedProgram; any other callable is given a root module here
     args: tuple
     kwargs: dict[str, Any]
     handles: HandleSet = field(default_factory=HandleSet)
@@ -46,15 +48,36 @@ class Job:
     autocast: torch.dtype | None = None  # CUDA's, around the forward pass and the loss
     half_dtype: torch.dtype | None = None  # the dtype that the float32 tensors of the model and its inputs are given
     checkpointed: Sequence[int] = ()  # modules to run under a checkpoint
+    static_cache: bool = False  # transformers' generate is given one, unless the user chose a cache
+    subject: Subject | None = None  # the callable that the root module stands for
 
     tracer = "dispatch"
 
     def __post_init__(self) -> None:
+        if not isinstance(self.model, (nn.Module, torch.export.ExportedProgram)):
+            self._take_callable(function_of(self.model, self.method))
         self.method = None if self.method == "forward" else self.method
-        model = self.model
-        if not isinstance(model, nn.Module) and not isinstance(model, torch.export.ExportedProgram):
-            what = f"the class {model.__name__}" if isinstance(model, type) else f"a {type(model).__name__}"
-            raise AnalysisError(f"the model must be a torch.nn.Module or an ExportedProgram, not {what}")
+
+    def _take_callable(self, function: Any) -> None:
+        if call := as_module_call(function):
+            self.model, self.method, args, kwargs = call
+            self.args, self.kwargs = (*args, *self.args), {**kwargs, **self.kwargs}
+        else:
+            self.subject = Subject(function, self.args, self.kwargs)
+            self.model, self.method = self.subject.root, None
+
+    def take_in_strays(self) -> bool:
+        """Add the modules that a callable ran and that were not found beforehand. Gives whether there were any."""
+        if self.subject is None or not self.subject.take_in_strays():
+            return False
+        if self.checkpointed:
+            raise AnalysisError(
+                "the function runs a module that is found only as it runs, which is too late to checkpoint it; "
+                "pass that module as an input"
+            )
+        self.model = self.subject.root
+        del self.tree
+        return True
 
     @cached_property
     def tree(self) -> Tree:

@@ -14,6 +14,7 @@ from analyzer.cli.models.tensors import Arguments, Maker, resized
 from analyzer.cli.options import Request, flag
 from analyzer.cli.terminal import tell
 from analyzer.errors import AnalysisError
+from analyzer.progress import report_progress
 
 DEFAULT_SEQ = 128
 GIVEN_VALUES = (
@@ -26,6 +27,9 @@ class Built(NamedTuple):
     model: Any
     examples: Arguments | None = None  # inputs that came with the model
     dtype: str | None = None  # of floating inputs, where the first weight may have another
+    # The quantization_config of each submodule that has one, by its name; "" is the whole model.
+    quantization: Mapping[str, Any] = {}
+    function: Any = None  # a pipeline or another callable to run in place of ``model``, which then holds its modules
 
 
 class Fit(Enum):
@@ -114,6 +118,7 @@ class Source:
 
 
 def require(package: str, extra: str, purpose: str) -> ModuleType:
+    report_progress(f"importing {package}")
     try:
         return importlib.import_module(package)
     except ImportError as error:

@@ -9,8 +9,8 @@ from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 from analyzer.trace.dispatch.recorder import Recorder
+from analyzer.trace.isolation.patches import Patch, PatchSet
 from analyzer.trace.operators import plain
-from analyzer.trace.pretence.patches import Patch, PatchSet
 from analyzer.trace.tensors import specs_of, tensors_in
 from handles import Op
 

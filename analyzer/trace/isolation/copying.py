@@ -7,7 +7,6 @@ from __future__ import annotations
 
 import array
 import copy
-import enum
 import functools
 import io
 import itertools
@@ -26,21 +25,21 @@ from torch import Tensor, nn
 from analyzer.errors import AnalysisError
 from analyzer.trace.isolation.process import collected_warnings
 from analyzer.trace.isolation.sharded import refuse_sharded_class
+from analyzer.trace.plain_objects import (
+    CACHED_FUNCTION,
+    CONSTANTS,
+    cached_by_class,
+    is_default_dict,
+    is_irreplaceable,
+    is_plain_object,
+    slots_of,
+)
 from analyzer.trace.tensors import is_wrapper, swap
 from analyzer.trace.torch_internals import objects, torchscript
 from analyzer.trace.weights import bitsandbytes
 
-CONSTANTS = frozenset(
-    {int, float, bool, complex, str, bytes, type(None), type, range, slice, frozenset, types.BuiltinFunctionType}
-    | {torch.dtype, torch.device, torch.Size, torch.layout, torch.memory_format}
-)
 _LINKS = (types.FunctionType, types.MethodType, functools.partial, weakref.ref, *weakref.ProxyTypes)
-# Most of the standard library's objects stand for something, such as a lock or a file. These packages hold plain
-# data, or are named as the home of classes that are made at run time.
-_PLAIN_PACKAGES = ("types", "argparse", "collections", "abc", "dataclasses", "builtins", "__main__")
 _BASES = (OrderedDict, dict, list, deque, set, types.SimpleNamespace, object)
-cached_by_class: Any = functools.lru_cache(maxsize=1024)
-_HEAP_TYPE = 1 << 9
 _LINK_DEPTH = 4
 _hooks_of = operator.itemgetter(*objects.CALL_HOOK_TABLES)
 _empty_tables: Iterator[OrderedDict] = itertools.starmap(OrderedDict, itertools.repeat(()))
@@ -115,6 +114,10 @@ class Copier:
             else:
                 holder[key] = self(value)
 
+    def _fill_later(self, original: Any, holder: dict) -> None:
+        """``holder`` is a shallow copy of the items or the attributes of ``original``."""
+        self._unfilled.append((holder, list(holder.items())))
+
     def _module(self, module: nn.Module) -> nn.Module:
         twin = object.__new__(type(module))
         self._empty.append((module, twin))
@@ -171,7 +174,7 @@ class Copier:
     def _dict(self, value: dict) -> dict:
         twin = value.copy()
         if twin:
-            self._unfilled.append((twin, list(twin.items())))
+            self._fill_later(value, twin)
         if type(value) is not OrderedDict and any(isinstance(key, (nn.Module, Tensor)) for key in twin):
             twin.update({self(key): item for key, item in value.items()})  # found under the original and its copy
         return twin
@@ -211,7 +214,7 @@ class Copier:
                 base.__setitem__(twin, key, self(item))
         if hasattr(value, "__dict__") and value.__dict__ is not value:
             twin.__dict__.update(value.__dict__)
-            self._unfilled.append((twin.__dict__, list(twin.__dict__.items())))
+            self._fill_later(value, twin.__dict__)
         elif hasattr(value, "__dict__"):  # a dict that serves as its own attributes
             twin.__dict__ = twin
         for slot in slots_of(cls):
@@ -244,7 +247,7 @@ class Copier:
         except ValueError:  # a stream that is closed, and so cannot change
             return value
 
-    def _cached_function(self, value: Any) -> Any:
+    def _copy_cached(self, value: Any) -> Any:
         """A cache around one of the model's own methods would run the original, and keep the run's tensors."""
         inner = self._linked(value.__wrapped__)
         return value if inner is value.__wrapped__ else functools.lru_cache(**value.cache_parameters())(inner)
@@ -279,13 +282,16 @@ class Copier:
                 self._memo[id(cell)] = types.CellType()
                 unfilled.append(cell)
             cells.append(self._memo.get(id(cell), cell))
-        twin = types.FunctionType(function.__code__, function.__globals__, function.__name__, None, tuple(cells))
+        twin = types.FunctionType(function.__code__, self._globals_for(function), function.__name__, None, tuple(cells))
         self._memo[id(function)] = twin  # before its cells, one of which may hold the function itself
         for cell in unfilled:
             self._memo[id(cell)].cell_contents = self(cell.cell_contents)
         twin.__defaults__ = tuple(map(self._linked, function.__defaults__ or ())) or None
         twin.__kwdefaults__ = {key: self._linked(item) for key, item in (function.__kwdefaults__ or {}).items()}
         return twin
+
+    def _globals_for(self, function: types.FunctionType) -> dict[str, Any]:
+        return function.__globals__
 
     def _linked(self, value: Any) -> Any:
         return self(value) if self._leads_to_copy(value, _LINK_DEPTH) else value
@@ -327,11 +333,6 @@ def _parts(value: Any) -> list[Any]:
     return list(getattr(value, "__dict__", {}).values()) if is_plain_object(type(value)) else []
 
 
-def is_plain_object(cls: type) -> bool:
-    """Whether an instance is no more than its attributes."""
-    return _choose_rule(cls) is Copier._object
-
-
 def _refusing(kind: str) -> Iterator[Any]:
     raise AnalysisError(f"the model reads from a {kind} that it holds, which the analysis would use up; hold a list")
     yield
@@ -352,12 +353,6 @@ def _without_finalizer(cls: type) -> type:
     return type(cls)(cls.__name__, (cls,), {"__del__": lambda self: None, "__slots__": ()})
 
 
-@cached_by_class
-def slots_of(cls: type) -> list[Any]:
-    owners = [base for base in cls.__mro__ if "__slots__" in vars(base)]
-    return [item for base in owners for item in vars(base).values() if isinstance(item, types.MemberDescriptorType)]
-
-
 _BUILT_IN_RULES: dict[type, Callable[[Copier, Any], Any]] = {
     dict: Copier._dict,
     OrderedDict: Copier._dict,
@@ -366,7 +361,7 @@ _BUILT_IN_RULES: dict[type, Callable[[Copier, Any], Any]] = {
     set: Copier._set,
     tuple: Copier._tuple,
     torch.Generator: Copier._generator,
-    type(functools.cache(len)): Copier._cached_function,
+    CACHED_FUNCTION: lambda copier, value: copier._copy_cached(value),
     **dict.fromkeys((random.Random, bytearray, array.array, io.StringIO, io.BytesIO), Copier._deep),
 }
 
@@ -375,8 +370,7 @@ _BUILT_IN_RULES: dict[type, Callable[[Copier, Any], Any]] = {
 def _choose_rule(cls: type) -> Callable[[Copier, Any], Any]:
     if cls in _BUILT_IN_RULES:
         return _BUILT_IN_RULES[cls]
-    module = str(cls.__module__)
-    package = module.partition(".")[0]
+    package = str(cls.__module__).partition(".")[0]
     if issubclass(cls, (nn.Module, Tensor)):
         refuse_sharded_class(cls)
         if issubclass(cls, Tensor):
@@ -384,19 +378,16 @@ def _choose_rule(cls: type) -> Callable[[Copier, Any], Any]:
         return Copier._scripted if torchscript.is_script_class(cls) else Copier._module
     if issubclass(cls, _LINKS):
         return Copier._link
-    if issubclass(cls, (type, enum.Enum, types.ModuleType)) or module.startswith(
-        (*objects.UNCOPIED_PACKAGES, "sympy", "accelerate.utils.offload")
-    ):
+    if is_irreplaceable(cls):
         return Copier._share
     if issubclass(cls, tuple):
         return Copier._tuple
-    if hasattr(cls, "default_factory") and issubclass(cls, dict):
+    if is_default_dict(cls):
         return Copier._dict
     if package == "numpy":
         return Copier._deep if cls.__name__ in ("ndarray", "Generator", "RandomState") else Copier._share
-    standard = package in sys.stdlib_module_names and package not in _PLAIN_PACKAGES
     if issubclass(cls, Iterator) and package in ("builtins", "itertools"):
         return Copier._iterator
-    if standard or not (cls.__flags__ & _HEAP_TYPE or cls is types.SimpleNamespace):
+    if not is_plain_object(cls):
         return Copier._share  # a lock, logger, file or the like: a second one would not be the same thing
     return Copier._object

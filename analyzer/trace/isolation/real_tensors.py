@@ -86,6 +86,10 @@ class RealTensors:
         with unrecorded():
             return self.twin(tensor)
 
+    def originals(self) -> list[Tensor]:
+        """The user's tensors that have a twin, those that the pass reached from outside the sandbox included."""
+        return [tensor for tensor, twin in self._twins.values() if tensor is not twin]
+
     def owns(self, tensor: Tensor) -> bool:
         """Whether this is a twin, or lies in the memory of one that was cloned."""
         return id(tensor) in self._twins or any(part in self._clones.values() for part in storages_of(tensor))
@@ -123,7 +127,7 @@ class RealTensors:
 
     def back_up(self, tensor: Tensor, made_in_run: Container[Any] = ()) -> None:
         with unrecorded():
-            for storage in storages_of(tensor):
+            for storage in () if hasattr(tensor, "standin_storage") else storages_of(tensor):
                 if storage not in self._backups and storage not in made_in_run and storage.device.type != "meta":
                     self._backups[storage] = _bytes_of(storage).to("cpu", copy=True)
 

@@ -15,7 +15,7 @@ from typing import Any
 
 from torch import nn
 
-from analyzer.trace.isolation.copying import CONSTANTS
+from analyzer.trace.plain_objects import CONSTANTS
 
 _REGISTRIES = (list, set, deque, dict, weakref.WeakSet, weakref.WeakValueDictionary, weakref.WeakKeyDictionary)
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any, Protocol
 
 import torch
@@ -11,10 +11,13 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from analyzer.errors import AnalysisError
+from analyzer.trace.callables.subject import Subject
 from analyzer.trace.interrupts import guarded_interrupts, raise_pending
+from analyzer.trace.isolation.callables import CallableCopier
 from analyzer.trace.isolation.copying import Copier
 from analyzer.trace.isolation.process import process_restored, uncompiled
 from analyzer.trace.isolation.snapshot import Snapshot
+from analyzer.trace.isolation.strays import Strays
 from analyzer.trace.job import Job
 from analyzer.trace.tensors import spec_of, swap
 from analyzer.trace.torch_internals import objects
@@ -31,6 +34,9 @@ class Tensors(Protocol):
     def twin(self, tensor: Tensor, is_input: bool) -> Tensor:
         """The tensor to use in place of one of the user's."""
 
+    def originals(self) -> list[Tensor]:
+        """The user's tensors that have a twin."""
+
     def back_up(self, tensor: Tensor) -> None:
         """The run may write to this tensor, which has no twin."""
 
@@ -43,21 +49,30 @@ def isolated(job: Job, tensors: Tensors, *, compiles: bool = False) -> Iterator[
     """Every tracer and every measured pass runs the model inside this. Only torch.export needs the compiler on."""
     with guarded_interrupts(), process_restored(lambda: tensors.used_rng), nullcontext() if compiles else uncompiled():
         with no_function_modes():
-            copier = Copier(tensors.twin)
+            subject = job.subject
+            copier = CallableCopier(tensors.twin, subject.reach) if subject else Copier(tensors.twin)
             sandbox = Sandbox(job, copier)
             # The copy keeps most changes from the originals, but a registry or a global can lead back to them.
-            originals = Snapshot(*copier.originals())
+            originals = Snapshot(*copier.originals(), backs_up_others=subject is not None)
+            watch = _watching(subject, copier, tensors)
             del copier  # it holds the inputs, which the model must be able to free
             for tensor in originals.bystanders:
                 tensors.back_up(tensor)
         try:
             raise_pending()
-            yield sandbox
+            with watch:
+                yield sandbox
         finally:
+            ran = [*sandbox.modules, vars(sandbox.modules[0]).get("forward")]  # a root's forward is its callable
             sandbox.close()
             with no_function_modes():
                 tensors.close()
-                originals.restore(sandbox.modules)
+                originals.restore(ran)
+
+
+def _watching(subject: Subject | None, copier: Any, tensors: Tensors) -> AbstractContextManager[None]:
+    """Only a callable is watched for strays. What a module calls outside itself is no part of it."""
+    return Strays(subject, copier, tensors.back_up).watched(tensors.originals) if subject else nullcontext()
 
 
 class Sandbox:

@@ -13,12 +13,13 @@ from collections import OrderedDict, deque
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from operator import is_, itemgetter, methodcaller
+from types import CellType
 from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
-from analyzer.trace.isolation.copying import CONSTANTS, cached_by_class, is_plain_object, slots_of
 from analyzer.trace.isolation.routes import modules_kept_by_classes, reachable_from
+from analyzer.trace.plain_objects import CONSTANTS, cached_by_class, is_plain_object, slots_of
 from analyzer.trace.torch_internals.objects import HOOK_TABLES, MEMBER_TABLES
 
 _tables_of = itemgetter(*MEMBER_TABLES, *HOOK_TABLES)
@@ -34,9 +35,11 @@ class _Aspect(NamedTuple):
 
 
 class Snapshot:
-    """``others`` are all else that the modules and the inputs hold."""
+    """``others`` are all else that the modules and the inputs hold. A callable may write to the tensors among them."""
 
-    def __init__(self, modules: list[nn.Module], tensors: list[Tensor], others: list[Any]) -> None:
+    def __init__(
+        self, modules: list[nn.Module], tensors: list[Tensor], others: list[Any], *, backs_up_others: bool = False
+    ) -> None:
         self._seen = {*map(id, modules), *map(id, tensors)}
         self._saved: list[tuple[Any, _Aspect, list]] = []
         # Nearly all of a model is its modules' tables, most of them empty. They are recorded in bulk, for speed.
@@ -46,9 +49,10 @@ class Snapshot:
         tables = [*attributes, *_flatten(map(_tables_of, attributes)), *map(vars, tensors)]
         self._empty, self._tables = list(itertools.filterfalse(None, tables)), list(filter(None, tables))
         self._saved_tables = list(map(dict, self._tables))
-        self._watch(others)
+        beside = self._watch(others)
         # A list of instances has those of other models too. Their tensors have no twins, and so need a backup.
         found = self._watch(modules_kept_by_classes(set(self._classes[: len(modules)])))
+        found += beside if backs_up_others else []
         self.bystanders = [tensor for tensor in found if not isinstance(tensor, nn.Parameter)]
 
     def _watch(self, pending: list[Any]) -> list[Tensor]:
@@ -64,7 +68,7 @@ class Snapshot:
                 tensors += [item] if isinstance(item, Tensor) else ()
         return tensors
 
-    def restore(self, copies: list[nn.Module]) -> None:
+    def restore(self, copies: list[Any]) -> None:
         suspects = [*self._saved, *((table, _ENTRIES, []) for table in filter(None, self._empty))]
         tables, saved = self._tables, self._saved_tables
         now, before = _flatten(map(_values, tables)), _flatten(map(_values, saved))
@@ -114,6 +118,20 @@ def _write_slots(item: Any, saved: list) -> None:
             slot.__delete__(item) if value is _UNSET else slot.__set__(item, value)
 
 
+def _read_cell(cell: CellType) -> list:
+    try:
+        return [cell.cell_contents]
+    except ValueError:  # the variable has no value
+        return []
+
+
+def _write_cell(cell: CellType, saved: list) -> None:
+    if saved:
+        cell.cell_contents = saved[0]
+    else:
+        del cell.cell_contents
+
+
 def _write_array(array: Any, saved: list) -> None:
     array[...] = sys.modules["numpy"].frombuffer(saved[0], array.dtype).reshape(array.shape)
 
@@ -121,6 +139,7 @@ def _write_array(array: Any, saved: list) -> None:
 _ENTRIES = _Aspect(lambda table: [*table, *table.values()], _write_entries)
 _ITEMS = _Aspect(list, _write_items)
 _SLOTS = _Aspect(_read_slots, _write_slots)
+_CELL = _Aspect(_read_cell, _write_cell)
 _CLASS = _Aspect(lambda item: [type(item)], lambda item, saved: object.__setattr__(item, "__class__", saved[0]))
 _ARRAY = _Aspect(lambda array: [] if array.dtype.hasobject else [array.tobytes()], _write_array)
 
@@ -139,6 +158,8 @@ def _how_to_watch(cls: type) -> tuple[tuple[_Aspect, ...], Callable[[Any], Itera
         return (_ENTRIES,), lambda table: (*table.values(), *own(table))
     if issubclass(cls, (list, set, deque, weakref.WeakSet)):
         return (_ITEMS,), list
+    if cls is CellType:
+        return (_CELL,), None
     if issubclass(cls, tuple):
         return (), list
     if (cls.__module__, cls.__name__) == ("numpy", "ndarray"):

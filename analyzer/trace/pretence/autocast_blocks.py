@@ -18,7 +18,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from analyzer.trace.pretence.patches import Patch, PatchSet
+from analyzer.trace.isolation.patches import Patch, PatchSet
 from analyzer.trace.torch_internals.clues import decorated_by_autocast, is_library_code, stack
 from analyzer.trace.torch_internals.gpu_state import is_enabled, open_autocast_blocks
 

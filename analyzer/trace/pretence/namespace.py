@@ -14,8 +14,8 @@ import torch
 
 from analyzer.trace.devices.assumed import assumed_gpu
 from analyzer.trace.devices.carriers import GPU
+from analyzer.trace.isolation.patches import Patch, PatchSet
 from analyzer.trace.pretence.moves import dtype_of_cuda_type, gpu_named
-from analyzer.trace.pretence.patches import Patch, PatchSet
 from analyzer.trace.torch_internals.clues import stack
 
 # These remember the answer, or load compiled code on the strength of it, and would be wrong ever after.

@@ -17,13 +17,13 @@ from analyzer.trace.devices import DEVICES
 from analyzer.trace.devices.assumed import AssumedGpu, assuming
 from analyzer.trace.devices.carriers import carrier_of
 from analyzer.trace.devices.cuda_attention import HEAD_ALIGNMENT, attention_kernel
+from analyzer.trace.isolation.patches import PatchSet
 from analyzer.trace.operators import operator_of
 from analyzer.trace.pretence.autocast import BY_THEIR_PIECES, RULES, Autocast, is_on_gpu
 from analyzer.trace.pretence.fused import CELLS, FUSED
 from analyzer.trace.pretence.moves import MOVES, gpu_named, rerouted, without_pinning
 from analyzer.trace.pretence.namespace import answering_for_cuda
 from analyzer.trace.pretence.packed import READ_BATCH_SIZES, run_packed
-from analyzer.trace.pretence.patches import PatchSet
 from analyzer.trace.tensors import tensors_in
 from analyzer.trace.torch_internals.dispatcher import active_transform
 from analyzer.trace.torch_internals.interception import Interception

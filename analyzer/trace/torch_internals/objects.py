@@ -90,6 +90,7 @@ INPUT_SPEC = "_in_spec"  # how an exported module flattens its arguments
 MEMBER_TABLES = ("_parameters", "_buffers", "_modules")
 NON_PERSISTENT = "_non_persistent_buffers_set"
 CALL_OVERRIDE = "_compiled_call_impl"  # if set, Module.__call__ runs it in place of the hooks and forward
+CALL_WITH_HOOKS = "_call_impl"  # what Module.__call__ runs otherwise
 EXPORT_GUARDS = "_guards_fn"  # a child that torch.export adds, which is no part of the model
 STANDARD_ATTRIBUTES = frozenset(vars(nn.Module()))
 HOOK_TABLES = tuple(name for name in vars(nn.Module()) if "hooks" in name)
