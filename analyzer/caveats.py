@@ -11,7 +11,8 @@ from analyzer.notes import Note, NoteKind
 from analyzer.predict.gpu import Gpu
 from analyzer.predict.loop_time import kernels_on_host
 from analyzer.predict.optimizers import master_copies
-from analyzer.predict.speed.chip import has_rates
+from analyzer.predict.speed.chip import Chip, chip_of, has_rates
+from analyzer.predict.speed.quantized import QuantizedProduct, Way, quantized_product
 from analyzer.predict.times import Time
 from analyzer.predict.training import Training
 from analyzer.trace import Job
@@ -19,6 +20,7 @@ from analyzer.trace.standins.shape_rules import RECURRENT
 from analyzer.trace.tensors import is_wrapper
 from analyzer.trace.torch_internals.objects import is_compiled, parameters_of
 from analyzer.trace.weights.bitsandbytes import is_bitsandbytes
+from analyzer.trace.weights.quantized import packings_of
 from handles import Cost, Op
 from handles.names import operator_key
 from handles.traffic import bytes_moved
@@ -30,6 +32,7 @@ _NOT_MEASURED = {
     NoteKind.NO_BFLOAT16: "bfloat16 is emulated",
     NoteKind.PARTLY_COMPILED: "a compiled part is timed as eager",
     NoteKind.TIMED_AS_PLAIN_WEIGHTS: "weights in a tensor subclass are timed as plain ones",
+    NoteKind.QUANTIZED_KERNELS: "quantized weights were measured only in compiled decoding on an A100",
     NoteKind.BLOCK_MASK: "flex attention is timed as dense",
     NoteKind.WORK_ON_HOST: "work on the CPU is left out",
 }
@@ -38,6 +41,8 @@ _NOT_MEASURED = {
 def notes_on_loop(job: Job, graph: Graph, gpu: Gpu, training: Training | None, compiled: bool) -> Iterator[Note]:
     if not has_rates(gpu):
         yield Note(NoteKind.NO_RATES, detail=gpu.name)
+    elif ways := _ways_to_multiply(graph, chip_of(gpu)):
+        yield Note(NoteKind.QUANTIZED_KERNELS, detail=", or ".join(ways))
     if training is not None and graph.mode == "eval":
         yield Note(NoteKind.TRAINED_IN_EVAL_MODE)
     if training is not None and training.master_weights and not master_copies(graph.lifetimes.trained):
@@ -57,7 +62,8 @@ def notes_on_time(job: Job, graph: Graph, time: Time, cost_of: Callable[[Op], Co
         yield Note(NoteKind.MASKED_ATTENTION, detail=f"{ms / time.ms:.0%}")
     if any(op.name == "higher_order::flex_attention" for op in ops):
         yield Note(NoteKind.BLOCK_MASK)
-    if wrapper := next((type(weight) for weight in _weights(job) if is_wrapper(weight)), None):
+    wrapped = (weight for weight in _weights(job) if is_wrapper(weight))
+    if wrapper := next((type(weight) for weight in wrapped if not packings_of([weight])), None):
         yield Note(NoteKind.TIMED_AS_PLAIN_WEIGHTS, detail=wrapper.__name__)
     on_host = [(_ms_on_host(kernel.op, cost_of), node) for node, kernel in kernels_on_host(graph.lifetimes)]
     if sum(ms for ms, _ in on_host) > _MUCH_HOST_WORK * time.ms:
@@ -69,10 +75,30 @@ def why_unlike_measured(job: Job, graph: Graph, notes: list[Note]) -> Iterator[s
     """More clauses for ``Time.extrapolated``: those that follow from the model, and not from its kernels' sizes."""
     yield from (_NOT_MEASURED[note.kind] for note in notes if note.kind in _NOT_MEASURED)
     if any(is_bitsandbytes(type(weight)) for weight in _weights(job)):
-        yield "no quantized model was measured"
+        yield "no model with bitsandbytes' layers was measured"
     kernels = (kernel.op for node in graph.lifetimes.nodes for kernel in node.kernels)
     ranks = {len(op.args["weight"].shape) - 2 for op in kernels if op.name.endswith("convolution")}
     yield from (f"no {rank}-D convolution was measured" for rank in sorted(ranks - {2}))
+
+
+def _ways_to_multiply(graph: Graph, chip: Chip) -> list[str]:
+    """What the time assumes of the products with quantized weights, each way once."""
+    kernels = {kernel.op: kernel for node in graph.lifetimes.nodes for kernel in node.kernels}
+    products = filter(None, map(quantized_product, kernels.values()))
+    return list(dict.fromkeys(_worded(product, chip) for product in products))
+
+
+def _worded(product: QuantizedProduct, chip: Chip) -> str:
+    way, packing = product.way(chip), product.weight.packing
+    if way is Way.NARROW:
+        return f"multiplied in {packing.compute}, with the activations quantized before each product"
+    if packing.narrows_activations:
+        return f"unpacked inside each product, since this GPU has no {packing.compute} products"
+    dtype = f" to {packing.compute}" if packing.compute else ""
+    if way is Way.FUSED:
+        return f"unpacked{dtype} inside each product, which reads only their stored bytes"
+    rows = f" of over {packing.fused_rows:,} rows" if packing.fused_rows else " of the backward pass"
+    return f"unpacked{dtype} into a temporary before each product{rows}"
 
 
 def _modules(job: Job) -> list[nn.Module]:

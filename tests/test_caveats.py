@@ -73,7 +73,7 @@ def test_quantized_weights_do_not_pass_for_checked():
     model = nn.Sequential(nn.Linear(64, 32)).bfloat16()
     quantization.quantize_(model, quantization.Int8WeightOnlyConfig())
     notes, reasons = said(on_4090(model, torch.ones(8, 64).bfloat16()))
-    assert "timed as plain floating-point ones" in notes and "tensor subclass" in reasons
+    assert "reads only their stored bytes" in notes and "quantized weights were measured only" in reasons
 
 
 @pytest.mark.filterwarnings("ignore")

@@ -24,15 +24,15 @@ NANO = """
 @pytest.mark.parametrize(
     ("line", "extensions"),
     [
-        ("awq", "json csv md tex html"),
-        ("profile awq --repeats 1 --peak-flops 1T --bandwidth 1G", "json html"),
-        ("scale awq --vary seq=2,4", "csv md txt"),
-        ("diff awq awq", "md txt"),
+        ("aqlm", "json csv md tex html"),
+        ("profile aqlm --repeats 1 --peak-flops 1T --bandwidth 1G", "json html"),
+        ("scale aqlm --vary seq=2,4", "csv md txt"),
+        ("diff aqlm aqlm", "md txt"),
     ],
 )
 def test_a_note_reaches_every_file(cli, line, extensions):
     pytest.importorskip("transformers")
-    cli.write("awq/config.json", {**GPT2, "quantization_config": {"quant_method": "awq"}})
+    cli.write("aqlm/config.json", {**GPT2, "quantization_config": {"quant_method": "aqlm"}})
     files = [cli.folder / f"out.{extension}" for extension in extensions.split()]
     status, _, err = cli(line + "".join(f" -o {file.name}" for file in files))
     assert status == 0 and "built unquantized" in err

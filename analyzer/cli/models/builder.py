@@ -13,9 +13,11 @@ from analyzer.cli.limits import MOST_PARTS
 from analyzer.cli.models import memory, weights
 from analyzer.cli.models.lora import add_adapters
 from analyzer.cli.models.modes import set_mode
+from analyzer.cli.models.quantization import quantize
 from analyzer.cli.models.source import Built, Source
 from analyzer.cli.options import Request
 from analyzer.errors import AnalysisError, NeedsRealWeights
+from analyzer.progress import report_progress
 from analyzer.render.units import format_bytes
 from analyzer.trace.torch_internals import clues
 
@@ -45,6 +47,7 @@ class Builder:
         if self._kept is None or self._kept.key != (variant, real or self.real):
             self._kept = None
             self._source.notes = list(self._config_notes)
+            report_progress("building the model")
             built = self._build(request, real or self.real)
             self._kept = _Kept((variant, real or self.real), built, self._source.notes)
         self._source.notes = list(self._kept.notes)
@@ -121,11 +124,13 @@ class Builder:
         if not isinstance(built.model, nn.Module):
             source.refuse(request, "dtype", why="an exported program keeps the dtypes it was exported with")
             source.refuse(request, "lora", why="an exported program has no layers to adapt")
+            source.refuse(request, "quantize", why="an exported program has no layers to quantize")
             return built
         for name in set_mode(built.model, request.train):
             source.note(f"had its mode set without {name}.train, which does not look like torch's mode switch")
         if request.dtype:
             source.cast(built.model, getattr(torch, request.dtype))
+        quantize(source, built, request, is_run=self.run_bytes is not None)
         if request.lora:  # after the cast, since peft keeps adapters in float32
             add_adapters(source, built.model, request)
         return built

@@ -14,7 +14,10 @@ from analyzer.cli.models.hf_config import REMOTE, ConfigFile, parts
 from analyzer.cli.models.hf_dtypes import keep_in_float32
 from analyzer.cli.models.hf_generation import for_generate
 from analyzer.cli.models.hf_hub import without_hub
+from analyzer.cli.models.hf_images import has_image_processor
 from analyzer.cli.models.hf_inputs import inputs_for
+from analyzer.cli.models.hf_processors import read_processor_files
+from analyzer.cli.models.hf_video import built_for_frames
 from analyzer.cli.models.source import Built, Fit, Source, image_size, pair, require
 from analyzer.cli.models.tensors import Arguments, Maker
 from analyzer.cli.options import Request
@@ -31,22 +34,20 @@ class Transformers(Source):
         self._library = require("transformers", "hf", name)
         with self._quiet():
             self._file = file = ConfigFile(self._library, name, location, request)
-            self._class = self._pick_class()
+            self._class = self._pick_class(request)
+            self._processor_files = read_processor_files(file.config, location, request)
         self._dtype = getattr(torch, request.dtype) if request.dtype else file.dtype or torch.float32
         if not self._dtype.is_floating_point or self._dtype.itemsize == 1:
             self.note(f"is built in bfloat16, since torch's layers do not run in {_name_of(self._dtype)}")
             self._dtype = torch.bfloat16
-        if file.quantization:
-            self.note(
-                f"is built unquantized: the counts are the same, but its memory is larger than with "
-                f"{file.quantization} weights"
-            )
         if file.config.model_type == "mra":
             self.note("has attention that runs only in a kernel from the hub, so its products are not counted")
         if file.dropped_kernels:
             self.note(f"is built with transformers' default kernels in place of {', '.join(file.dropped_kernels)}")
 
     def fits(self, request: Request) -> tuple[Fit, ...]:
+        if has_image_processor(self._class, self._file.config, request):  # which resizes any image for the model
+            return (Fit.AS_IT_IS,)
         size = image_size(request)
         if size is None or all(pair(part.image_size) == size for part in _sized(self._file.config)):
             return (Fit.AS_IT_IS,)
@@ -54,7 +55,8 @@ class Transformers(Source):
         return Fit.AS_IT_IS, Fit.REBUILT, *([Fit.INTERPOLATED] if on_request else [])
 
     def variant(self, request: Request) -> Hashable:
-        return image_size(request) if self.fit is Fit.REBUILT else None
+        size = image_size(request) if self.fit is Fit.REBUILT else None
+        return size, request.frames if built_for_frames(self._file.config) else None
 
     def build(self, request: Request) -> Built:
         config = copy.deepcopy(self._file.config)
@@ -64,6 +66,8 @@ class Transformers(Source):
             for part in _sized(config):
                 square = isinstance(part.image_size, int) and size[0] == size[1]
                 part.image_size = size[0] if square else list(size)
+        for part in built_for_frames(config) if request.frames else ():
+            part.num_frames = request.frames
         before = torch.get_default_dtype()
         torch.set_default_dtype(self._dtype)
         try:
@@ -75,7 +79,8 @@ class Transformers(Source):
         finally:
             torch.set_default_dtype(before)
         keep_in_float32(model, self._dtype)
-        return Built(model, dtype=_name_of(self._dtype))
+        quantization = {"": self._file.quantization} if self._file.quantization else {}
+        return Built(model, dtype=_name_of(self._dtype), quantization=quantization)
 
     @contextmanager
     def confined(self) -> Iterator[None]:
@@ -86,7 +91,7 @@ class Transformers(Source):
         """It was built in that dtype."""
 
     def inputs(self, built: Built, request: Request, maker: Maker) -> Arguments:
-        args, kwargs = inputs_for(self, built.model, request, maker)
+        args, kwargs = inputs_for(self, built.model, request, maker, self._processor_files)
         if request.generate:
             kwargs = for_generate(self, built.model, request, kwargs)
         return Arguments(args, {**kwargs, _INTERPOLATE: True} if self.fit is Fit.INTERPOLATED else kwargs)
@@ -94,7 +99,7 @@ class Transformers(Source):
     def title(self, model: Any) -> str:
         return f"{self.name} ({type(model).__name__}, {_name_of(self._dtype)})"
 
-    def _pick_class(self) -> Any:
+    def _pick_class(self, request: Request) -> Any:
         library, config = self._library, self._file.config
         listed = getattr(config, "architectures", None) or [""]
         if not isinstance(listed, list) or not isinstance(named := listed[0], str):
@@ -108,6 +113,8 @@ class Transformers(Source):
         mappings = [library.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING, library.MODEL_FOR_SPEECH_SEQ_2_SEQ_MAPPING]
         if kind not in library.MODEL_FOR_MASKED_LM_MAPPING:  # an encoder such as BERT has a causal head too
             mappings.append(library.MODEL_FOR_CAUSAL_LM_MAPPING)
+        if request.images or request.frames or request.resolution:  # the language model alone would take none
+            mappings.insert(0, library.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING)
         for mapping in (*mappings, library.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING, library.MODEL_MAPPING):
             if kind in mapping:
                 found = mapping[kind][0] if isinstance(mapping[kind], tuple) else mapping[kind]

@@ -91,9 +91,12 @@ class ConfigFile:
             raise AnalysisError(f"cannot build {self._name}: {certain[0]}")
         # transformers 4 reads this field only as an argument.
         attention = {key: value for key, value in self._fields.items() if key == "attn_implementation"}
+        fields = dict(self._fields)
+        if not isinstance(fields.get("quantization_config"), dict):  # transformers' error would not name this field
+            fields.pop("quantization_config", None)
         try:
             with tempfile.TemporaryDirectory() as folder:
-                Path(folder, "config.json").write_text(json.dumps(self._fields), encoding="utf-8")
+                Path(folder, "config.json").write_text(json.dumps(fields), encoding="utf-8")
                 return self._library.AutoConfig.from_pretrained(folder, trust_remote_code=False, **attention)
         except Exception as error:
             said = " ".join(str(error).replace(folder, self._name).split())

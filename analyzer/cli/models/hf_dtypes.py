@@ -24,11 +24,12 @@ def stated_dtype(fields: dict[str, Any]) -> torch.dtype | None:
     return None
 
 
-def quantization_of(fields: dict[str, Any]) -> str | None:
-    """The name of the method, from whichever part of the config has one."""
+def quantization_of(fields: dict[str, Any]) -> Any:
+    """The ``quantization_config`` of whichever part has one, as it was written."""
     for part in _parts(fields):
         if found := part.get("quantization_config"):
-            return str((isinstance(found, dict) and found.get("quant_method")) or "quantized")
+            stated = {key: part[key] for key in ("expert_dtype",) if key in part}  # DeepSeek has it beside the rest
+            return stated | found if isinstance(found, dict) else found
     return None
 
 

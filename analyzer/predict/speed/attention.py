@@ -9,10 +9,12 @@ from analyzer.graph import Kernel
 from analyzer.predict.speed.chip import HALVES, Chip
 from analyzer.predict.speed.demand import Demand, Models, ceil_div, round_up
 from analyzer.predict.speed.operands import traffic
+from handles.pairs import MASKED
 
 MODELS = Models()
 
 _QUERY_TILE, _KEY_TILE = 128, 64
+_MASK_BLOCK = 128  # keys; flex attention's default
 _FEWEST_QUERIES = 16  # the rows of one tensor-core instruction
 _WIDTH_ALIGNMENT = 32
 _BACKWARD_PRODUCTS = 2.5  # five products for the forward pass's two, since the scores are computed again
@@ -27,11 +29,12 @@ class Attention(NamedTuple):
     is_causal: bool
     dtype: str
     window: tuple[int, int] | None = None  # the keys that a query sees before its own, and after it
+    masked: float = 0  # the share of the pairs that a block mask rules out
 
 
 def attention(family: str, shape: Attention, nbytes: float, chip: Chip, backward: bool = False) -> Demand:
     """Its ``elements`` are the scores, each of which takes an exponential."""
-    heads, queries, keys, widths, is_causal, dtype, window = shape
+    heads, queries, keys, widths, is_causal, dtype, window, masked = shape
     tile = min(_QUERY_TILE, round_up(max(queries, 1), _FEWEST_QUERIES))
     blocks, seen = heads * ceil_div(queries, tile), round_up(keys, _KEY_TILE)
     pairs = queries * keys
@@ -42,7 +45,11 @@ def attention(family: str, shape: Attention, nbytes: float, chip: Chip, backward
     if window and queries == keys:  # a band: the square, less a triangle on each side
         pairs = min(pairs, queries * keys - sum(_triangle(keys - 1 - side) for side in window))
         seen = min(seen, round_up(sum(window) + tile, _KEY_TILE))
-    if blocks > chip.sms and not is_causal:  # fewer blocks are split along the keys; unequal ones even themselves out
+    if masked:  # the blocks on the mask's edges are run whole, which is about one more for each tile of queries
+        pairs = round(pairs * (1 - masked))
+        seen = min(seen, ceil_div(pairs, queries) + _MASK_BLOCK)
+    # Fewer blocks are split along the keys, and unequal ones even themselves out.
+    if blocks > chip.sms and not (is_causal or masked):
         blocks = round_up(blocks, chip.sms)
     scores, products = blocks * tile * seen, _BACKWARD_PRODUCTS if backward else 1
     padded = 2 * scores * sum(round_up(width, _WIDTH_ALIGNMENT) for width in widths) * products
@@ -65,7 +72,7 @@ def _triangle(side: int) -> int:
     higher_order::flex_attention higher_order::flex_attention_backward
 """)
 def fused(kernel: Kernel, chip: Chip) -> list[Demand]:
-    """A mask that is a tensor is read, and skips nothing."""
+    """A mask that is a tensor is read, and skips nothing. Flex attention skips the blocks that its mask rules out."""
     # (batch, heads, length, width)
     name, args = kernel.op.name, kernel.op.args
     query, key, value = args["query"], args["key"], args["value"]
@@ -74,7 +81,8 @@ def fused(kernel: Kernel, chip: Chip) -> list[Demand]:
         heads, queries = prod(key.shape[:-2]), heads // prod(key.shape[:-2])
     family = "efficient attention" if "efficient" in name else "flash attention"
     widths = key.shape[-1], value.shape[-1]
-    shape = Attention(heads, queries, key.shape[-2], widths, bool(args.get("is_causal")), query.dtype)
+    masked = float(args.get(MASKED, 0)) if "flex" in name else 0
+    shape = Attention(heads, queries, key.shape[-2], widths, bool(args.get("is_causal")), query.dtype, None, masked)
     return [attention(family, shape, traffic(kernel), chip, name.endswith("backward"))]
 
 

@@ -10,6 +10,7 @@ from analyzer.predict.speed import attention, convolutions, elementwise, lookups
 from analyzer.predict.speed.chip import Chip
 from analyzer.predict.speed.demand import Demand
 from analyzer.predict.speed.operands import innermost, traffic
+from analyzer.predict.speed.quantized import quantized_product
 from handles import Cost, Op
 from handles.free import BOOKKEEPING, VIEWS
 from handles.names import out_of_place
@@ -38,6 +39,8 @@ def demands_of(kernel: Kernel, chip: Chip, cost_of: Callable[[Op], Cost | None])
     if name == FUSED:
         return [_fused(kernel)]
     is_strided = all(tensor.strides is not None for tensor in tensors)
+    if quantized := quantized_product(kernel):
+        return quantized.demands(chip)
     if is_strided and name in _MODELS:
         return _MODELS[name](kernel, chip)
     if is_strided and name.startswith("aten::") and "pointwise" in op.tags:

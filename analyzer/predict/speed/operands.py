@@ -7,6 +7,7 @@ from math import prod
 
 from analyzer.graph import Kernel, Placement
 from handles import TensorSpec
+from handles.packing import PackedSpec
 
 
 def stored_bytes(tensor: Placement) -> int:
@@ -16,7 +17,8 @@ def stored_bytes(tensor: Placement) -> int:
         return spec.nbytes
     distinct = prod(size for size, stride in zip(spec.shape, strides) if stride)
     span = 1 + sum((size - 1) * stride for size, stride in zip(spec.shape, strides))
-    return min(distinct, span) * itemsize(spec)
+    elements = min(distinct, span)
+    return spec.bytes_of(elements) if isinstance(spec, PackedSpec) else elements * itemsize(spec)
 
 
 def itemsize(spec: TensorSpec) -> int:

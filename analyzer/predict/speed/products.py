@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from math import prod
+from typing import NamedTuple
 
 from analyzer.graph import Kernel, Placement
 from analyzer.predict.speed.chip import Chip
@@ -11,6 +12,8 @@ from analyzer.predict.speed.operands import itemsize, placed, traffic
 from handles.traffic import bytes_moved
 
 MODELS = Models()
+PLAIN = "mm bmm addmm baddbmm addbmm _addmm_activation mv addmv dot vdot _int_mm _scaled_mm _scaled_mm_v2"
+GROUPED = "_grouped_mm _scaled_grouped_mm _scaled_grouped_mm_v2"
 
 _TILES = ((256, 128), (128, 128), (256, 64), (128, 64), (64, 64), (128, 32), (64, 32), (128, 16), (64, 8))
 _OPERAND_BYTES = {"float64": 8, "float32": 4, "tf32": 4, "float16": 2, "bfloat16": 2, "float8": 1, "int8": 1}
@@ -21,6 +24,15 @@ _LOADED_PER_CYCLE = 64  # bytes, from L2 into a multiprocessor; it only chooses 
 _ALIGNMENT = 16  # bytes, that rows need for the fast kernels
 _FAMILIES = {"float32": "float32 product", "float64": "float32 product", "float8": "8-bit product"}
 _FAMILIES |= {"int8": "8-bit product", "float4": "4-bit product"}
+
+
+class Sizes(NamedTuple):
+    """Of (batch, m, k) @ (batch, k, n)."""
+
+    batch: int
+    m: int
+    n: int
+    k: int
 
 
 def tiled(family: str, batch: int, m: int, n: int, k: int, unit: str, nbytes: float, chip: Chip) -> Demand:
@@ -57,24 +69,24 @@ def _packed(matrix: Placement) -> int:
     return 2 if matrix.spec.dtype.endswith("_x2") else 1  # two 4-bit numbers to an element
 
 
-@MODELS.add("mm bmm addmm baddbmm addbmm _addmm_activation mv addmv dot vdot _int_mm _scaled_mm _scaled_mm_v2")
-def matmul(kernel: Kernel, chip: Chip) -> list[Demand]:
-    # (..., m, k) @ (..., k, n), after the addend if there is one; a vector has no m or n
+def operands_of(kernel: Kernel) -> tuple[Placement, ...]:
+    """The two that are multiplied, which come after the addend if there is one."""
     first = int("add" in kernel.op.name)
-    a, b = kernel.inputs[first : first + 2]
+    return kernel.inputs[first : first + 2]
+
+
+def sizes_of(kernel: Kernel) -> Sizes:
+    # (..., m, k) @ (..., k, n); a vector has no m or n
+    a, b = operands_of(kernel)
     *batch, m, k = (1, *a.spec.shape)
-    n = b.spec.shape[-1] if len(b.spec.shape) > 1 else 1
     real_products = 4 if a.spec.dtype.startswith("complex") else 1
-    aligned = all(map(_is_aligned, (a, b, *kernel.outputs)))
-    depth, unit = k * _packed(a) * real_products, chip.unit(a.spec.dtype)
-    return [product(prod(batch), m, n, depth, unit, traffic(kernel), chip, aligned)]
+    return Sizes(prod(batch), m, b.spec.shape[-1] if len(b.spec.shape) > 1 else 1, k * _packed(a) * real_products)
 
 
-@MODELS.add("_grouped_mm _scaled_grouped_mm _scaled_grouped_mm_v2")
-def grouped(kernel: Kernel, chip: Chip) -> list[Demand]:
-    """The groups are taken to be of equal size. Before Hopper, torch launches a product for each."""
+def grouped_sizes(kernel: Kernel) -> Sizes:
+    """The groups are taken to be of equal size."""
     # (g, m, k) @ (g, k, n). An operand without g is cut into the groups along m, k or n.
-    a, b = kernel.inputs[:2]
+    a, b = operands_of(kernel)
     (m, k), n = a.spec.shape[-2:], b.spec.shape[-1]
     ranks = len(a.spec.shape), len(b.spec.shape)
     groups = a.spec.shape[0] if ranks == (3, 3) else placed(kernel, "offs").spec.numel
@@ -82,7 +94,20 @@ def grouped(kernel: Kernel, chip: Chip) -> list[Demand]:
     if (cut := {(2, 3): 0, (3, 2): 1, (2, 2): 2}.get(ranks)) is not None:
         groups = max(1, min(groups, sizes[cut]))
         sizes[cut] = ceil_div(sizes[cut], groups)
-    (m, n, k), unit, nbytes = sizes, chip.unit(a.spec.dtype), bytes_moved(kernel.op)
-    if chip.capability[0] in (9, 10) and a.spec.dtype not in ("float32", "float16"):
-        return [product(groups, m, n, k, unit, nbytes, chip)]
-    return [product(1, m, n, k, unit, nbytes / groups, chip)] * groups
+    return Sizes(groups, *sizes)
+
+
+@MODELS.add(PLAIN)
+def matmul(kernel: Kernel, chip: Chip) -> list[Demand]:
+    a, b = operands_of(kernel)
+    aligned = all(map(_is_aligned, (a, b, *kernel.outputs)))
+    return [product(*sizes_of(kernel), chip.unit(a.spec.dtype), traffic(kernel), chip, aligned)]
+
+
+@MODELS.add(GROUPED)
+def grouped(kernel: Kernel, chip: Chip) -> list[Demand]:
+    """Before Hopper, torch launches a product for each group."""
+    (groups, m, n, k), dtype, nbytes = grouped_sizes(kernel), kernel.inputs[0].spec.dtype, bytes_moved(kernel.op)
+    if chip.capability[0] in (9, 10) and dtype not in ("float32", "float16"):
+        return [product(groups, m, n, k, chip.unit(dtype), nbytes, chip)]
+    return [product(1, m, n, k, chip.unit(dtype), nbytes / groups, chip)] * groups

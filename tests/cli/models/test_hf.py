@@ -154,9 +154,10 @@ def test_clap_gets_text_and_what_its_processor_makes_of_audio(count, fusion):
 def test_a_dtype_and_quantization_in_the_text_config_alone(count):
     text = {**TINY, "torch_dtype": "bfloat16", "quantization_config": {"quant_method": "awq", "bits": 4}}
     report = count({**LLAVA, "text_config": text})
-    assert report.memory.params == 2 * report.params
-    assert any("unquantized" in note and "awq" in note for note in report.notes)
-    assert count({**LLAVA, "text_config": text, "dtype": "float32"}).memory.params == 4 * report.params
+    quantized, rows = 2 * (2 * 24 * 24 + 2 * 12 * 24 + 3 * 40 * 24), 2 * (3 * 24 + 2 * 12 + 2 * 40)  # a group to a row
+    assert report.memory.params == 2 * (report.params - quantized) + quantized // 2 + rows * 2.5
+    widened = count({**LLAVA, "text_config": text, "dtype": "float32"})
+    assert widened.memory.params == report.memory.params + 2 * (report.params - quantized)
 
 
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
