@@ -10,16 +10,18 @@ import torch
 from torch import Tensor, nn
 
 from analyzer.cli.limits import check_tokens
+from analyzer.cli.models.hf_audio import audio_in_prompt, audio_input, clap_inputs, hears_prompts
 from analyzer.cli.models.hf_cache import decoding_step
-from analyzer.cli.models.source import DEFAULT_SEQ, Source, pair
+from analyzer.cli.models.hf_images import has_image_processor, is_vision_language, pictures
+from analyzer.cli.models.hf_processors import NO_FILES, ProcessorFiles
+from analyzer.cli.models.hf_prompts import Media, with_media, without_placeholders
+from analyzer.cli.models.hf_video import pixels_shape
+from analyzer.cli.models.source import DEFAULT_SEQ, Source
 from analyzer.cli.models.tensors import Arguments, Maker, resized
 from analyzer.cli.options import Request
 from analyzer.cli.shapes import InputSpec
 from analyzer.errors import AnalysisError, unknown_name
 
-_AUDIO_SAMPLES = 160_000  # ten seconds at 16 kHz
-_AUDIO_FRAMES = 1000  # the same, as frames of 10 ms
-_CLAP_FRAMES = 1001  # its processor pads or cuts every clip to this
 _LANGUAGE_HEADS = ("ForCausalLM", "ForMaskedLM", "LMHeadModel", "ForConditionalGeneration")
 _CLASSIFIERS = ("SequenceClassification", "ImageClassification", "AudioClassification", "VideoClassification")
 _ONE_LABEL = "single_label_classification"
@@ -33,7 +35,9 @@ def is_transformers(model: Any) -> bool:
     return isinstance(main, str) and main in inspect.signature(model.forward).parameters
 
 
-def inputs_for(source: Source, model: Any, request: Request, maker: Maker) -> Arguments:
+def inputs_for(
+    source: Source, model: Any, request: Request, maker: Maker, files: ProcessorFiles = NO_FILES
+) -> Arguments:
     config, accepted = model.config, inspect.signature(model.forward).parameters
     decodes = "decoder_input_ids" in accepted and getattr(config, "is_encoder_decoder", False)
     generates = model.can_generate()
@@ -41,7 +45,10 @@ def inputs_for(source: Source, model: Any, request: Request, maker: Maker) -> Ar
         if not generates:
             source.refuse(request, "past", why=f"a {type(model).__name__} does not decode")
         source.refuse(request, "train", why="--past is a step of decoding, not of training")
-    specs = _given(model, request) if request.input else _chosen(source, model, request, decodes)
+    if request.input:
+        source.refuse(request, "images", "seconds", "frames", why="--input gives its whole input")
+    media = _in_the_prompt(source, model, request, maker, files)
+    specs = _given(model, request) if request.input else _chosen(source, model, request, decodes, files)
     names = {spec.name for spec in specs}
     if decodes and not names & {"decoder_input_ids", "decoder_inputs_embeds"}:
         first = specs[0]
@@ -57,6 +64,8 @@ def inputs_for(source: Source, model: Any, request: Request, maker: Maker) -> Ar
     kwargs: dict[str, Any] = maker.arguments(specs).kwargs
     for name in kwargs.keys() & {"input_ids", "decoder_input_ids"}:
         _fill_ids(kwargs[name], config)
+    if media:
+        kwargs = with_media(model, kwargs, media, maker)
     ids = kwargs.get("decoder_input_ids" if decodes else "input_ids")
     if request.past is not None:
         kwargs = decoding_step(model, kwargs, request.past, decodes=decodes, real=maker.real)
@@ -64,7 +73,7 @@ def inputs_for(source: Source, model: Any, request: Request, maker: Maker) -> Ar
         _check_positions(source, model, ids.shape[-1] if request.past is None else request.past + 1)
     if request.train:
         if ids is not None and (generates or type(model).__name__.endswith(_LANGUAGE_HEADS)):
-            kwargs.setdefault("labels", ids)
+            kwargs.setdefault("labels", without_placeholders(ids, config) if media else ids)
         elif request.gpu:
             kwargs = {**kwargs, **_answers(model, specs[0].shape), **kwargs}
         if "return_loss" in accepted:
@@ -100,69 +109,75 @@ def _given(model: Any, request: Request) -> list[InputSpec]:
     return resized(specs, request)
 
 
-def _chosen(source: Source, model: Any, request: Request, decodes: bool) -> list[InputSpec]:
+def _in_the_prompt(source: Source, model: Any, request: Request, maker: Maker, files: ProcessorFiles) -> list[Media]:
+    if has_image_processor(_inner_class(model), model.config, request):
+        return pictures(source, model, request, maker, files)
+    return [audio_in_prompt(source, model, request, maker)] if request.seconds and hears_prompts(model.config) else []
+
+
+def _chosen(source: Source, model: Any, request: Request, decodes: bool, files: ProcessorFiles) -> list[InputSpec]:
+    """All but what goes among the tokens of the prompt."""
     config, accepted = model.config, inspect.signature(model.forward).parameters
     main = model.main_input_name if isinstance(model.main_input_name, str) else model.main_input_name[0]
-    batch = request.batch or 1
-    towers = "input_ids" in accepted and "pixel_values" in accepted
-    # An image among a language model's tokens is laid out by its processor, which the config does not describe.
-    placeholder = getattr(config, "image_token_id", None) is not None
-    interleaved = towers and main != "pixel_values" and (placeholder or model.can_generate())
-    specs = []
-    if "input_ids" in accepted and (main == "input_ids" or towers):
+    batch, specs = request.batch or 1, []
+    if "input_ids" in accepted and (main == "input_ids" or "pixel_values" in accepted):
         seq = request.seq or (1 if request.past is not None and not decodes else _default_seq(config))
         shape = (batch, 2, seq) if type(model).__name__.endswith("ForMultipleChoice") else (batch, seq)
         specs.append(InputSpec("input_ids", shape))
     elif not decodes:
         source.refuse(request, "seq", why="it takes no tokens (--input sets any shape)")
-    if main == "pixel_values" or (towers and not interleaved):
-        specs.append(InputSpec("pixel_values", (batch, *_image(config, request))))
-    else:
-        source.refuse(request, "resolution", why="it is given no image")
-    if interleaved:
-        source.note("is given text alone, so its vision tower is not counted")
-    if "is_longer" in accepted:
-        specs += _clap_audio(source, getattr(config, "audio_config", config), batch)
-    elif main in ("input_values", "input_features"):
-        specs.append(InputSpec(main, (batch, *_audio(config, main))))
-    elif specs and accepted.keys() & {"input_values", "input_features"} and hasattr(config, "audio_config"):
-        source.note("is given no audio, so its audio tower is not counted")
+    if not has_image_processor(_inner_class(model), config, request):
+        specs += _pixels(source, model, main, request)
+    specs += _audio(source, model, main, request, files)
     if not specs:
         raise AnalysisError(f"cannot tell what input {source.name} takes; pass it, such as --input {main}=1x128")
     return specs
 
 
-def _image(config: Any, request: Request) -> tuple[int, ...]:
-    vision = getattr(config, "vision_config", None) or getattr(config, "encoder", None) or config
-    backbone = getattr(config, "backbone_config", None)
-    # A backbone's one side is only what it was pretrained on, but two sides, as ViTPose's, are those of the task.
-    if not hasattr(vision, "image_size") and isinstance(getattr(backbone, "image_size", None), (list, tuple)):
-        vision = backbone
-    size = request.resolution or getattr(vision, "image_size", None) or (800 if hasattr(config, "num_queries") else 224)
-    frames = (vision.num_frames,) if getattr(vision, "num_frames", None) else ()
-    return (*frames, getattr(vision, "num_channels", 3), *pair(size))
+def _pixels(source: Source, model: Any, main: str, request: Request) -> list[InputSpec]:
+    """An image or a video that is an input of its own."""
+    config, accepted = model.config, inspect.signature(model.forward).parameters
+    towers = "input_ids" in accepted and "pixel_values" in accepted
+    prompted = is_vision_language(_inner_class(model), config)
+    interleaved = towers and main != "pixel_values" and (prompted or model.can_generate())
+    if main in ("pixel_values", "pixel_values_videos") or (towers and not interleaved):
+        if request.images != 1 or not model.can_generate():
+            source.refuse(request, "images", why="it takes one image in each sample (--batch gives more)")
+        if prompted:  # BLIP-2
+            source.note("has no place for the image's tokens in this prompt; --images 1 adds them")
+        name = main if main.startswith("pixel_values") else "pixel_values"
+        return [InputSpec(name, (request.batch or 1, *pixels_shape(source, config, request)))]
+    if hasattr(config, "vision_config"):
+        why = "the command cannot lay out its images (a factory can return its processor's inputs)"
+        source.refuse(request, "images", "frames", "resolution", why=why)
+    source.refuse(request, "images", "resolution", why="it is given no image")
+    source.refuse(request, "frames", why="it takes no video")
+    if interleaved or prompted:
+        advice = "; --images N adds images" if prompted and request.past is None else ""
+        source.note(f"is given text alone, so its vision tower is not counted{advice}")
+    return []
 
 
-def _audio(config: Any, main: str) -> tuple[int, ...]:
-    bins = getattr(config, "num_mel_bins", None)
-    if main == "input_values":
-        if bins:  # a spectrogram transformer
-            return vars(config).get("max_length", 1024), bins
-        return (config.audio_channels, _AUDIO_SAMPLES) if hasattr(config, "audio_channels") else (_AUDIO_SAMPLES,)
-    if bins:  # Whisper's convolutions halve the frames
-        return bins, 2 * config.max_source_positions
-    features = getattr(config, "input_feat_per_channel", None) or getattr(config, "feature_projection_input_dim", 80)
-    return _AUDIO_FRAMES, features
+def _audio(source: Source, model: Any, main: str, request: Request, files: ProcessorFiles) -> list[InputSpec]:
+    """Audio that is an input of its own."""
+    config, accepted = model.config, inspect.signature(model.forward).parameters
+    if "is_longer" in accepted:
+        return clap_inputs(source, getattr(config, "audio_config", config), request)
+    if main in ("input_values", "input_features"):
+        return [audio_input(source, model, main, request, files.audio)]
+    has_tower = accepted.keys() & {"input_values", "input_features"} and hasattr(config, "audio_config")
+    if not hears_prompts(config):
+        unknown = "the command cannot lay out its audio (a factory can return its processor's inputs)"
+        source.refuse(request, "seconds", why=unknown if has_tower else "it is given no audio")
+    if has_tower and not request.seconds:
+        advice = "; --seconds S adds audio" if hears_prompts(config) and request.past is None else ""
+        source.note(f"is given no audio, so its audio tower is not counted{advice}")
+    return []
 
 
-def _clap_audio(source: Source, audio: Any, batch: int) -> list[InputSpec]:
-    """With fusion, the processor makes four views of each clip, and marks at least one clip as longer."""
-    frames = min(_CLAP_FRAMES, audio.spec_size * (audio.spec_size // audio.num_mel_bins))
-    features = InputSpec("input_features", (batch, 4 if audio.enable_fusion else 1, frames, audio.num_mel_bins))
-    if not audio.enable_fusion:
-        return [features]
-    source.note("is told that every clip is a long one, so its fusion layers count for each")
-    return [features, InputSpec("is_longer", (batch, 1), "bool")]
+def _inner_class(model: Any) -> type:
+    """That of the model inside a wrapper of PEFT."""
+    return type(model.get_base_model() if hasattr(model, "get_base_model") else model)
 
 
 def _text(config: Any) -> Any:

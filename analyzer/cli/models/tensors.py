@@ -65,6 +65,15 @@ class Maker:
             return tensor
         return tensor.to(device or self._device)
 
+    def repeated(self, name: str, tensor: Tensor, times: int) -> Tensor:
+        """A batch, from the tensor of one sample. One on meta gives only its shape; any other keeps its values."""
+        spec = InputSpec(name, (times * len(tensor), *tensor.shape[1:]))
+        if tensor.is_meta:
+            return self.tensor(spec)
+        tensor = tensor.to(self._dtype) if tensor.is_floating_point() else tensor
+        check_room(str(spec), times * tensor.nbytes)
+        return tensor.repeat(times, *[1] * (tensor.dim() - 1)).to(self._device)
+
     def _may_be_lengths(self, spec: InputSpec, tensor: Tensor) -> bool:
         """Torch takes the lengths of the sequences that a recurrent model packs only on the CPU."""
         named_so = not spec.name or "len" in spec.name
@@ -79,11 +88,7 @@ class Maker:
         mask = "mask" in name or dtype is torch.bool
         if floating and not (self.real or mask):
             return torch.empty(shape, dtype=dtype, device="meta")
-        if (nbytes := math.prod(shape) * dtype.itemsize) > _LARGEST_INPUT:
-            raise AnalysisError(
-                f"the input {spec} needs values, and would take {format_bytes(nbytes)}; "
-                f"keep it under {format_bytes(_LARGEST_INPUT)}"
-            )
+        check_room(str(spec), math.prod(shape) * dtype.itemsize)
         if mask:
             return torch.ones(shape, dtype=dtype)
         if floating:
@@ -104,6 +109,15 @@ class Maker:
                 value = self.tensor(new, None if value.is_meta else value.device).requires_grad_(value.requires_grad)
             items[index] = name, value.to(self._cast) if self._cast and value.is_floating_point() else value
         return Arguments.of(items)
+
+
+def check_room(what: str, nbytes: int) -> None:
+    """For an input that is to be made with values."""
+    if nbytes > _LARGEST_INPUT:
+        raise AnalysisError(
+            f"the input {what} needs values, and would take {format_bytes(nbytes)}; "
+            f"keep it under {format_bytes(_LARGEST_INPUT)}"
+        )
 
 
 def resized(specs: Sequence[InputSpec], request: Request) -> list[InputSpec]:

@@ -25,7 +25,7 @@ _SIZES = {"segmentation": (520, 520), "detection": (800, 800), "optical_flow": (
 
 
 class _Zoo(Source):
-    takes = ("arg",)
+    takes: tuple[str, ...] = ("arg",)
 
     def __init__(self, name: str, request: Request) -> None:
         super().__init__(name)
@@ -59,13 +59,14 @@ class Torchvision(_Zoo):
         self._builder = zoo.get_model_builder(self._model)
         self._task = self._builder.__module__.split(".")[2]
         self.needs_values = self._task == "detection"
+        self.takes = (*self.takes, "frames") if self._task == "video" else self.takes
         transforms = zoo.get_model_weights(self._model).DEFAULT.transforms()
         size = self._given.get("image_size") or self._given.get("input_size")
         self._size = pair(size) if size else tuple(getattr(transforms, "crop_size", None) or _SIZES[self._task])
 
     def fits(self, request: Request) -> tuple[Fit, ...]:
         resized = image_size(request) not in (None, (self._size[0], self._size[-1]))
-        return (Fit.REBUILT if resized and self._model.startswith("vit_") else Fit.AS_IT_IS,)
+        return (Fit.REBUILT if resized and self._model.startswith(("vit_", "mvit")) else Fit.AS_IT_IS,)
 
     def variant(self, request: Request) -> Hashable:
         return tuple(self._size_settings(request).items())
@@ -91,6 +92,8 @@ class Torchvision(_Zoo):
             return {"image_size": height}
         if self._model.startswith("maxvit"):
             return {"input_size": (height, width)}
+        if self._model.startswith("mvit"):
+            return {"spatial_size": (height, width), **({"temporal_size": request.frames} if request.frames else {})}
         if self._model.startswith("ssd"):
             self.refuse(request, "resolution", why="it resizes every image to a size of its own")
         elif self._task == "detection" and request.resolution:
@@ -99,6 +102,10 @@ class Torchvision(_Zoo):
 
     def inputs(self, built: Built, request: Request, maker: Maker) -> Arguments:
         self.refuse(request, "seq", "past", why="it takes images, not tokens")
+        if request.input:
+            self.refuse(request, "frames", why="--input gives its whole input")
+        if self._model.startswith("mvit") and request.frames not in (None, _FRAMES):
+            self.note(f"takes one number of frames, so it is built for {request.frames}, which changes its parameters")
         args, kwargs = super().inputs(built, request, maker)
         if self._task == "detection" and args:
             images = list(args[0]) if len(args) == 1 and args[0].dim() == 4 else list(args)
@@ -109,7 +116,7 @@ class Torchvision(_Zoo):
         size = request.resolution or (self._size[0], self._size[-1])
         if self._task == "detection" and not request.resolution:
             size = model.transform.fixed_size or (model.transform.min_size[-1],) * 2
-        frames = (_FRAMES,) if self._task == "video" else ()
+        frames = (request.frames or _FRAMES,) if self._task == "video" else ()
         image = InputSpec(None, (request.batch or 1, 3, *frames, *size))
         return maker.arguments([image] * (2 if self._task == "optical_flow" else 1))
 
