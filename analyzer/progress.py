@@ -33,6 +33,11 @@ def progress_stage(doing: str, done: int | None = None, total: int | None = None
         _stages.reset(token)
 
 
+def is_shown() -> bool:
+    """Whether a display listens, so that no second one is needed."""
+    return bool(logger.handlers)
+
+
 def _worded(doing: str, done: int | None, total: int | None) -> str:
     return doing + ("" if done is None else f" {done:,}") + ("" if total is None else f" of {total:,}")
 

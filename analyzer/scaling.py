@@ -15,6 +15,7 @@ from analyzer.analysis.polynomial import Point, find_polynomial, step_of
 from analyzer.analysis.quantities import measured
 from analyzer.errors import AnalysisError, AnalysisWarning
 from analyzer.files.atomic import write_atomically
+from analyzer.progress import progress_stage
 from analyzer.render import growth, plot
 from analyzer.render.formats import format_among
 from analyzer.render.plot import IMAGES
@@ -34,7 +35,11 @@ class Scaling:
     def __init__(self, run: Callable[..., Report], sizes: dict[str, list[Any]]) -> None:
         self._run, self._sizes = run, sizes
         self.points = tuple(dict(zip(sizes, values)) for values in itertools.product(*sizes.values()))
-        self.reports = tuple(self._call(point) for point in self.points)
+        reports = []
+        for number, point in enumerate(self.points, 1):
+            with progress_stage("point", number, len(self.points)):
+                reports.append(self._call(point))
+        self.reports = tuple(reports)
         self._known: dict[Point, Report | None] = {}
 
     def values(self, metric: str = "macs", *, module: str = "") -> list[int]:
@@ -65,7 +70,7 @@ class Scaling:
             step = step_of(axis)
             beside = tuple(min(sizes) + (index == at) for index, sizes in enumerate(axes))
             if step > 1 and count(beside) not in (None, found.at(beside)):
-                message = f"The formula holds where {name} is a multiple of {step}, but not for every {name}."
+                message = f"The formula holds where {name} is a multiple of {_decimal(step)}, but not for every {name}."
                 warnings.warn(message, AnalysisWarning, stacklevel=2)
         return sympy.expand(found.at([sympy.Symbol(name) for name in self._varied]))
 
@@ -117,7 +122,7 @@ class Scaling:
                 whole = all(isinstance(known, numbers.Integral) for known in sizes)
                 given[name] = int(size) if whole else float(size)
             try:
-                with warnings.catch_warnings():
+                with warnings.catch_warnings(), progress_stage(f"checking a formula at {growth.point_label(given)}"):
                     warnings.simplefilter("ignore", AnalysisWarning)
                     self._known[point] = self._call(given)
             except Exception:
@@ -152,6 +157,10 @@ def _distinct(name: str, values: Any) -> list[Any]:
     if not given:
         raise AnalysisError(f"sizes[{name!r}] must be a list of one value or more, not {values!r}")
     return [value for at, value in enumerate(given) if given.index(value) == at]
+
+
+def _decimal(size: Fraction) -> float:
+    return int(size) if size.denominator == 1 else float(size)
 
 
 def _exact(name: str, size: Any) -> Fraction:

@@ -13,6 +13,7 @@ import warnings
 from collections.abc import Sequence
 from typing import NoReturn
 
+from analyzer.cli.progress_line import showing_progress
 from analyzer.cli.terminal import BAD_INPUT, PROGRAM, tell
 from analyzer.errors import AnalysisError, AnalysisWarning
 
@@ -21,7 +22,7 @@ _COMMANDS = {
     "gpus": "the GPUs that estimate knows by name",
     "calibrate": "measure the GPU at hand into a file for estimate",
     "diff": "what changed between two models or saved reports",
-    "scale": "how the cost grows with sequence length, batch or resolution",
+    "scale": "how the cost grows with sequence length, batch, resolution or another size",
     "check": "hold a model to a budget, a baseline or a GPU, by exit status",
     "profile": "run a model, and show where its time goes",
 }
@@ -106,7 +107,7 @@ def _run(words: list[str], args: argparse.Namespace) -> int:
         return 0
     if strays:
         parser.error(f"unrecognized arguments: {' '.join(strays)}{_hint(strays, parser, args, main=not name)}")
-    with warnings.catch_warnings():
+    with warnings.catch_warnings(), showing_progress():
         warnings.simplefilter("ignore", AnalysisWarning)  # every rendering names the unknown operators itself
         warnings.filterwarnings("ignore", "Failed to initialize NumPy")  # from importing torch; nothing here needs it
         return command.run(args)

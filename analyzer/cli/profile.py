@@ -17,6 +17,7 @@ from analyzer.cli.options import (
     add_depth_argument,
     add_input_arguments,
     add_output_argument,
+    flag,
     reader,
 )
 from analyzer.cli.outputs import check_outputs
@@ -28,6 +29,11 @@ from analyzer.measure.result import FORMATS, Profile
 from analyzer.render.profile_table import SORTS, sort_key
 
 _RUN_OPTIONS = ("device", "warmup", "repeats", "peak_flops", "bandwidth")
+_NOT_TIMED = {
+    "generate": "it times one forward pass; --seq N times the prompt, and --past N a step of decoding",
+    "steps": "it times one forward pass; name the pipeline's denoiser, such as its unet folder, to time a step",
+    "quantize": "that only predicts the weights' size; to time quantized layers, return them from a factory",
+}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -81,6 +87,10 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _measure(args: argparse.Namespace, options: dict[str, Any], only: list[str]) -> tuple[Profile, str]:
+    request = Request.of(args)
+    for option, why in _NOT_TIMED.items():
+        if option in request.given():
+            raise AnalysisError(f"{flag(option)} does not apply to profile: {why}")
     from torch import nn
 
     from analyzer.cli.models import Loader
@@ -90,7 +100,6 @@ def _measure(args: argparse.Namespace, options: dict[str, Any], only: list[str])
     from analyzer.trace import list_modules
 
     device = None if args.device is None else find_device(args.device)  # before a large model is built
-    request = Request.of(args)
     with _explaining_absences():
         loader = Loader(args.model, request, timed=True)
     with _explaining_absences(), loader.running(request, device) as (model, inputs, kwargs, heading):

@@ -48,6 +48,11 @@ class Stage:
         self, model: Any, inputs: Any, kwargs: Mapping[str, Any] | None, device: torch.device | None = None
     ) -> None:
         job = Job(model, *as_arguments(inputs, kwargs))
+        if not isinstance(model, (nn.Module, torch.export.ExportedProgram)):
+            raise AnalysisError(
+                f"a real run is measured for a torch.nn.Module or an ExportedProgram, not a {type(model).__name__}; "
+                "wrap the call in a module"
+            )
         if not isinstance(model, nn.Module):
             examples = None if job.args or job.kwargs else model.example_inputs
             job = Job(runnable(model), *(examples or (job.args, job.kwargs)))

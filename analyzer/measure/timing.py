@@ -71,8 +71,8 @@ def profile(
         progress_bar(1 + 2 * (warmup + repeats), enabled=progress) as advance,
     ):
         stage.rehearse(traffic.listen)
-        advance()
         counts = analyze(stage.model, stage.args, stage.kwargs, tracer="dispatch")
+        advance()
         turns = [watch.time_modules, watch.time_plain]
         for _ in range(warmup + repeats):
             for turn in turns:
