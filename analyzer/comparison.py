@@ -6,6 +6,7 @@ import os
 from dataclasses import dataclass
 
 from analyzer.analysis.changes import COMPARED, Change, changes_between
+from analyzer.analysis.counts import PLAIN
 from analyzer.analysis.quantities import measured
 from analyzer.errors import AnalysisError, unknown_name
 from analyzer.files.atomic import write_atomically
@@ -26,7 +27,7 @@ class Comparison:
     names: tuple[str, str] = ("", "")
 
     def delta(self, metric: str = "macs", *, module: str = "") -> int:
-        """``b``'s count less ``a``'s, for any metric or ``"peak_memory"``. A module that one lacks is zero there."""
+        """``b``'s count less ``a``'s, for any metric, ``"peak_memory"`` or ``"cache"``. A missing module is zero."""
         has = [any(row.name == module for row in report.modules) for report in (self.a, self.b)]
         before, after = (
             measured(report, metric, module) if found or not any(has) else 0
@@ -36,8 +37,8 @@ class Comparison:
 
     def changes(self, metric: str = "macs", *, max_depth: int | None = None) -> list[Change]:
         """The modules in which any count differs, or that only one report has; the largest in ``metric`` first."""
-        if metric not in COMPARED:
-            raise unknown_name("metric to compare", metric, COMPARED)
+        if metric not in (*COMPARED, *PLAIN):
+            raise unknown_name("metric to compare", metric, (*COMPARED, *PLAIN))
         return changes_between(self.a, self.b, first=metric, max_depth=limit("max_depth", max_depth, 0))
 
     def table(

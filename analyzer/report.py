@@ -129,4 +129,4 @@ def _values(counts: Counts) -> tuple[Any, ...]:
 
 
 def _keywords(counts: Counts) -> dict[str, Any]:
-    return {"model_name": counts.model_name, "mode": counts.mode, "generation": counts.generation}
+    return {name: getattr(counts, name) for name in ("model_name", "mode", "generation", "_active_params")}

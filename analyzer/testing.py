@@ -6,7 +6,7 @@ import os
 from fractions import Fraction
 from pathlib import Path
 
-from analyzer.analysis.changes import COMPARED, changes_between
+from analyzer.analysis.changes import changes_between, compared
 from analyzer.analysis.quantities import measured, parse_quantity, parse_tolerance
 from analyzer.comparison import as_report
 from analyzer.errors import AnalysisError
@@ -36,6 +36,9 @@ def assert_budget(
     trainable_params: Limit = None,
     peak_memory: Limit = None,
     module: str = "",
+    effective_macs: Limit = None,
+    active_params: Limit = None,
+    cache: Limit = None,
 ) -> None:
     """Raise an AssertionError, naming the largest modules, if a figure is over its limit or an operator is unknown.
 
@@ -56,6 +59,9 @@ def assert_budget(
         "params": params,
         "trainable_params": trainable_params,
         "peak_memory": peak_memory,
+        "effective_macs": effective_macs,
+        "active_params": active_params,
+        "cache": cache,
     }
     limits = {metric: parse_quantity(value, metric) for metric, value in given.items() if value is not None}
     if not limits:
@@ -108,7 +114,7 @@ def assert_unchanged(
         raise AnalysisError("update=True needs the path of the baseline")
     old = as_report(baseline)
     moved = set()
-    for metric in COMPARED:
+    for metric in compared(old, report):
         before, after = old.by_module(metric), report.by_module(metric)
         moved |= {m for m in before | after if abs(after.get(m, 0) - before.get(m, 0)) > allowed * before.get(m, 0)}
     if moved:

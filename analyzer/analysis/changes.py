@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
-from analyzer.analysis.counts import Counts
+from analyzer.analysis.counts import Counts, figures_that_differ
 
 COMPARED = ("macs", "flops", "fvcore", "thop", "activations", "params", "trainable_params")
 
@@ -22,17 +22,23 @@ class Change(NamedTuple):
         return self.after[metric] - self.before[metric]
 
 
+def compared(*reports: Counts) -> tuple[str, ...]:
+    """The metrics to compare these reports in. A figure that one of them was saved without is left out."""
+    return (*COMPARED, *figures_that_differ(*reports))
+
+
 def changes_between(a: Counts, b: Counts, *, first: str = "macs", max_depth: int | None = None) -> list[Change]:
     """Largest first, by the metric ``first`` and then by the others. A subtree that came or went is one change."""
     names_a, names_b = ({row.name for row in counts.modules} for counts in (a, b))
-    before, after = parts(a, COMPARED, names_b, max_depth), parts(b, COMPARED, names_a, max_depth)
-    nothing = dict.fromkeys(COMPARED, 0)
+    metrics = list(dict.fromkeys((*compared(a, b), first)))
+    before, after = parts(a, metrics, names_b, max_depth), parts(b, metrics, names_a, max_depth)
+    nothing = dict.fromkeys(metrics, 0)
     changes = []
     for name in before | after:
         if before.get(name) != after.get(name):
             status = "added" if name not in before else "removed" if name not in after else "changed"
             changes.append(Change(name, status, before.get(name, dict(nothing)), after.get(name, dict(nothing))))
-    changes.sort(key=lambda change: [-abs(change.delta(metric)) for metric in (first, *COMPARED)])
+    changes.sort(key=lambda change: [-abs(change.delta(metric)) for metric in (first, *metrics)])
     return changes
 
 

@@ -2,22 +2,24 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import NamedTuple
 
 from analyzer.analysis.rollup import roll_up
-from analyzer.errors import AnalysisError, unknown_name
+from analyzer.errors import AnalysisError, AnalysisWarning, unknown_name
 from analyzer.graph import PHASES, STAGES, Generation
 from analyzer.notes import NoteKind
 from handles import TensorSpec
 from handles.records import CONVENTIONS
 
 OPERATOR_METRICS = (*CONVENTIONS, "activations", "bytes")
-MODULE_METRICS = ("params", "trainable_params", "saved_bytes")
+MODULE_METRICS = ("params", "trainable_params", "active_params", "saved_bytes")
 MODES = ("train", "eval", "mixed", "exported")
-METRICS = (*OPERATOR_METRICS, *MODULE_METRICS)
+METRICS = (*OPERATOR_METRICS, "effective_macs", *MODULE_METRICS)
+PLAIN = {"effective_macs": "macs", "active_params": "params"}  # the count that each of these is a part of
 
 
 class ModuleRow(NamedTuple):
@@ -56,6 +58,10 @@ class Entry(NamedTuple):
         """All its numbers, from ``calls`` on."""
         return self[4:-1]
 
+    @property
+    def effective_macs(self) -> int:
+        return self.macs - self.masked_macs
+
 
 class Unknown(NamedTuple):
     """Calls, in one module, of an operator that has no handle."""
@@ -73,9 +79,15 @@ class Moment(NamedTuple):
     phase: str
 
 
+_NOT_IN_REPR = ("timeline", "cache_overlap")
+
+
 @dataclass(frozen=True)
 class Memory:
-    """Bytes of tensor storage. ``peak`` is all that is alive at once, weights and optimizer state included."""
+    """Bytes of tensor storage. ``peak`` is all that is alive at once, weights and optimizer state included.
+
+    ``cache`` is the KV cache or recurrent state after the call. It is None in a report that was saved without it.
+    """
 
     params: int
     buffers: int
@@ -88,9 +100,13 @@ class Memory:
     peak_module: str
     device: str
     timeline: tuple[Moment, ...] = ()
+    # An older file has neither, and is still equal to a new report of the same model.
+    cache: int | None = field(default=None, compare=False, kw_only=True)
+    # The bytes of ``buffers``, ``inputs`` and ``outputs`` that are the cache.
+    cache_overlap: tuple[int, int, int] = field(default=(0, 0, 0), compare=False, kw_only=True)
 
     def __repr__(self) -> str:
-        shown = (f"{name}={value!r}" for name, value in vars(self).items() if name != "timeline")
+        shown = (f"{name}={value!r}" for name, value in vars(self).items() if name not in _NOT_IN_REPR)
         return f"Memory({', '.join(shown)})"
 
 
@@ -107,6 +123,8 @@ class Counts:
     # These two are labels, so reports that differ only in them are equal. An older file has neither.
     model_name: str = field(default="", compare=False, kw_only=True)
     mode: str = field(default="", compare=False, kw_only=True)  # one of MODES
+    # Each module's own. None in an older file, which does not know the masks either.
+    _active_params: tuple[int, ...] | None = field(default=None, compare=False, kw_only=True)
     _note_kinds: frozenset[NoteKind] = field(default=frozenset(), compare=False, kw_only=True)  # not saved
 
     @property
@@ -133,6 +151,11 @@ class Counts:
     def trainable_params(self) -> int:
         """Parameter elements that require a gradient."""
         return self.total("trainable_params")
+
+    @property
+    def active_params(self) -> int:
+        """Parameter elements that one token uses: routed experts by their share, and none that the call never reads."""
+        return self.total("active_params")
 
     @property
     def unknown_ops(self) -> dict[str, int]:
@@ -185,6 +208,13 @@ class Counts:
             raise unknown_name("module", module, self._index)
         return self._index[module]
 
+    def _or_plain(self, metric: str) -> str:
+        if knows(self, metric):
+            return metric
+        message = f"This report was saved before {metric} was counted, so {PLAIN[metric]} is given; analyze it again."
+        warnings.warn(message, AnalysisWarning, stacklevel=4)
+        return PLAIN[metric]
+
     def _select(self, metric: str, phase: str | None) -> Iterable[tuple[Entry, int]]:
         if metric in MODULE_METRICS:
             raise AnalysisError(f"{metric} belongs to modules, not to operators or phases; use by_module({metric!r})")
@@ -192,14 +222,15 @@ class Counts:
             raise unknown_name("metric", metric, METRICS)
         if phase is not None and phase not in (*PHASES, *STAGES):
             raise unknown_name("phase", phase, (*PHASES, *STAGES))
-        column = Entry._fields.index(metric)
-        chosen = (entry for entry in self.entries if phase in (None, entry.phase, entry.stage))
-        return ((entry, entry[column]) for entry in chosen)  # type: ignore[misc]
+        return ((entry, getattr(entry, metric)) for entry in self.entries if phase in (None, entry.phase, entry.stage))
 
     def _rolled(self, metric: str, phase: str | None) -> list[int]:
+        metric = self._or_plain(metric)
         if (metric, phase) not in self._sums:
             own: Iterable[tuple[int, int]]
-            if metric in MODULE_METRICS and phase is None:
+            if metric == "active_params" and phase is None:
+                own = enumerate(self._active_params or ())
+            elif metric in MODULE_METRICS and phase is None:
                 own = enumerate(getattr(row, metric) for row in self.modules)
             else:
                 own = ((entry.module, amount) for entry, amount in self._select(metric, phase))
@@ -207,8 +238,19 @@ class Counts:
         return self._sums[metric, phase]
 
     def _split(self, key: str, metric: str, module: str, phase: str | None) -> dict[str, int]:
-        within, chosen = subtree(self, module), self._select(metric, phase)
+        within, chosen = subtree(self, module), self._select(self._or_plain(metric), phase)
         return _sum_by((getattr(entry, key), n) for entry, n in chosen if n and entry.module in within)
+
+
+def knows(counts: Counts, metric: str) -> bool:
+    """False for a figure that the release which saved the report did not count."""
+    return metric not in PLAIN or counts._active_params is not None
+
+
+def figures_that_differ(*reports: Counts) -> list[str]:
+    """Those of PLAIN that all these reports know, and that are not the plain count in at least one."""
+    known = (metric for metric in PLAIN if all(knows(counts, metric) for counts in reports))
+    return [metric for metric in known if any(c.total(metric) != c.total(PLAIN[metric]) for c in reports)]
 
 
 def subtree(counts: Counts, module: str) -> range:

@@ -46,4 +46,6 @@ def memory_of(graph: Graph, optimizer: str | None) -> Memory:
         peak_module=graph.modules[peak.module].name,
         device=lifetimes.device,
         timeline=timeline,
+        cache=lifetimes.cache,
+        cache_overlap=lifetimes.cache_overlap,
     )

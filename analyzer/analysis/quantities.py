@@ -8,7 +8,7 @@ import re
 from decimal import Decimal
 from fractions import Fraction
 
-from analyzer.analysis.counts import Counts
+from analyzer.analysis.counts import Counts, knows
 from analyzer.analysis.timings import FASTEST, SLOWEST
 from analyzer.errors import AnalysisError
 
@@ -22,7 +22,11 @@ BUDGETS = {
     "params": "params?|parameters?",
     "trainable_params": "params?|parameters?",
     "peak_memory": "",
+    "effective_macs": "macs?",
+    "active_params": "params?|parameters?",
+    "cache": "",
 }
+SIZES = ("peak_memory", "cache")  # in bytes, and of the whole model
 _PREFIXES = "kmgtpe"
 _NUMBER = re.compile(
     r"((?:[0-9](?:_?[0-9]){0,39}|[1-9][0-9]{0,2}(?:,[0-9]{3}){1,12})(?:\.[0-9]{0,40})?|\.[0-9]{1,40})"
@@ -32,12 +36,21 @@ _NUMBER = re.compile(
 
 
 def measured(counts: Counts, metric: str, module: str = "") -> int:
-    """A report's figure for any of its metrics, or for ``peak_memory``."""
-    if metric != "peak_memory":
-        return counts.total(metric, module=module)
-    if module:
-        raise AnalysisError(f"peak memory belongs to the whole model, not to the module {module!r}")
-    return counts.memory.peak
+    """A report's figure for any of its metrics, or for one of SIZES."""
+    if metric in SIZES and module:
+        raise AnalysisError(f"{metric.replace('_', ' ')} belongs to the whole model, not to the module {module!r}")
+    figure = counts.memory.peak if metric == "peak_memory" else counts.memory.cache
+    if metric not in SIZES:
+        figure = counts.total(metric, module=module) if knows(counts, metric) else None
+    if figure is None:
+        raise AnalysisError(f"the report was saved before {metric} was counted; analyze the model again")
+    return figure
+
+
+def cache_if_any(*reports: Counts) -> list[str]:
+    """The name of that figure, if all these reports know it and at least one has a cache."""
+    sizes = [counts.memory.cache for counts in reports]
+    return ["cache"] if None not in sizes and any(sizes) else []
 
 
 def parse_quantity(value: object, metric: str) -> int:
@@ -46,7 +59,7 @@ def parse_quantity(value: object, metric: str) -> int:
     >>> parse_quantity("4.2G", "macs"), parse_quantity("7B", "params"), parse_quantity("2 GiB", "peak_memory")
     (4200000000, 7000000000, 2147483648)
     """
-    in_bytes = metric == "peak_memory"
+    in_bytes = metric in SIZES
     number, unit = _read(value)
     if number is not None and not unit and (number.denominator == 1 or not isinstance(value, str)):
         return math.floor(number)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import Counter
 from dataclasses import replace
+from fractions import Fraction
 
 from analyzer.analysis.counts import Entry, ModuleRow, Unknown
 from analyzer.analysis.pricing import price
@@ -11,6 +12,7 @@ from analyzer.analysis.rollup import charged_modules
 from analyzer.graph import WHOLE_PASS, Graph, Lifetimes
 from handles import Op
 from handles.names import operator_key
+from handles.pairs import masked_share
 from handles.registry import HandleSet
 from handles.traffic import bytes_moved
 
@@ -33,7 +35,10 @@ def _priced(graph: Graph, handles: HandleSet) -> dict[Op, _Priced]:
         return priced
     for op, cost in price(graph, handles, skip=priced).items():
         if cost is not None:
-            amounts = (1, cost.macs, cost.flops, cost.fvcore, cost.thop, cost.activations, bytes_moved(op), 0)
+            # A user's own formula may have taken the mask into account already.
+            is_ours = cost.macs and op not in graph.formulas and not handles.overrides(op.name)
+            masked = int(cost.macs * masked_share(op)) if is_ours else 0
+            amounts = (1, cost.macs, cost.flops, cost.fvcore, cost.thop, cost.activations, bytes_moved(op), masked)
             priced[op] = kept[op] = operator_key(op.name), cost.category, _FREE if amounts == _FREE else amounts
     return priced
 
@@ -89,6 +94,20 @@ def _calls_by_module(graph: Graph) -> Counter[int]:
             calls[module] += count * span.times
     calls[0] = calls[0] or 1  # a method other than forward does not enter the root
     return calls
+
+
+def active_params(graph: Graph) -> tuple[int, ...]:
+    """Each module's own parameters that one token uses."""
+    shares, active = graph.lifetimes.active, []
+    partly_used, remainder = {module for module, _ in shares}, Fraction(0)
+    for module in graph.modules:
+        if module.name in partly_used:
+            remainder += sum(spec.numel * shares.get((module.name, name), 1) for name, spec, _ in module.parameters)
+            whole, remainder = divmod(remainder, 1)  # carried on, so that the experts' shares add up exactly
+            active.append(whole)
+        else:
+            active.append(sum([parameter[1].numel for parameter in module.parameters]) if module.parameters else 0)
+    return tuple(active)
 
 
 def module_rows(graph: Graph) -> tuple[ModuleRow, ...]:

@@ -1,13 +1,16 @@
-"""The JSON form of a report. Every version that was ever written must stay readable."""
+"""The JSON form of a report. Every version that was ever written must stay readable.
+
+Readers ignore fields that they do not know, so a field that can be left out is added without a new version.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Collection, Sequence
 from typing import Any
 
-from analyzer.analysis.counts import MODES, Counts, Entry, Memory, ModuleRow, Moment, Unknown
+from analyzer.analysis.counts import MODES, Counts, Entry, Memory, ModuleRow, Moment, Unknown, knows
 from analyzer.files.document import Field, open_document
-from analyzer.graph import PHASES
+from analyzer.graph import PHASES, STAGES, Generation
 from handles import TensorSpec
 from handles.records import CATEGORIES
 
@@ -18,17 +21,21 @@ VERSION = 1
 _AMOUNTS = ("calls", "macs", "flops", "fvcore", "thop", "activations", "bytes")
 _TOTALS = ("macs", "flops", "fvcore", "thop", "activations", "bytes", "params", "trainable_params")
 _SIZES = ("params", "buffers", "inputs", "outputs", "saved", "gradients", "optimizer", "peak")
+_LATER_TOTALS = ("effective_macs", "active_params")  # a file has both, or is from before they were counted
+_HOLD_CACHE = ("buffers", "inputs", "outputs")
+_GENERATION = ("sequences", "prompt_tokens", "new_tokens")
 
 
 def encode(counts: Counts) -> dict[str, Any]:
     """Plain dicts, lists, strings and ints. Modules are referred to by name."""
-    names = [row.name for row in counts.modules]
+    names, active, generation = [row.name for row in counts.modules], counts._active_params, counts.generation
     return {
         "format": FORMAT,
         "version": VERSION,
-        "totals": {metric: counts.total(metric) for metric in _TOTALS},
+        "totals": {metric: counts.total(metric) for metric in (*_TOTALS, *_LATER_TOTALS) if knows(counts, metric)},
         **({"model": counts.model_name} if counts.model_name else {}),
         **({"mode": counts.mode} if counts.mode else {}),
+        **({"generation": {name: getattr(generation, name) for name in _GENERATION}} if generation else {}),
         "tracer": counts.tracer_used,
         "inputs": [_encode_spec(spec) for spec in counts.inputs],
         "notes": list(counts.notes),
@@ -43,16 +50,19 @@ def encode(counts: Counts) -> dict[str, Any]:
                 "calls": row.calls,
                 "params": row.params,
                 "trainable_params": row.trainable_params,
+                **({} if active is None else {"active_params": active[at]}),
                 "saved_bytes": row.saved_bytes,
                 "output_shapes": [list(shape) for shape in row.output_shapes],
                 "output_bytes": row.output_bytes,
             }
-            for row in counts.modules
+            for at, row in enumerate(counts.modules)
         ],
         "operators": [
             {"module": names[entry.module], "operator": entry.operator, "category": entry.category}
             | {"phase": entry.phase}
+            | ({"stage": entry.stage} if entry.stage else {})
             | {amount: getattr(entry, amount) for amount in _AMOUNTS}
+            | ({"effective_macs": entry.effective_macs} if entry.masked_macs else {})
             for entry in counts.entries
         ],
         "memory": encode_memory(counts.memory, names),
@@ -62,6 +72,8 @@ def encode(counts: Counts) -> dict[str, Any]:
 def encode_memory(memory: Memory, names: Sequence[str]) -> dict[str, Any]:
     return {
         **{size: getattr(memory, size) for size in _SIZES},
+        **({} if memory.cache is None else {"cache": memory.cache}),
+        **({"cache_within": dict(zip(_HOLD_CACHE, memory.cache_overlap))} if any(memory.cache_overlap) else {}),
         "peak_module": memory.peak_module,
         "device": memory.device,
         "timeline": [
@@ -83,6 +95,8 @@ def decode(data: Any) -> Counts:
     """The inverse of ``encode``. Any other input gives an AnalysisError that names the field at fault."""
     document = open_document(data, FORMAT, VERSION)
     modules, index = _modules(document["modules"])
+    has_later_totals = any(map(document["totals"].get, _LATER_TOTALS))
+    made = document.get("generation")
     counts = Counts(
         modules=modules,
         entries=tuple(_entry(item, index) for item in document["operators"]),
@@ -96,9 +110,11 @@ def decode(data: Any) -> Counts:
         tracer_used=document["tracer"].text(),
         model_name=name.text() if (name := document.get("model")) else "",
         mode=mode.text(MODES) if (mode := document.get("mode")) else "",
+        generation=Generation(**{name: made[name].integer() for name in _GENERATION}) if made else None,
+        _active_params=tuple(map(_active_params, document["modules"])) if has_later_totals else None,
     )
     # A lost line or a rounded number leaves valid JSON behind; only the sums show it.
-    for metric in _TOTALS:
+    for metric in (*_TOTALS, *_LATER_TOTALS) if has_later_totals else _TOTALS:
         total = document["totals"][metric]
         if total.integer() != counts.total(metric):
             raise total.damaged(f"is {total.integer()}, but the rows add up to {counts.total(metric)}")
@@ -141,6 +157,16 @@ def _modules(items: Field) -> tuple[tuple[ModuleRow, ...], dict[str, int]]:
     return tuple(rows), index
 
 
+def _active_params(item: Field) -> int:
+    return _part(item["active_params"], item, "params")
+
+
+def _part(field: Field, item: Field, whole: str) -> int:
+    if field.integer() > item[whole].integer():
+        raise field.wrong(f"at most {whole}")
+    return field.integer()
+
+
 def _module(field: Field, index: dict[str, int]) -> int:
     if field.text() not in index:
         raise field.wrong("the name of a listed module, with parents listed first")
@@ -148,12 +174,15 @@ def _module(field: Field, index: dict[str, int]) -> int:
 
 
 def _entry(item: Field, index: dict[str, int]) -> Entry:
+    stage, effective = item.get("stage"), item.get("effective_macs")
     return Entry(
         module=_module(item["module"], index),
         operator=item["operator"].text(),
         category=item["category"].text(CATEGORIES),
         phase=item["phase"].text(PHASES),
         **{amount: item[amount].integer() for amount in _AMOUNTS},
+        masked_macs=item["macs"].integer() - _part(effective, item, "macs") if effective else 0,
+        stage=stage.text(STAGES) if stage else "",
     )
 
 
@@ -173,6 +202,8 @@ def _spec(item: Field) -> TensorSpec:
 
 def decode_memory(item: Field, index: dict[str, int], phases: Collection[str]) -> Memory:
     _module(item["peak_module"], index)
+    cache, within = item.get("cache"), item.get("cache_within")
+    buffers, inputs, outputs = (_part(within[size], item, size) if within else 0 for size in _HOLD_CACHE)
     return Memory(
         **{size: item[size].integer() for size in _SIZES},
         peak_module=item["peak_module"].text(),
@@ -181,4 +212,6 @@ def decode_memory(item: Field, index: dict[str, int], phases: Collection[str]) -
             Moment(moment["bytes"].integer(), _module(moment["module"], index), moment["phase"].text(phases))
             for moment in item["timeline"]
         ),
+        cache=cache.integer() if cache else None,
+        cache_overlap=(buffers, inputs, outputs),
     )

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from analyzer.analysis.changes import COMPARED, Change, parts
+from analyzer.analysis.changes import Change, compared, parts
 from analyzer.analysis.counts import Counts
 from analyzer.analysis.quantities import measured
 from analyzer.render.changes import NAMES, amount_cell, fold, fold_changes, percent_cell
@@ -27,7 +27,9 @@ def standing(counts: Counts, metric: str, limit: int, module: str) -> str:
 def overrun(counts: Counts, metric: str, limit: int, module: str) -> str:
     amount = measured(counts, metric, module)
     lines = [f"{standing(counts, metric, limit, module)} by {amount_cell(metric, amount - limit)}."]
-    if metric == "peak_memory":
+    if metric == "cache":
+        lines += memory_sentences(counts)
+    elif metric == "peak_memory":
         lines += memory_sentences(counts)
         lines += _heaviest("Most parameters", _own(counts, "params", ""), counts.params)
         if counts.memory.saved:
@@ -70,7 +72,8 @@ def drift(baseline: Counts, counts: Counts, changes: Sequence[Change]) -> str:
     """The totals, and each module that moved with its exact counts."""
     differs = subject(baseline) != subject(counts) or baseline.mode not in ("", counts.mode)
     lines = [f"The baseline is {title(baseline)}; this is {title(counts)}."] if differs else []
-    before, after = ({metric: side.total(metric) for metric in COMPARED} for side in (baseline, counts))
+    metrics = compared(baseline, counts)
+    before, after = ({metric: side.total(metric) for metric in metrics} for side in (baseline, counts))
     lines.append(f"Totals: {_moves(before, after) or 'the same'}")
     rows = fold_changes(changes, "macs")
     lines += [f"{row.module} {row.status}: {_moves(row.before, row.after)}" for row in rows[:_MOVED]]
@@ -81,7 +84,7 @@ def drift(baseline: Counts, counts: Counts, changes: Sequence[Change]) -> str:
 def _moves(before: dict[str, int], after: dict[str, int]) -> str:
     """Metrics that moved alike share one mention."""
     alike: dict[tuple[int, int], list[str]] = {}
-    for metric in COMPARED:
+    for metric in before:
         if before[metric] != after[metric]:
             alike.setdefault((before[metric], after[metric]), []).append(metric)
     return "; ".join(

@@ -7,20 +7,22 @@ from collections.abc import Hashable, Iterable, Sequence
 from itertools import count, takewhile
 from typing import NamedTuple
 
-from analyzer.analysis.changes import COMPARED, Change
-from analyzer.analysis.counts import Counts
-from analyzer.analysis.quantities import measured
+from analyzer.analysis.changes import Change
+from analyzer.analysis.counts import Counts, figures_that_differ
+from analyzer.analysis.quantities import SIZES, cache_if_any, measured
 from analyzer.render.sheet import Sheet, markdown_sheet, markdown_text, text_paragraph, text_sheet
-from analyzer.render.summary import LABELS, caveats, title
+from analyzer.render.summary import FIGURES, LABELS, caveats, title
 from analyzer.render.table import count_cell, share_cell
 from analyzer.render.units import format_bytes
 
 NAMES = {
     **LABELS,
+    **FIGURES,
     "activations": "Activations",
     "params": "Params",
     "trainable_params": "Trainable params",
     "peak_memory": "Peak memory",
+    "cache": "Cache",
 }
 _INDEX = re.compile(r"(?<![0-9])(0|[1-9][0-9]{0,8})(?![^.])")  # a number that ends a part of a name
 _SHORTEST_RUN = 3
@@ -72,11 +74,11 @@ def fold_changes(changes: Sequence[Change], first: str) -> list[Change]:
     for label, name, length in fold((c.module, (c.status, *c.before.values(), *c.after.values())) for c in changes):
         _, status, *sides = named[name]
         folded.append(Change(label, status, *({metric: n * length for metric, n in side.items()} for side in sides)))
-    return sorted(folded, key=lambda change: [-abs(change.delta(metric)) for metric in (first, *COMPARED)])
+    return sorted(folded, key=lambda change: [-abs(change.delta(metric)) for metric in (first, *change.before)])
 
 
 def amount_cell(metric: str, amount: int) -> str:
-    return format_bytes(amount) if metric == "peak_memory" else count_cell(amount)
+    return format_bytes(amount) if metric in SIZES else count_cell(amount)
 
 
 def delta_cell(metric: str, delta: int) -> str:
@@ -99,7 +101,7 @@ def difference(
     metrics = ["macs", "flops", convention, "activations", "params"]
     metrics += ["trainable_params"] if any(side.trainable_params != side.params for side in (a, b)) else []
     totals = []
-    for metric in dict.fromkeys([*metrics, "peak_memory"]):
+    for metric in dict.fromkeys([*metrics, *figures_that_differ(a, b), "peak_memory", *cache_if_any(a, b)]):
         old, new = measured(a, metric), measured(b, metric)
         cells = amount_cell(metric, old), amount_cell(metric, new), delta_cell(metric, new - old)
         totals.append([NAMES[metric], *cells, percent_cell(old, new)])
@@ -124,11 +126,11 @@ def _module_sheet(rows: list[Change], convention: str, top: int | None) -> Sheet
     columns = [convention, "params"]
     for row in rows[:top]:  # each row shows at least one count that moved
         if not any(map(row.delta, columns)):
-            columns += [metric for metric in COMPARED if row.delta(metric)][:1]
+            columns += [metric for metric in row.before if row.delta(metric)][:1]
     if top is not None and len(rows) > top + 1:
         rest = rows[top:]
-        before = {metric: sum(row.before[metric] for row in rest) for metric in COMPARED}
-        after = {metric: sum(row.after[metric] for row in rest) for metric in COMPARED}
+        before = {metric: sum(row.before[metric] for row in rest) for metric in rest[0].before}
+        after = {metric: sum(row.after[metric] for row in rest) for metric in before}
         rows = [*rows[:top], Change(f"({len(rest)} more)", "", before, after)]
     label = NAMES[convention]
     header = ["Module", "Status", f"{label} A", f"{label} B", *(f"{NAMES[metric]} +/-" for metric in columns)]

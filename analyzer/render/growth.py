@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from analyzer.analysis.changes import COMPARED
-from analyzer.analysis.counts import OPERATOR_METRICS, Counts
-from analyzer.analysis.quantities import measured
+from analyzer.analysis.changes import compared
+from analyzer.analysis.counts import OPERATOR_METRICS, Counts, figures_that_differ
+from analyzer.analysis.quantities import SIZES, cache_if_any, measured
 from analyzer.render.changes import NAMES, amount_cell
 from analyzer.render.plot import draw
 from analyzer.render.sheet import Sheet, markdown_sheet, markdown_text, text_paragraph, text_sheet
@@ -34,7 +34,7 @@ def as_markdown(points: Points, reports: Sequence[Counts], view: View) -> str:
 
 
 def as_csv(points: Points, reports: Sequence[Counts]) -> str:
-    metrics = (*COMPARED, "peak_memory")
+    metrics = (*compared(*reports), "peak_memory", *cache_if_any(*reports))
     rows = (
         [
             *(size if type(size) in (int, float) else str(size) for size in point.values()),
@@ -55,7 +55,7 @@ def as_figure(
     for point, report in zip(points, reports):
         others = point_label({name: size for name, size in point.items() if name != along and len(sizes[name]) > 1})
         lines.setdefault(others or "total", []).append(measured(report, metric, module))
-    if len(lines) == 1 and metric in OPERATOR_METRICS:
+    if len(lines) == 1 and metric in (*OPERATOR_METRICS, "effective_macs"):
         splits = [report.by_category(metric, module=module) for report in reports]
         parts = {name: [split.get(name, 0) for split in splits] for name in splits[-1]}
         # A category that is never a hundredth of the total would only stretch the axis.
@@ -63,14 +63,15 @@ def as_figure(
         lines |= parts if len(parts) > 1 else {}
     first = reports[0]
     title = module or first.modules[0].kind
-    title += ", training step" if phases_of(first) else ""
+    title += ", training step" if phases_of(first) else ", generation" if first.generation else ""
     title += " (unknown operators left out)" if any(report.unknown for report in reports) else ""
-    unit = format_bytes if metric in ("peak_memory", "bytes", "saved_bytes") else format_count
+    unit = format_bytes if metric in (*SIZES, "bytes", "saved_bytes") else format_count
     return draw(sizes[along], lines, x_label=along, y_label=NAMES.get(metric, metric), title=title, unit=unit)
 
 
 def _sheet(points: Points, reports: Sequence[Counts], view: View) -> Sheet:
     metrics = list(dict.fromkeys(("macs", "flops", view.convention, "activations", "params", "peak_memory")))
+    metrics[-1:] = [*figures_that_differ(*reports), "peak_memory", *cache_if_any(*reports)]
     rows = [
         [*map(str, point.values()), *(amount_cell(metric, measured(report, metric)) for metric in metrics)]
         for point, report in zip(points, reports)

@@ -6,11 +6,21 @@ from collections.abc import Iterable, Sequence
 from importlib import resources
 from typing import Any
 
-from analyzer.analysis.counts import OPERATOR_METRICS, Counts, Memory
+from analyzer.analysis.counts import OPERATOR_METRICS, Counts, Memory, figures_that_differ
 from analyzer.analysis.rollup import roll_up
 from analyzer.analysis.timings import Timings
 from analyzer.render.profile_table import figure, profile_caveats, rate, setting
-from analyzer.render.summary import LABELS, caveats, headline, left_out_sentence, memory_parts, phases_of, title
+from analyzer.render.summary import (
+    FIGURES,
+    LABELS,
+    caveats,
+    headline,
+    left_out_sentence,
+    memory_parts,
+    parts_of,
+    phases_of,
+    title,
+)
 from analyzer.render.table import count_cell, shapes_cell
 from analyzer.render.text import printable
 from analyzer.render.units import format_bytes
@@ -73,6 +83,8 @@ def count_tiles(counts: Counts, convention: str) -> list[tuple[str, str, str]]:
 def _tiles(counts: Counts, timings: Timings | None, convention: str) -> list[tuple[str, str, str]]:
     tiles = count_tiles(counts, convention)
     tiles.append(("Peak memory", format_bytes(counts.memory.peak), f"{counts.memory.peak:,} bytes"))
+    if cache := counts.memory.cache:
+        tiles.append(("Cache", format_bytes(cache), f"{cache:,} bytes"))
     if timings:
         spread = f"interquartile range {figure(timings.plain_spread_ms)} ms"
         tiles.insert(0, ("Latency", f"{figure(timings.plain_ms)} ms", spread))
@@ -98,7 +110,7 @@ def script_data(counts: Counts, timings: Timings | None, convention: str) -> dic
     flops = [[0] * len(modules) for _ in CATEGORIES]
     for entry in entries:
         flops[CATEGORIES.index(entry.category)][entry.module] += entry.flops
-    metrics = _metrics(counts, parents, convention)
+    work, metrics = _work_metrics(counts, convention), _metrics(counts, parents, convention)
     if timings:
         own = [0.0] * len(modules)
         for layer in timings.layers(counts, own=True):
@@ -123,7 +135,7 @@ def script_data(counts: Counts, timings: Timings | None, convention: str) -> dic
             "module": [entry.module for entry in entries],
             "operator": [operators[entry.operator] for entry in entries],
             "category": [CATEGORIES.index(entry.category) for entry in entries],
-            **{metric: _exact(getattr(entry, metric) for entry in entries) for metric in _work_metrics(convention)},
+            **{metric: _exact(getattr(entry, metric) for entry in entries) for metric in work},
         },
         "unknown": [[item.module, printable(item.operator), item.calls] for item in counts.unknown],
         "timeline": timeline_data(counts.memory, predicted=False),
@@ -136,18 +148,20 @@ def timeline_data(memory: Memory, *, predicted: bool) -> dict[str, Any]:
     return {"moments": moments, "predicted": predicted}
 
 
-def _work_metrics(convention: str) -> list[str]:
-    return [metric for metric in OPERATOR_METRICS if metric not in LABELS or metric in ("macs", "flops", convention)]
+def _work_metrics(counts: Counts, convention: str) -> list[str]:
+    shown = [metric for metric in OPERATOR_METRICS if metric not in LABELS or metric in ("macs", "flops", convention)]
+    return [shown[0], "effective_macs", *shown[1:]] if "effective_macs" in figures_that_differ(counts) else shown
 
 
 def _metrics(counts: Counts, parents: Sequence[int], convention: str) -> list[dict[str, Any]]:
-    labels = {**LABELS, "activations": "Activations", "bytes": "Bytes moved"}
-    phases = phases_of(counts)
-    wanted: list[tuple[str, str, str | None]] = [(labels[key], key, None) for key in _work_metrics(convention)]
-    wanted += [(phase.capitalize(), convention, phase) for phase in phases]
+    labels = {**LABELS, **FIGURES, "activations": "Activations", "bytes": "Bytes moved"}
+    work = _work_metrics(counts, convention)
+    wanted: list[tuple[str, str, str | None]] = [(labels[key], key, None) for key in work]
+    wanted += [(phase.capitalize(), convention, phase) for phase in parts_of(counts)]
     wanted.append(("Params", "params", None))
+    wanted += [(labels[key], key, None) for key in figures_that_differ(counts) if key not in work]
     wanted += [("Trainable", "trainable_params", None)] if counts.trainable_params != counts.params else []
-    wanted += [("Saved", "saved_bytes", None)] if phases else []
+    wanted += [("Saved", "saved_bytes", None)] if phases_of(counts) else []
     metrics = []
     for label, key, phase in wanted:
         totals = list(counts.by_module(key, phase=phase).values())

@@ -7,10 +7,10 @@ import io
 import unicodedata
 from collections.abc import Iterable, Sequence
 
-from analyzer.analysis.counts import OPERATOR_METRICS, Counts
+from analyzer.analysis.counts import OPERATOR_METRICS, Counts, figures_that_differ
 from analyzer.analysis.rollup import roll_up
 from analyzer.render.rows import Measure, module_rows, split_rows
-from analyzer.render.summary import caveats, memory_sentences, phases_of, title
+from analyzer.render.summary import cache_sentences, caveats, memory_sentences, parts_of, title
 from analyzer.render.table import View, shapes_cell
 from analyzer.render.text import printable
 
@@ -37,20 +37,24 @@ def _as_text(cell: str) -> str:
 def as_csv(counts: Counts, view: View) -> str:
     """Every metric, unfolded. The first row is the whole model's, and carries the notes."""
     measures: dict[str, Measure] = {metric: (metric, None) for metric in OPERATOR_METRICS}
-    measures |= {f"{phase}_{view.convention}": (view.convention, phase) for phase in phases_of(counts)}
+    measures |= {metric: (metric, None) for metric in figures_that_differ(counts) if metric == "effective_macs"}
+    measures |= {f"{phase}_{view.convention}": (view.convention, phase) for phase in parts_of(counts)}
     columns: dict[str, Sequence[Cell]]
     if view.by == "module":
         columns = _module_columns(counts, view, measures)
     else:
         rows = split_rows(counts, view.by, [(view.convention, None), *measures.values()])
         columns = {view.by: [row.label for row in rows], **dict(zip(measures, zip(*(r.amounts[1:] for r in rows))))}
-    notes = [title(counts), *(memory_sentences(counts) if view.shows_memory(counts) else ()), *caveats(counts)]
+    memory = memory_sentences(counts) if view.shows_memory(counts) else cache_sentences(counts)
+    notes = [title(counts), *memory, *caveats(counts)]
     columns["notes"] = [" | ".join(notes), *[""] * (len(columns[view.by]) - 1)]
     return csv_text(list(columns), zip(*columns.values()))
 
 
 def _module_columns(counts: Counts, view: View, work: dict[str, Measure]) -> dict[str, Sequence[Cell]]:
-    measures: dict[str, Measure] = {"params": ("params", None), "trainable_params": ("trainable_params", None), **work}
+    measures: dict[str, Measure] = {"params": ("params", None), "trainable_params": ("trainable_params", None)}
+    measures |= {metric: (metric, None) for metric in figures_that_differ(counts) if metric == "active_params"}
+    measures |= work
     if view.shows_memory(counts):
         measures["saved_bytes"] = ("saved_bytes", None)
     tree = module_rows(counts, list(measures.values()), max_depth=view.max_depth, fold=False)

@@ -8,16 +8,25 @@ from dataclasses import dataclass
 from itertools import groupby
 from typing import Any, NamedTuple
 
-from analyzer.analysis.counts import Counts
+from analyzer.analysis.counts import Counts, figures_that_differ
 from analyzer.errors import AnalysisError, unknown_name
 from analyzer.render.rows import OWN, Measure, Row, module_rows, split_rows
 from analyzer.render.sheet import Sheet, markdown_sheet, markdown_text, natural_width, text_paragraph, text_sheet
-from analyzer.render.summary import LABELS, caveats, headline, memory_sentences, phases_of, title
+from analyzer.render.summary import (
+    LABELS,
+    cache_sentences,
+    caveats,
+    headline,
+    memory_sentences,
+    parts_of,
+    phases_of,
+    title,
+)
 from analyzer.render.units import format_bytes, format_count
 from handles.records import CONVENTIONS
 
 GROUPINGS = ("module", "operator", "category")
-_SIZE_COLUMNS = ("Params", "Trainable", "Output shape", "Output", "Saved")
+_SIZE_COLUMNS = ("Params", "Active", "Trainable", "Output shape", "Output", "Saved")
 _NOTHING = frozenset({"", "0", "0%", "0 B"})
 _UNCALLED = "uncalled"
 
@@ -62,10 +71,12 @@ class Table(NamedTuple):
 
 
 def tabulate(counts: Counts, view: View) -> Table:
-    metric, phases = view.convention, phases_of(counts)
+    metric, phases = view.convention, parts_of(counts)
     facts = headline(counts, metric)
     work: dict[str, Measure] = {phase.capitalize(): (metric, phase) for phase in phases}
     work[LABELS[metric]] = (metric, None)
+    if metric == "macs" and "effective_macs" in figures_that_differ(counts):
+        work["Effective"] = ("effective_macs", None)
     if view.by == "module":
         rows, columns = _module_columns(counts, view, work, trainable=counts.trainable_params != counts.params)
     else:
@@ -73,7 +84,7 @@ def tabulate(counts: Counts, view: View) -> Table:
     align = "".join("l" if name in (view.by.capitalize(), "Type", "Output shape") else "r" for name in columns)
     body = Sheet(list(columns), list(zip(*columns.values())), align, [1] if "Type" in columns else [])
     remarks = _legend(rows, columns, LABELS[metric], phases)
-    remarks += memory_sentences(counts) if view.shows_memory(counts) else []
+    remarks += memory_sentences(counts) if view.shows_memory(counts) else cache_sentences(counts)
     figures = Sheet(["", "", ""], [[name, count_cell(n), f"{n:,}"] for name, n in facts], "lrr")
     return Table(title(counts), figures, body, remarks + caveats(counts))
 
@@ -83,6 +94,7 @@ def _module_columns(
 ) -> tuple[list[Row], dict[str, list[str]]]:
     memory = view.shows_memory(counts)
     measures: dict[str, Measure] = {"Params": ("params", None)}
+    measures |= {"Active": ("active_params", None)} if "active_params" in figures_that_differ(counts) else {}
     measures |= {"Trainable": ("trainable_params", None)} if trainable else {}
     measures |= work
     measures |= {"Saved": ("saved_bytes", None)} if memory and phases_of(counts) else {}
@@ -95,8 +107,10 @@ def _module_columns(
         "Type": [module.kind if module else "" for module in modules],
         **{name: list(map(count_cell, column)) for name, column in amounts.items()},
     }
+    effective = columns.pop("Effective", None)
     label, uncalled = LABELS[view.convention], counts.uncalled_modules
     columns["Share"] = [share_cell(amount, amounts[label][0]) for amount in amounts[label]]
+    columns |= {"Effective": effective} if effective else {}  # after the share, which is of the dense count
     for at, module in enumerate(modules):
         if module and module.name in uncalled and not amounts[label][at]:
             for name in (*work, "Share"):
@@ -118,8 +132,9 @@ def _split_columns(counts: Counts, view: View, work: dict[str, Measure]) -> tupl
     amounts = dict(zip(measures, zip(*(row.amounts for row in rows))))
     return rows, {
         view.by.capitalize(): ["  " * row.depth + row.label for row in rows],
-        **{name: list(map(count_cell, amounts[name])) for name in work},
+        **{name: list(map(count_cell, amounts[name])) for name in work if name != "Effective"},
         "Share": [share_cell(amount, amounts[label][0]) for amount in amounts[label]],
+        **({"Effective": list(map(count_cell, amounts["Effective"]))} if "Effective" in work else {}),
         LABELS[other]: list(map(count_cell, amounts[LABELS[other]])),
     }
 
@@ -128,6 +143,10 @@ def _legend(rows: Sequence[Row], columns: dict[str, list[str]], label: str, phas
     legend = []
     if phases:
         legend.append(f"{label} = {' + '.join(phases)}.")
+    if "Effective" in columns:
+        legend.append("Effective: MACs with attention charged only for the pairs that its mask allows.")
+    if "Active" in columns:
+        legend.append("Active: the parameters that one token uses; routed experts count by their share.")
     if any(row.repeat > 1 for row in rows):
         legend.append("xN: N blocks with identical figures. The row and those under it are totals of N.")
         legend += ["Output shapes and sizes are for one call of one block."] if "Output" in columns else []

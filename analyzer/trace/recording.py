@@ -5,7 +5,9 @@ from __future__ import annotations
 import bisect
 import os
 import re
+from typing import Any
 
+from analyzer.analysis.experts import Use
 from analyzer.graph import Event, Kernel, Node
 from analyzer.notes import Note, NoteKind
 from analyzer.trace.devices.tf32 import Tf32Watch
@@ -30,6 +32,10 @@ class Recording:
         self.escapes: list[tuple[int, str | None]] = []  # (call, autograd.Function) where memory left torch's hands
         self.obstacle: Obstacle | None = None
         self.tf32 = Tf32Watch()
+        self.weights: dict[int, Any] = {}  # the parameters' storages by their ids, which stand for the weights
+        self.weight_uses: list[Use] = []
+        self.weights_read_aside: set[int] = set()  # by work that does not reach the dispatcher
+        self.overwritten: set[int] = set()  # the ids of storages from before the pass that it wrote a part of
         self._early: tuple[Kernel, ...] = ()  # kernels from before the first node
         self._ends: list[int] = []  # for each node, the length of the storages' log after it
 

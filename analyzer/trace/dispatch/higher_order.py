@@ -19,7 +19,7 @@ from handles import Op
 
 def run_higher_order(recorder: Recorder, func: Any, args: tuple, kwargs: dict[str, Any]) -> Any:
     if func.name() == "flex_attention":
-        return _FlexAttention.apply(recorder, lambda: func(*args, **kwargs), *args[:3])
+        return _FlexAttention.apply(recorder, lambda: func(*args, **kwargs), lambda: args, *args[:3])
     if func.name() == "custom_function_call":  # an autograd.Function under vmap or grad, which torch takes apart itself
         return func(*args, **kwargs)
     dense = eager_form(func)
@@ -45,7 +45,13 @@ class _FlexAttention(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, recorder: Recorder, real: Callable[[], Any], query: Tensor, key: Tensor, value: Tensor
+        ctx: Any,
+        recorder: Recorder,
+        real: Callable[[], Any],
+        arguments: Callable[[], tuple],
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
     ) -> Any:
         start = len(recorder.recording.nodes)
         if not recorder.executor.is_real:
@@ -58,7 +64,7 @@ class _FlexAttention(torch.autograd.Function):
             with no_dispatch_modes():
                 outputs = tuple(real())
         _record(recorder, start, "flex_attention", (query, key, value), outputs)
-        ctx.recorder = recorder
+        ctx.recorder, ctx.masked = recorder, recorder.masks.see_flex(arguments())
         ctx.save_for_backward(query, key, value, *outputs[:2])
         return outputs
 
@@ -68,7 +74,8 @@ class _FlexAttention(torch.autograd.Function):
         start = len(ctx.recorder.recording.nodes)
         gradients = tuple(torch.zeros_like(tensor) for tensor in inputs)
         _record(ctx.recorder, start, "flex_attention_backward", inputs, gradients)
-        return None, None, *gradients
+        ctx.recorder.masks.mark_last(ctx.masked)
+        return None, None, None, *gradients
 
 
 def _flex_statistics() -> int:

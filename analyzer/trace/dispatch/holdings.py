@@ -1,4 +1,4 @@
-"""The memory that is there before a pass, and the gradients that it leaves."""
+"""The memory that is there before a pass, and the gradients and the cache that it leaves."""
 
 from __future__ import annotations
 
@@ -8,6 +8,9 @@ from torch import Tensor, nn
 
 from analyzer.graph import Gradient, Lifetimes
 from analyzer.notes import NoteKind
+from analyzer.trace.dispatch.activity import active_shares
+from analyzer.trace.dispatch.caches import CacheMeter
+from analyzer.trace.dispatch.weight_uses import storage_of
 from analyzer.trace.isolation.sandbox import Sandbox
 from analyzer.trace.job import Job
 from analyzer.trace.recording import Recording
@@ -22,7 +25,9 @@ from analyzer.trace.tensors import (
     tensors_in,
 )
 from analyzer.trace.torch_internals.modes import no_function_modes
+from analyzer.trace.torch_internals.objects import PARAMETER_FLAG
 from analyzer.trace.weights.packed import hidden_weights
+from analyzer.trace.weights.quantized import stored_sizes
 from analyzer.trace.weights.survey import notes_on_parameters
 
 
@@ -33,9 +38,13 @@ class Holdings:
         self._job, self._recording, self._executor = job, recording, executor
         self._lifetimes, self._backward = lifetimes, backward
         self._gradients: GradientLog | None = None
+        self._caches = CacheMeter(recording, lifetimes)
 
     def measure_inputs(self, sandbox: Sandbox) -> None:
         self._lifetimes.inputs = footprint(sandbox.given)
+        weights = map(storage_of, [tensor for tensor in sandbox.held if _is_parameter(tensor)])
+        self._recording.weights = {id(storage): storage for storage in weights if storage is not None}
+        self._caches.before(sandbox)
         devices = (tensor.device.type for tensor in (*sandbox.held[:1], *sandbox.held[-1:], *sandbox.given))
         self._lifetimes.device = next((device for device in devices if device not in ("cpu", "meta")), "cpu")
         if self._executor.is_on_gpu or self._lifetimes.device == "cuda":
@@ -51,22 +60,29 @@ class Holdings:
         """Before the backward pass."""
         if self._lifetimes.device == "cuda":
             with no_function_modes():
-                self._gradients = GradientLog(list(self._parameters(sandbox).values()), self._recording)
+                parameters = distinct_parameters(self._job.tree, sandbox.modules)
+                self._gradients = GradientLog(list(self._twins(parameters).values()), self._recording)
 
-    def _parameters(self, sandbox: Sandbox) -> dict[int, Tensor]:
+    def _twins(self, parameters: list[tuple[int, str, Tensor]]) -> dict[int, Tensor]:
         """By the id of what each module holds. A lazy layer holds a parameter that is not yet its twin."""
-        held = (p for _, _, p in distinct_parameters(self._job.tree, sandbox.modules))
-        return {id(p): self._executor.adopt(p) if type(p) is nn.Parameter else p for p in held}
+        return {id(p): self._executor.adopt(p) if type(p) is nn.Parameter else p for _, _, p in parameters}
 
     def measure_outputs(self, output: Any) -> None:
         tensors, tracker = list(tensors_in(output, objects=True)), self._recording.storages
         self._lifetimes.outputs = footprint(tensors, whole=tracker)
         made = (storage for tensor in tensors for storage in storages_of(tensor) if storage in tracker)
         self._lifetimes.returned = list(map(tracker.number, made))
+        self._caches.after(output, tensors)
+
+    def measure_cache(self, cache: Any) -> None:
+        """For one that the call makes and may drop before it returns, at its largest."""
+        with no_function_modes():
+            self._caches.see_inner(cache)
 
     def measure_weights(self, sandbox: Sandbox) -> None:
         lifetimes, modules, tree = self._lifetimes, sandbox.modules, self._job.tree
-        held = self._parameters(sandbox)
+        parameters = distinct_parameters(tree, modules)
+        held = self._twins(parameters)
         twins = list(held.values())
         others = [tensor for tensor in sandbox.held if id(tensor) not in held]
         if parameters_among(others):
@@ -77,14 +93,18 @@ class Holdings:
             self._recording.note(NoteKind.OFFLOADED_WEIGHTS)
             if any(place.store is None for place in tree.offloaded.values()):
                 self._recording.note(NoteKind.UNTIED_ON_DISK)
-        hidden = [tensor for _, _, tensor in hidden_weights(tree.objects)]
+        named_hidden = list(hidden_weights(tree.objects))
+        hidden = [tensor for _, _, tensor in named_hidden]
+        if self._recording.obstacle is None:
+            lifetimes.active = active_shares(self._job, self._recording, modules, parameters, named_hidden)
         weights = {storage for tensor in twins for storage in storages_of(tensor)} if others else set()
         outsiders = self._executor.tensors.outsiders if self._executor.is_on_gpu else []
         # A layer may also hold its weight under another name, as bitsandbytes' do.
         buffers = [tensor for tensor in (*others, *outsiders) if weights.isdisjoint(storages_of(tensor))]
-        lifetimes.params, lifetimes.buffers = footprint([*twins, *hidden]), footprint(buffers)
+        sizes = stored_sizes([*twins, *hidden])
+        lifetimes.params, lifetimes.buffers = sum(sizes), footprint(buffers)
         if lifetimes.device == "cuda":
-            lifetimes.resident[:0] = (*_resident("parameters", [*twins, *hidden]), *_resident("buffers", buffers))
+            lifetimes.resident[:0] = (*(("parameters", nbytes) for nbytes in sizes), *_resident("buffers", buffers))
         for note in notes_on_parameters(modules, twins, others):
             self._recording.notes.setdefault(note.kind, note)
         if self._backward:
@@ -92,6 +112,11 @@ class Holdings:
             lifetimes.trained = [spec_of(p) for p in trained]
             lifetimes.gradients = footprint([p.grad for p in trained])
             lifetimes.stored = self._gradients.of(trained) if self._gradients else []
+
+
+def _is_parameter(tensor: Tensor) -> bool:
+    """Torch's own test is slow."""
+    return issubclass(type(tensor), nn.Parameter) or getattr(tensor, PARAMETER_FLAG, False)
 
 
 def _resident(kind: str, tensors: list[Tensor]) -> list[tuple[str, int]]:

@@ -15,6 +15,8 @@ from analyzer.graph import Kernel
 from analyzer.notes import NoteKind
 from analyzer.trace.devices import device_named
 from analyzer.trace.dispatch.custom import CustomOperators
+from analyzer.trace.dispatch.masks.watch import MaskWatch
+from analyzer.trace.dispatch.weight_uses import WeightUses, storage_of
 from analyzer.trace.kernels import Work, all_storages
 from analyzer.trace.operators import Operator, operator_of
 from analyzer.trace.outcomes import NeedsAutograd
@@ -33,8 +35,10 @@ from handles.names import category_within
 from handles.registry import HandleSet
 
 Route = Callable[[Operator, tuple, dict[str, Any]], Any]
+Observer = Callable[[Operator, tuple, dict[str, Any], Any], Any]  # of a call that was recorded, and its result
 # Autograd does these in place, unless a dispatch mode is watching.
 _WOULD_BE_IN_PLACE = frozenset(f"aten::{name}" for name in ("add", "index_add", "index_put", "scatter", "scatter_add"))
+_WRITES_A_PART = frozenset(f"aten::{name}" for name in ("copy_", "index_put_", "index_copy_", "scatter_"))
 
 
 class Executor(Protocol):
@@ -76,6 +80,9 @@ class Recorder:
         self._owners, self._scripted = owners, scripted
         self._locates = bool(owners or scripted)
         self._is_simple = not self._locates
+        self._weights = WeightUses(recording, self._twin_of)
+        self.masks = MaskWatch(recording, self._weights, self._twin_of)
+        self._observers: dict[Operator, Observer | None] = {}
         self._watch = watch(self)
         self._routes: dict[int, tuple[Route | None, Operator]] = {}
         # The generators that were passed to operators, each with a copy of how it was.
@@ -119,6 +126,7 @@ class Recorder:
             if route is None:  # the commonest case, kept short
                 result, work = self.executor.run(operator, args, kwargs or {})
                 self.recording.add(*work)
+                self._weights.see(operator, (*args, *kwargs.values()) if kwargs else args, result)
                 return result
             if self._locates:
                 return self._run_in_its_place(route, operator, args, kwargs or {})
@@ -155,6 +163,7 @@ class Recorder:
         recording, before = self.recording, self.recording.scopes.position
         recording.scopes.move_to(self._locate(()) if self._locates else before)
         recording.replace_since(start, op, kernels=self._own_kernel(op, inputs, result))
+        self._weights.note_read(inputs)
         recording.scopes.move_to(before)
 
     def _own_kernel(self, op: Op, inputs: Any, result: Any) -> tuple[Kernel, ...]:
@@ -164,7 +173,10 @@ class Recorder:
 
     def _route_for(self, operator: Operator) -> tuple[Route | None, Operator]:
         route = self._choose_route(operator)
-        return None if self._is_simple and route == self._run else route, operator
+        observer = self._note_write if operator.name in _WRITES_A_PART else self.masks.observer_for(operator)
+        self._observers[operator] = observer
+        is_plain = route == self._run and observer is None
+        return None if self._is_simple and is_plain else route, operator
 
     def _choose_route(self, operator: Operator) -> Route:
         if operator.name == ATTENTION or (operator.name == "aten::_safe_softmax" and self.recording.autograd):
@@ -182,7 +194,20 @@ class Recorder:
     def _run(self, operator: Operator, args: tuple, kwargs: dict[str, Any]) -> Any:
         result, work = self.executor.run(operator, args, kwargs)
         self.recording.add(*work)
+        self._weights.see(operator, (*args, *kwargs.values()) if kwargs else args, result)
+        if observer := self._observers[operator]:
+            observer(operator, args, kwargs, result)
         return result
+
+    def _twin_of(self, tensor: Tensor) -> Tensor:
+        """The stand-in that an operator was given in place of a tensor of the user's."""
+        executor = self.executor
+        return executor.adopt(tensor) if not executor.is_real and executor.tensors.has_twin(tensor) else tensor
+
+    def _note_write(self, operator: Operator, args: tuple, kwargs: dict[str, Any], result: Any) -> None:
+        """A static cache shows itself so."""
+        if (storage := storage_of(self._twin_of(args[0]))) not in self.recording.storages:
+            self.recording.overwritten.add(id(storage))
 
     def _run_random(self, operator: Operator, args: tuple, kwargs: dict[str, Any]) -> Any:
         for value in (*args, *kwargs.values()):

@@ -2,7 +2,7 @@
 
 They have the real ones' shapes, counts and memory. A window, ALiBi slopes, a soft cap, and a causal mask that is not
 square change only values, since attention is counted as dense. They are left out: each would take a dense mask, which
-the real kernel never holds.
+the real kernel never holds. The window and the causal mask are declared to the tracer, for ``effective_macs``.
 """
 
 from __future__ import annotations
@@ -16,7 +16,9 @@ from torch.nn import functional as F
 
 from analyzer.cli.models.flash.uses import Use, record
 from analyzer.errors import AnalysisError
+from analyzer.trace.dispatch.masks.watch import declared_band
 from analyzer.trace.standins.tensor import StandIn
+from handles.pairs import flash_band
 
 Window = tuple[int, int]
 
@@ -38,7 +40,7 @@ def flash_attn_func(
     _refuse(return_attn_probs=return_attn_probs)
     _check_shapes(q, k, v, "batch, length, heads, width")
     _note_window(window_size)
-    return _attend(q, k, v, dropout_p, softmax_scale, causal)
+    return _attend(q, k, v, dropout_p, softmax_scale, causal, window_size)
 
 
 def flash_attn_qkvpacked_func(qkv: Tensor, *args: Any, **kwargs: Any) -> Tensor:
@@ -77,7 +79,7 @@ def flash_attn_varlen_func(
     _note_window(window_size)
     if cu_seqlens_q.dim() != 1 or len(cu_seqlens_q) < 2 or cu_seqlens_q.shape != cu_seqlens_k.shape:
         raise ValueError("cu_seqlens_q and cu_seqlens_k must each have one entry more than there are sequences")
-    settings, count = (dropout_p, softmax_scale, causal), len(cu_seqlens_q) - 1
+    settings, count = (dropout_p, softmax_scale, causal, window_size), len(cu_seqlens_q) - 1
     queries, keys = _lengths(cu_seqlens_q, len(q), max_seqlen_q), _lengths(cu_seqlens_k, len(k), max_seqlen_k)
     if queries is None or keys is None:
         record(Use.LONGEST_LENGTHS)
@@ -153,7 +155,7 @@ def flash_attn_with_kvcache(
         keys, values = k_cache[rows, : length + new], v_cache[rows, : length + new]
         if k is not None and v is not None:
             keys[:, length:], values[:, length:] = k[rows], v[rows]
-        return _attend(q[rows], keys, values, 0.0, softmax_scale, causal)
+        return _attend(q[rows], keys, values, 0.0, softmax_scale, causal, window_size)
 
     if len(set(cached)) == 1:
         return step(slice(len(q)), cached[0])
@@ -171,7 +173,9 @@ FUNCTIONS = (
 )
 
 
-def _attend(q: Tensor, k: Tensor, v: Tensor, dropout_p: float, scale: float | None, causal: bool) -> Tensor:
+def _attend(
+    q: Tensor, k: Tensor, v: Tensor, dropout_p: float, scale: float | None, causal: bool, window: Window
+) -> Tensor:
     # (batch, length, heads, width) in and out; torch has the heads before the length
     record(Use.CALLED)
     groups = q.shape[2] // k.shape[2]
@@ -179,15 +183,16 @@ def _attend(q: Tensor, k: Tensor, v: Tensor, dropout_p: float, scale: float | No
         record(Use.FULL_PRECISION)
         if groups > 1:  # CUDA's fused kernel for float32 takes no grouped heads
             k, v, groups = k.repeat_interleave(groups, 2), v.repeat_interleave(groups, 2), 1
-    output = F.scaled_dot_product_attention(
-        q.transpose(1, 2),
-        k.transpose(1, 2),
-        v.transpose(1, 2),
-        dropout_p=dropout_p,
-        is_causal=bool(causal) and q.shape[1] == k.shape[1],
-        scale=scale,
-        enable_gqa=groups > 1,
-    )
+    with declared_band(flash_band(bool(causal), *window)):
+        output = F.scaled_dot_product_attention(
+            q.transpose(1, 2),
+            k.transpose(1, 2),
+            v.transpose(1, 2),
+            dropout_p=dropout_p,
+            is_causal=bool(causal) and q.shape[1] == k.shape[1],
+            scale=scale,
+            enable_gqa=groups > 1,
+        )
     return output.transpose(1, 2).contiguous()
 
 
