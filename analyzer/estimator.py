@@ -28,7 +28,6 @@ from analyzer.predict.training import Training
 from analyzer.progress import report_progress
 from analyzer.remedies import remedies_for
 from analyzer.trace import AssumedGpu, Job, as_arguments, guarded_interrupts, no_collection, trace
-from analyzer.trace.generation.watch import generating_models
 from analyzer.trace.scopes.blocks import chosen_blocks, repeated_blocks
 from analyzer.trace.torch_internals.objects import is_compiled
 from handles import Cost, Op
@@ -38,7 +37,6 @@ _AUTOCAST_DTYPES = {
     **dict.fromkeys(("bfloat16", "bf16"), torch.bfloat16),
     **dict.fromkeys(("float16", "fp16", "half"), torch.float16),
 }
-_CACHE_ARGUMENTS = {"cache", "past_key_values", "cache_implementation", "generation_config"}
 
 
 def estimate(
@@ -76,8 +74,7 @@ def estimate(
         raise AnalysisError(f"compiled= must be True or False, not {compiled!r}; it is torch.compile's default mode")
     job = job_for(model, inputs, kwargs, gpu=gpu, autocast=autocast, training=training, method=method, handles=handles)
     compiled = compiled or (job.method is None and isinstance(job.model, nn.Module) and is_compiled(job.model))
-    if compiled and job.method == "generate":
-        _ask_for_static_cache(job)
+    job.static_cache = compiled  # with which transformers compiles the steps of decoding by itself
     if training is not None:
         kinds = dict.fromkeys(type(job.tree.objects[index]).__name__ for index in job.checkpointed)
         training = replace(training, loss=None, checkpoint=tuple(kinds))  # plain data
@@ -113,12 +110,6 @@ def estimate(
         remedies=remedies,
         notes=(*report.notes, *(note.text(graph.modules[note.module].place) for note in notes)),
     )
-
-
-def _ask_for_static_cache(job: Job) -> None:
-    """With one, transformers compiles the steps of decoding by itself. A cache that the user chose stays."""
-    if generating_models(job.tree.objects) and _CACHE_ARGUMENTS.isdisjoint(job.kwargs):
-        job.kwargs = {**job.kwargs, "cache_implementation": "static"}
 
 
 def _notes_on_generation(graph: Graph) -> list[Note]:

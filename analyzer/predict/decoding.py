@@ -29,7 +29,8 @@ def tasks_by_span(
         if graph.compiles_decoding and span.stage == "decode" and (forward := _forward_in(span, nodes, lifetimes)):
             fused = tasks_of(compiled_pass(_cut_out(forward, lifetimes)), chip, cost_of, compiled=True)
             before, after = range(nodes.start, forward.start), range(forward.stop, nodes.stop)
-            tasks = [*tasks_in(before), *_as_cuda_graph(fused), *tasks_in(after)]
+            # The host is a step ahead, so it does the loop's own work while the GPU runs the model.
+            tasks = [*_as_cuda_graph(fused), *tasks_in(before), *tasks_in(after)]
         else:
             tasks = tasks_in(nodes)
         parts.append(([task._replace(phase=span.stage or task.phase) for task in tasks], span.times))

@@ -56,6 +56,8 @@ def loop_memory(graph: Graph, gpu: Gpu, training: Training | None) -> GpuMemory:
         peak_module=graph.modules[peak.module].name,
         device="cuda",
         timeline=timeline,
+        cache=lifetimes.cache,
+        cache_overlap=lifetimes.cache_overlap,
         reserved=loop.allocator.most_reserved + gpu.context,
         context=gpu.context,
         peak_phase=peak.phase,

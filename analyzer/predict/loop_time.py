@@ -93,6 +93,7 @@ def loop_time(
         samples=batch.samples,
         tokens=batch.tokens if graph.generation is None else batch.samples,  # in one step of decoding
         has_unknown_operators=bool(report.unknown_ops),
+        compiles_decoding=graph.compiles_decoding,
     )
     spreads = zip(evidence.gpu_spread(gpu, workload), evidence.HOST_SPREAD)
     low, high = (1e3 * step.seconds(machine, *factors) for factors in spreads)

@@ -31,12 +31,13 @@ def _blocks(prediction: Prediction, view: EstimateView) -> list[Block]:
     reserved = prediction.memory.reserved
     rows = [["  " * depth + name, format_bytes(n), share_cell(n, reserved)] for name, depth, n in parts(prediction)]
     counts = ", ".join(f"{name} {count_cell(n)}" for name, n in headline(prediction.report, "macs"))
+    extent = " for one pass" if prediction.report.generation is None else ""
     blocks: list[Block] = [
         [verdict(prediction), *findings(prediction)],
         speed_sentences(prediction),
         *asked_paragraphs(prediction, view),
         Sheet(["Predicted memory", "Size", "Share"], rows, "lrr"),
-        [f"{title(prediction.report)}.", setting(prediction), f"Counted for one pass, not predicted: {counts}."],
+        [f"{title(prediction.report)}.", setting(prediction), f"Counted{extent}, not predicted: {counts}."],
     ]
     if prediction.remedies:
         blocks.append(remedy_sheet(prediction))

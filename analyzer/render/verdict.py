@@ -51,12 +51,13 @@ def verdict(prediction: Prediction) -> str:
 
 
 def findings(prediction: Prediction) -> list[str]:
-    """The sentences that follow the verdict: whether it is close, and where the peak is."""
+    """The sentences that follow the verdict: whether it is close, where the peak is, and the size of a cache."""
     memory = prediction.memory
     close = f"That is close, within {CLOSE_PERCENT}% of the GPU's memory, so a real run may go either way."
     module = "" if memory.peak_phase == "optimizer" else f", in {memory.peak_module or 'the root module'}"
     peak = f"The peak is in {_PHASES[memory.peak_phase]}{module}."
-    return [close, peak] if is_close(memory.reserved, prediction.gpu) else [peak]
+    cache = [f"The KV cache or recurrent state ends at {format_bytes(memory.cache)}."] if memory.cache else []
+    return [*([close] if is_close(memory.reserved, prediction.gpu) else []), peak, *cache]
 
 
 def parts(prediction: Prediction) -> list[Part]:

@@ -15,8 +15,12 @@ from analyzer.api import analyze
 from analyzer.cli.limits import check_tokens
 from analyzer.cli.models.tensors import swapped
 from analyzer.errors import AnalysisError
+from analyzer.trace.generation.growth import Growth
+from analyzer.trace.generation.watch import CACHE_NAMES
+from analyzer.trace.tensors import tensors_in
 
-_CACHES = ("cache", "past_key_values", "cache_params", "state")  # each is its name in the output and in forward
+_SHORT = 256  # tokens, up to which a prompt is run whatever it takes
+_SAMPLE = 16  # tokens, which fill the window of any convolution over them
 
 
 class _Outline(NamedTuple):
@@ -54,8 +58,7 @@ def decoding_step(model: Any, kwargs: dict[str, Any], past: int, *, decodes: boo
         output = dict(model(**prompt)) if real else _shapes_of_output(model, prompt)
     if decodes:
         step = {key: first, "use_cache": True, "encoder_outputs": (output["encoder_last_hidden_state"],)}
-    name = next((name for name in _CACHES if output.get(name) is not None), None)
-    if name is None:
+    if (name := _name_of_cache(output)) is None:
         raise AnalysisError(f"a {type(model).__name__} returns no cache, so --past does not apply; use --seq")
     return {**step, name: output[name]} if past else step
 
@@ -70,7 +73,38 @@ def _shapes_of_output(model: nn.Module, prompt: dict[str, Any]) -> dict[str, Any
             self.model = model
 
         def forward(self, **kwargs: Any) -> None:
-            outputs.append(swapped(dict(self.model(**kwargs)), Tensor, _Outline.of))
+            is_long = "decoder_input_ids" not in kwargs and kwargs["input_ids"].shape[1] > _SHORT
+            output = (is_long and _with_grown_cache(self.model, kwargs)) or self.model(**kwargs)
+            outputs.append(swapped(dict(output), Tensor, _Outline.of))
 
     analyze(Prefill(), (), prompt)
     return swapped(outputs[-1], _Outline, _Outline.tensor)
+
+
+def _with_grown_cache(model: Any, prompt: dict[str, Any], sample: int = _SAMPLE) -> Any:
+    """The output of a recurrent or hybrid model for a long prompt, from two short ones. None for any other model.
+
+    Without their kernels, recurrent layers loop over a prompt's tokens or chunks, which takes minutes to trace. They
+    show by a state that does not grow. The rest of the cache is grown, once any sliding window is full.
+    """
+    ids, growth, sizes = prompt["input_ids"], Growth(states_needed=2), []
+    for length in (sample - 1, sample):
+        output = model(**{**prompt, "input_ids": ids[:, :length]})
+        if (name := _name_of_cache(output)) is None:
+            return output
+        growth.observe(state := {name: output[name]})
+        sizes.append([x.numel() for x in tensors_in(state, objects=True) if x.is_floating_point()])
+    is_constant = [short == long for short, long in zip(*sizes) if long]
+    if not any(is_constant) or not growth.is_steady(state):
+        return None
+    windows = [getattr(layer, "sliding_window", None) or 0 for layer in getattr(state[name], "layers", ())]
+    if ids.shape[1] in windows:  # the last token fills it, and is then dropped
+        return None
+    if unfilled := [window for window in windows if sample <= window < ids.shape[1]]:
+        return _with_grown_cache(model, prompt, max(unfilled) + 1)
+    growth.advance(state, ids.shape[1] - sample)
+    return output
+
+
+def _name_of_cache(output: Any) -> str | None:
+    return next((name for name in CACHE_NAMES if output.get(name) is not None), None)

@@ -61,8 +61,9 @@ def run_pass(job: Job, settings: Settings, *, backward: bool) -> Outcome:
         outcome, loops = _outcome_of(one_pass, settings), one_pass.generation.loops
         if isinstance(outcome.obstacle, Failed) and close_fatal_gap(loops, schedule):
             continue
-        if outcome.obstacle or not close_unsound_gaps(loops, outcome.result, job.handles, schedule):
-            return outcome
+        with no_collection:
+            if outcome.obstacle or not close_unsound_gaps(loops, outcome.result, job.handles, schedule):
+                return outcome
 
 
 def _outcome_of(one_pass: _Pass, settings: Settings) -> Outcome:
@@ -114,7 +115,7 @@ class _Pass:
         self._module_handles = ModuleHandles(job, recording)
         has_values = settings.real or settings.weight_values  # the text may then end at any step
         self.generation = GenerationWatch(
-            recording, None if has_values else schedule, is_generate=job.method == "generate"
+            job, recording, None if has_values else schedule, self._holdings.measure_cache
         )
         self._stage = "forward"
         # Work outside the dispatcher that is known by name: (module, operator).

@@ -14,8 +14,6 @@ from analyzer.trace.standins.layout import Storage
 from analyzer.trace.standins.tensor import StandIn, stand_in
 from analyzer.trace.tensors import ATOMS
 
-STATES_NEEDED = 3  # two show a change, and the third that it repeats
-
 
 class _Seen(NamedTuple):
     """A stand-in at one moment. It does not hold the stand-in, whose memory must be able to end."""
@@ -36,17 +34,19 @@ class _Part(NamedTuple):
 class Growth:
     """Is shown the state before each step: a dict of the token ids, the cache, masks and positions."""
 
-    def __init__(self) -> None:
+    def __init__(self, states_needed: int = 3) -> None:
+        """Two states show a change, and a third that it repeats."""
         self._states: list[dict[tuple, Any]] = []
+        self._needed = states_needed
 
     def observe(self, state: dict[str, Any]) -> None:
         seen = {part.path: _outline(part.value) for part in _parts_of(state)}
-        self._states = [*self._states, seen][-STATES_NEEDED:]
+        self._states = [*self._states, seen][-self._needed :]
 
     def is_steady(self, state: dict[str, Any]) -> bool:
         """Whether the last steps changed the state alike, and in ways that ``advance`` can repeat."""
         states = self._states
-        if len(states) < STATES_NEEDED or any(seen.keys() != states[-1].keys() for seen in states):
+        if len(states) < self._needed or any(seen.keys() != states[-1].keys() for seen in states):
             return False
         return all(_is_steady([seen[part.path] for seen in states], part) for part in _parts_of(state))
 

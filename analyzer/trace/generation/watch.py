@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from itertools import pairwise
@@ -17,8 +17,10 @@ from analyzer.notes import Note, NoteKind
 from analyzer.progress import report_progress
 from analyzer.trace.generation.growth import Growth
 from analyzer.trace.generation.schedule import Schedule, Stops, lengths_named_in
+from analyzer.trace.job import Job
 from analyzer.trace.recording import Recording
 
+CACHE_NAMES = ("cache", "past_key_values", "cache_params", "state")  # each is its name in an output and in forward
 _ASKS_TO_GO_ON = "_has_unfinished_sequences"
 _PLAIN_CRITERIA = {"MaxLengthCriteria", "EosTokenCriteria"}  # they keep no state from step to step
 _KEPT_FROM_EACH_STEP = ("output_scores", "output_logits", "output_attentions", "output_hidden_states")
@@ -37,6 +39,7 @@ class Loop:
     prompt: int = 0
     unseen: int = 0  # tokens of the prompt that came as embeddings, and so are not among the ids
     length: int = 0  # of the step under way
+    cache: Any = None
     stops: Stops | None = None
     growth: Growth = field(default_factory=Growth)
     traced: dict[int, int] = field(default_factory=dict)  # a step's length -> its place among the spans
@@ -49,10 +52,14 @@ class Loop:
 
 
 class GenerationWatch:
-    """With a ``schedule``, steps are left out. If the pass ``is_generate`` alone, all its work belongs to a stage."""
+    """With a ``schedule``, steps are left out. ``measure_cache`` is given each loop's cache when it ends."""
 
-    def __init__(self, recording: Recording, schedule: Schedule | None, *, is_generate: bool) -> None:
+    def __init__(
+        self, job: Job, recording: Recording, schedule: Schedule | None, measure_cache: Callable[[Any], None]
+    ) -> None:
+        is_generate = job.method == "generate"  # all the work then belongs to a stage
         self.loops: list[Loop] = []
+        self._static_cache, self._measure_cache = job.static_cache, measure_cache
         self._compiles = False
         self._recording, self._schedule = recording, schedule
         self._loop: Loop | None = None  # a loop inside another's step, such as a draft model's, is part of that step
@@ -67,7 +74,7 @@ class GenerationWatch:
             "_get_stopping_criteria": self._loop_begins,
             _ASKS_TO_GO_ON: self._round_begins,
             "prepare_inputs_for_generation": self._inputs_are_made,
-            "get_compiled_call": self._compile,
+            "_valid_auto_compile_criteria": self._would_compile,
         }
         for model in models:
             for name, listener in listeners.items():
@@ -109,7 +116,10 @@ class GenerationWatch:
     def _generate_begins(self, model: Any, method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         if self._loop is None and self._starts[-1][2] != "prefill":
             self._begin_span("prefill")
-        return method(*args, **kwargs)
+        config, model_kwargs = method(*args, **kwargs)
+        if self._static_cache and config.cache_implementation is None and _cache_among(model_kwargs) is None:
+            config.cache_implementation = "static"
+        return config, model_kwargs
 
     def _loop_begins(self, model: Any, method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         criteria, config = method(*args, **kwargs), args[0] if args else kwargs["generation_config"]
@@ -126,7 +136,8 @@ class GenerationWatch:
             return goes_on
         if not goes_on:
             self._begin_span(self._stage_after)
-            self._loop, loop.model, loop.growth = None, None, Growth()
+            self._measure_cache(loop.cache)
+            self._loop = loop.model = loop.cache = None
         elif loop.rounds:
             self._begin_span("decode")
         loop.rounds += 1
@@ -134,16 +145,20 @@ class GenerationWatch:
 
     def _inputs_are_made(self, model: Any, method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         loop, ids = self._loop, args[0] if args else kwargs.get("input_ids")
-        if loop is not None and loop.model is model and isinstance(ids, Tensor) and ids.dim() > 1:
-            if loop.rounds > 1:
-                self._step_begins(loop, {**kwargs, "input_ids": ids})
-            else:
-                _read_prompt(loop, ids, kwargs)
-        return method(*args, **kwargs)
+        if loop is None or loop.model is not model or not isinstance(ids, Tensor):
+            return method(*args, **kwargs)
+        if loop.rounds > 1:
+            self._step_begins(loop, {**kwargs, "input_ids": ids})
+        else:
+            _read_prompt(loop, ids, kwargs)
+        inputs = method(*args, **kwargs)
+        loop.cache = _cache_among(inputs)
+        return inputs
 
-    def _compile(self, model: Any, method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        self._compiles = True
-        return model.__call__
+    def _would_compile(self, model: Any, method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> bool:
+        """The steps are traced as eager ones, and an estimate fuses them itself."""
+        self._compiles = method(*args, **kwargs) or self._compiles
+        return False
 
     def _step_begins(self, loop: Loop, state: dict[str, Any]) -> None:
         loop.length = state["input_ids"].shape[1] + loop.unseen
@@ -171,6 +186,10 @@ def generating_models(modules: Sequence[nn.Module]) -> list[Any]:
         return []
     classes = {cls for cls in set(map(type, modules)) if hasattr(cls, _ASKS_TO_GO_ON)}
     return [module for module in modules if type(module) in classes] if classes else []
+
+
+def _cache_among(arguments: Mapping[str, Any]) -> Any:
+    return next((arguments[name] for name in CACHE_NAMES if arguments.get(name) is not None), None)
 
 
 def _has_plain_loop(model: Any, config: Any, criteria: Any) -> bool:
