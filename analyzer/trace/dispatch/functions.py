@@ -26,7 +26,7 @@ from analyzer.trace.outcomes import NeedsAutograd, summary
 from analyzer.trace.pretence.moves import MOVES, rerouted
 from analyzer.trace.standins.tensor import StandIn
 from analyzer.trace.tensors import ATOMS, swap
-from analyzer.trace.torch_internals.clues import is_flex_device_check, is_library_code, stack
+from analyzer.trace.torch_internals.clues import is_flex_device_check, is_library_code, is_noise_schedule, stack
 from analyzer.trace.torch_internals.dispatcher import HigherOrderOperator
 from analyzer.trace.torch_internals.modes import no_dispatch_modes, unrecorded
 from analyzer.trace.torch_internals.objects import GET_REQUIRES_GRAD, SET_DATA
@@ -154,7 +154,7 @@ class Watch(TorchFunctionMode):
             return getattr(tensor, func.__name__)(*args[1:], **kwargs)
         if self._executor.is_real and func in EXPOSES_MEMORY:
             self._executor.tensors.before_exposing(func, tensor)
-        if func in ESCAPES:
+        if func in ESCAPES and not is_noise_schedule(tensor):
             self._recording.note_escape()
         return func(tensor, *args[1:], **kwargs)
 

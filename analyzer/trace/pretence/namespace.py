@@ -100,6 +100,7 @@ def _patches() -> Iterator[Patch]:
     yield from ((cuda.nvtx, name, lambda *_, **__: None) for name in ("range_push", "range_pop", "mark"))
     yield from ((cuda, f"{kind}Tensor", _typed_tensor) for kind in _TENSOR_TYPES)
     yield torch, "Generator", _generator
+    yield torch, "Event", _event
 
 
 def _typed_tensor(block: _Block, original: Any, *args: Any, device: Any = None) -> torch.Tensor:
@@ -119,6 +120,10 @@ def _set_default_type(block: _Block, original: Any, kind: Any) -> None:
 def _generator(block: _Block, original: Any, device: Any = "cpu") -> Any:
     """A pretended GPU draws its numbers on the CPU."""
     return original("cpu" if gpu_named(device) else device)
+
+
+def _event(block: _Block, original: Any, device: Any = None, **options: Any) -> Any:
+    return _Inert() if gpu_named(device) else original(device, **options)
 
 
 def _answering(answer: Callable[[], Any]) -> Callable[..., Any]:

@@ -81,7 +81,7 @@ def _overlaps_itself(tensor: Any) -> bool:
 def _error_in_miniature(operator: Operator, args: tuple, kwargs: dict[str, Any], tidy: bool = False) -> Any:
     def shrink(tensor: Any) -> Tensor:
         small = miniature(tensor.standin_layout, CPU if tensor.is_cuda else tensor.device)
-        small = small if small.is_floating_point() or small.dtype is torch.bool else small.zero_()  # a valid index
+        small = small if small.is_floating_point() else small.zero_()  # a valid index, or a mask that any source fills
         return (small.float() if small.is_floating_point() else small).contiguous() if tidy else small
 
     args, kwargs = swap((args, kwargs), Tensor, shrink)

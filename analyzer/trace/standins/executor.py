@@ -21,11 +21,11 @@ from analyzer.trace.operators import Operator, operator_of
 from analyzer.trace.outcomes import NeedsValues, Settings, summary
 from analyzer.trace.placements import Listing, own_kernel
 from analyzer.trace.recording import Recording
-from analyzer.trace.standins.assumptions import WATCHED, harmless_answer
+from analyzer.trace.standins.assumptions import harmless_answer
 from analyzer.trace.standins.checks import check_output_is_separate
 from analyzer.trace.standins.layout import Storage, dense_layout, layout_of
 from analyzer.trace.standins.meta import needs_values
-from analyzer.trace.standins.planner import NotAllStandIns, Planner
+from analyzer.trace.standins.planner import NotAllStandIns, Planner, key_of
 from analyzer.trace.standins.plans import Plan, result_devices
 from analyzer.trace.standins.tensor import StandIn, stand_in
 from analyzer.trace.standins.twins import StandInTensors
@@ -34,6 +34,8 @@ from analyzer.trace.standins.values import (
     BYTE_LIMIT,
     DATA,
     DRAW,
+    EXPERT,
+    GATE,
     TooLarge,
     compute,
     defer,
@@ -43,6 +45,7 @@ from analyzer.trace.standins.values import (
     real_device,
 )
 from analyzer.trace.tensors import CPU, is_dense, swap, tensors_in
+from analyzer.trace.torch_internals.clues import is_noise_schedule
 from analyzer.trace.torch_internals.dispatcher import COPY_TO, READ_SCALAR
 from analyzer.trace.torch_internals.modes import unrecorded
 
@@ -51,6 +54,7 @@ _VALUE_TAGS = frozenset({"data_dependent_output", "dynamic_output_shape"})
 _FINE_ON_ZEROS = re.compile(
     r"aten::_*((fake_)?quantize_per|fused_moving_avg|ctc_loss|embedding_bag_backward|sparse_(coo|compressed|csr|csc)_t)"
 )
+_ROUTING_LIMIT = 8 * BYTE_LIMIT  # all layers share one, and its one-hot form has 8 bytes for each choice and expert
 _value_of = attrgetter("standin_storage.value")
 _TESTS = ("aten::is_nonzero", "aten::equal", "aten::allclose")
 
@@ -63,10 +67,11 @@ class StandInExecutor:
         self._byte_limit = math.inf if settings.weight_values else BYTE_LIMIT
         self.adopt, self.note_subclass, self.stop = tensors.adopt, tensors.note_subclass, recording.stop
         self._recording, self._planner = recording, Planner(detail=recording.detail)
-        self._assumptions = tensors.assumptions
+        self._assumptions, self._watched = tensors.assumptions, tensors.assumptions.watched
         self._find_plan, self._begin = self._planner.find, recording.storages.begin
         self._detail, self._log = recording.detail, recording.storages.log
         self._logged: dict[Plan, dict[int, int]] = {}  # a temporary's number in its plan -> that in the last call
+        self._routing_reads: dict[tuple | None, Any] = {}  # the real results of operators on a routing
         self._from_zeros: dict[int, Tensor] = {}  # real sparse, nested or quantized tensors whose values are made up
 
     def run(self, operator: Operator, args: tuple, kwargs: dict[str, Any], adopted: bool = False) -> tuple[Any, Work]:
@@ -157,10 +162,10 @@ class StandInExecutor:
             for index, tensor in enumerate(targets):
                 tensor.standin_storage.value = step and (step, index)
         else:
+            is_watched = plan.operator.name in self._watched and self.tensors.has_meta
+            step = self._assumptions.watch(plan, args, kwargs, inputs, result) if is_watched else None
             for index in plan.written:
-                inputs[index].standin_storage.value = None
-            if plan.operator.name in WATCHED and self.tensors.has_meta:
-                self._assumptions.watch(plan, inputs, tensors_in(result))
+                inputs[index].standin_storage.value = step and (step, 0)
 
     def _allocate(self, nbytes: int) -> Storage:
         storage = Storage(nbytes)
@@ -203,7 +208,7 @@ class StandInExecutor:
                 with unrecorded():
                     real = self._assumptions.placeholder_for(tensor.standin_layout, method, what)
         if real is None:
-            if request.get("raw_memory") and tensor.is_floating_point():
+            if request.get("raw_memory") and tensor.is_floating_point() and not is_noise_schedule(tensor):
                 self._recording.note_escape()
             real = self._value(tensor, what, **request)
         with unrecorded():
@@ -213,13 +218,14 @@ class StandInExecutor:
         """The real tensor, which must not be written. It ``decides`` nothing if it is only fed to a kernel."""
         value = tensor.standin_storage.value
         origins = value[0].origins if value else 0
-        if value is None or not self._assumptions.permits(origins, yes_or_no=request.get("yes_or_no", False)):
+        if value is None or not self._assumptions.permits(origins, what, yes_or_no=request.get("yes_or_no", False)):
             raise self.stop(NeedsValues(what, **request))
         if origins & ASSUMED and decides:
             self._assumptions.before_read(origins, what)
+        limit = _ROUTING_LIMIT if origins & EXPERT else self._byte_limit
         try:
             with unrecorded():
-                real, used_rng = compute(tensor.standin_layout, value, self._byte_limit)
+                real, used_rng = compute(tensor.standin_layout, value, limit)
         except TooLarge:
             raise self.stop(NeedsValues(what, raw_memory=request.get("raw_memory", False))) from None
         if used_rng:
@@ -288,6 +294,9 @@ class StandInExecutor:
         if not has_value and not on_zeros and _shapes_follow_values(operator):
             raise self.stop(NeedsValues(operator.name, yes_or_no=yes_or_no))
         decides = decides and not (packed or on_zeros or len(stand_ins) < len(tensors))
+        origins = origins_of(operator, values) & ~GATE  # of gates, only the places are read
+        # A routing is large, and is read for each expert of each layer. So it is not copied, and each read is kept.
+        is_routing = origins == EXPERT and has_value and decides and not operator.writes(args, kwargs)
         reals: dict[int, Tensor] = {}
         for tensor, value in zip(stand_ins, values):
             layout = tensor.standin_layout
@@ -298,16 +307,19 @@ class StandInExecutor:
             with unrecorded():
                 if real is None:
                     real = torch.zeros(layout.nbytes, dtype=torch.uint8, device=real_device(layout.device, CPU))
-                reals[id(tensor)] = layout.view(real.untyped_storage().clone())
+                reals[id(tensor)] = real if is_routing else layout.view(real.untyped_storage().clone())
         if operator.is_random:
             self.tensors.note_draw()
-        origins = origins_of(operator, values)
         with unrecorded():
             gpu = gpu_among([*reals.values(), *(tensor for tensor in tensors if type(tensor) is not StandIn)])
             reals = {id(tensor): reals[id(tensor)].to(real_device(tensor.device, gpu)) for tensor in stand_ins}
             sources = {id(reals[id(tensor)]): tensor for tensor in stand_ins}
             call = swap((args, kwargs), StandIn, lambda tensor: reals[id(tensor)])
-            result = run_whole(operator, *swap(call, torch.device, lambda device: real_device(device, gpu)))
+            key = (operator, *values, key_of((*args, *kwargs, *kwargs.values()), [])) if is_routing else None
+            if (result := self._routing_reads.get(key)) is None:
+                result = run_whole(operator, *swap(call, torch.device, lambda device: real_device(device, gpu)))
+                if key and not any(id(tensor) in sources for tensor in tensors_in(result)):
+                    self._routing_reads[key] = result
             op = operator.describe(args, kwargs, result)
             homes = result_devices(operator, args, kwargs, stand_ins) if self.is_on_gpu else itertools.repeat(None)
             result = swap(result, Tensor, lambda t: self._wrap(t, sources.get(id(t)), has_value, origins, next(homes)))

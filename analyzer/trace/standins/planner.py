@@ -22,7 +22,7 @@ from analyzer.trace.standins.checks import check_call
 from analyzer.trace.standins.cuda_pieces import cuda_body
 from analyzer.trace.standins.cuda_rules import by_cuda_rule
 from analyzer.trace.standins.layout import Storage
-from analyzer.trace.standins.meta import check_host_arguments, needs_values, run_on_meta
+from analyzer.trace.standins.meta import NoPlan, check_host_arguments, needs_values, run_on_meta
 from analyzer.trace.standins.plans import Plan, Trial
 from analyzer.trace.standins.shape_rules import ATTENTION, RECURRENT, by_rule
 from analyzer.trace.standins.tensor import StandIn, stand_in
@@ -45,7 +45,7 @@ class NotAllStandIns(Exception):
     """An argument is a real, sparse, nested or quantized tensor, or a packed weight."""
 
 
-def _key_of(values: Any, tensors: list[StandIn]) -> tuple:
+def key_of(values: Any, tensors: list[StandIn]) -> tuple:
     """The arguments as a key. Their stand-ins are added to ``tensors``."""
     key: list[Any] = []
     for value in values:
@@ -58,7 +58,7 @@ def _key_of(values: Any, tensors: list[StandIn]) -> tuple:
         elif cls is float or cls is bool or cls is complex:  # 1, 1.0 and True are equal, but promote differently
             key.append((cls, value))
         elif cls is list or cls is tuple:
-            key.append((cls, *value) if _KEYED_AS_IS.issuperset(map(type, value)) else (cls, _key_of(value, tensors)))
+            key.append((cls, *value) if _KEYED_AS_IS.issuperset(map(type, value)) else (cls, key_of(value, tensors)))
         elif isinstance(value, torch.Generator):
             key.append(cls)
         else:
@@ -72,12 +72,13 @@ class Planner:
     def __init__(self, *, detail: bool) -> None:
         self._detail = detail
         self._custom_plans: dict[tuple, Plan] = {}  # a library can give its operator another fake kernel at any time
+        self._need_values: set[tuple] = set()
 
     def find(self, operator: Operator, args: tuple, kwargs: dict[str, Any], tensors: list[StandIn]) -> Plan:
         """The call's plan. Its stand-ins are added to ``tensors``. Passes with and without detail share the plans."""
-        key: tuple = (operator, torch.get_default_dtype(), _key_of(args, tensors))
+        key: tuple = (operator, torch.get_default_dtype(), key_of(args, tensors))
         if kwargs:
-            key += (tuple(kwargs), _key_of(kwargs.values(), tensors))
+            key += (tuple(kwargs), key_of(kwargs.values(), tensors))
         if operator.is_composite and not (operator.is_view or operator.name in _BY_ARGUMENTS_ALONE):
             key += (_circumstances(operator, args, kwargs, tensors),)
         elif operator.ends_in_matmul:
@@ -89,7 +90,7 @@ class Planner:
         table = plans if operator.is_builtin else self._custom_plans
         plan = table.get(key)
         if plan is None:
-            plan, _ = self.make(operator, args, kwargs, tensors, {})
+            plan = self._make_unless_failed(key, operator, args, kwargs, tensors)
             if len(table) >= PLANS_KEPT:
                 table.clear()
             table[key] = plan
@@ -97,6 +98,19 @@ class Planner:
             with no_function_modes():
                 plan.listing = self._listing(plan, args, kwargs, tensors, {})
         return plan
+
+    def _make_unless_failed(
+        self, key: tuple, operator: Operator, args: tuple, kwargs: dict[str, Any], tensors: list[StandIn]
+    ) -> Plan:
+        """Finding out that a call needs values is slow, and a loop over experts makes such calls by the thousand."""
+        if key in self._need_values:
+            raise NoPlan
+        try:
+            return self.make(operator, args, kwargs, tensors, {})[0]
+        except Exception as error:
+            if needs_values(error):
+                self._need_values.add(key)
+            raise
 
     def make(
         self, operator: Operator, args: tuple, kwargs: dict[str, Any], given: list[StandIn], known: dict[int, Tensor]

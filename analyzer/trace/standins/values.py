@@ -20,8 +20,10 @@ from analyzer.trace.tensors import CPU, swap, tensors_in
 from analyzer.trace.torch_internals.modes import no_autocast
 
 # Where a value comes from: a floating-point input, a random draw, or one of the assumptions in assumptions.py.
-DATA, DRAW, ONES, TOKEN, BEAM, EXPERT = (1 << bit for bit in range(6))
-ASSUMED = ONES | TOKEN | BEAM | EXPERT
+DATA, DRAW, ONES, TOKEN, EXPERT = 1, 2, 4, 8, 16
+BEAM = 32  # with TOKEN: the candidates of a beam search
+GATE = 64  # with EXPERT: only where it is zero is known
+ASSUMED = ONES | TOKEN | EXPERT | BEAM | GATE
 BYTE_LIMIT = 1 << 27  # of one computed tensor; a sliding-window mask over a long context is far beyond it
 
 
@@ -51,6 +53,24 @@ def made_up(make: Callable[[], list[torch.UntypedStorage]], origins: int) -> Ste
     step = Step(origins=origins)
     step.make = make
     return step
+
+
+def assume(tensor: Any, contents: Callable[[], Tensor], origins: int) -> Step:
+    """Give a new stand-in a value. ``contents`` is called if that is read, and gives as many elements, or one."""
+    layout = tensor.standin_layout
+
+    def make() -> list[torch.UntypedStorage]:
+        storage, made = torch.UntypedStorage(layout.nbytes, device=CPU), contents()
+        layout.view(storage).copy_(made.reshape(layout.shape) if made.dim() else made)
+        return [storage]
+
+    tensor.standin_storage.value = (step := made_up(make, origins)), 0
+    return step
+
+
+def origins_in(tensor: Any) -> int:
+    value = tensor.standin_storage.value
+    return value[0].origins if value else 0
 
 
 def origins_of(operator: Any, values: list[Any]) -> int:

@@ -50,6 +50,11 @@ def _caller() -> FrameType:
     return next(frame for frame in stack() if not frame.f_code.co_filename.startswith(_OURS))
 
 
+def _models_frame() -> FrameType:
+    """The innermost that is neither torch's nor ours."""
+    return next(frame for frame in stack() if not _is_behind_the_scenes(frame))
+
+
 def source_line(error: BaseException | None = None) -> str:
     """``file:line`` of the innermost frame that is neither torch's nor ours: now, or when ``error`` was raised."""
     now = ((frame, frame.f_lineno) for frame in stack())
@@ -79,7 +84,7 @@ def _is_sandbox(frame: FrameType) -> bool:
 
 def integers_in_reach() -> set[int]:
     """Those in the constants and variables of the model's innermost function, or in attributes that it mentions."""
-    frame = next(frame for frame in stack() if not _is_behind_the_scenes(frame))
+    frame = _models_frame()
     names = frame.f_code.co_names
     found = [*frame.f_code.co_consts, *frame.f_locals.values(), *map(frame.f_globals.get, names)]
     for _ in range(_ATTRIBUTES_FOLLOWED):
@@ -87,6 +92,11 @@ def integers_in_reach() -> set[int]:
         found += [holder[name] for holder in holders for name in names if name in holder]
     few = [value for value in found if type(value) in (list, tuple, set, frozenset) and len(value) <= _FEW]
     return {value for value in itertools.chain(found, *few) if type(value) is int}
+
+
+def is_noise_schedule(tensor: torch.Tensor) -> bool:
+    """Whether it is a list of numbers that a scheduler of diffusers hands to NumPy, which hides no work of note."""
+    return tensor.dim() <= 1 and _models_frame().f_globals.get("__name__", "").startswith("diffusers.schedulers.")
 
 
 def is_inside_operator() -> bool:
