@@ -21,9 +21,9 @@ def saved_format(name: str) -> str | None:
 
 
 def _format_of(data: Any) -> str | None:
-    if not isinstance(data, dict) or not data.keys() & {"format", "model_type"}:
+    if not isinstance(data, dict) or not data.keys() & {"format", "model_type", "_class_name"}:
         raise AnalysisError('it has neither the "format" of a saved report nor the "model_type" of a config.json')
-    return None if "model_type" in data else str(data["format"])
+    return None if data.keys() & {"model_type", "_class_name"} else str(data["format"])
 
 
 def refuse_for_saved(given: Sequence[str], name: str) -> None:

@@ -16,21 +16,25 @@ from torch import nn
 from torch.export import ExportedProgram
 
 from analyzer.cli.models import memory, weights
+from analyzer.cli.models.diffusion.call import call_arguments, describe_call, is_pipeline
 from analyzer.cli.models.flash.imports import flash_attn_provided
 from analyzer.cli.models.flash.uses import Use
 from analyzer.cli.models.hf_dtypes import keep_in_float32
+from analyzer.cli.models.hf_generation import for_generate
 from analyzer.cli.models.hf_inputs import inputs_for, is_transformers
 from analyzer.cli.models.importing import explain, import_module
-from analyzer.cli.models.source import DEFAULT_SEQ, GIVEN_VALUES, Built, Source, parameters_of
+from analyzer.cli.models.source import DEFAULT_SEQ, GIVEN_VALUES, Built, Source, modules_of, parameters_of
 from analyzer.cli.models.tensors import Arguments, Maker
-from analyzer.cli.options import SIZES, Request
+from analyzer.cli.options import SIZES, WORKLOAD_SIZES, Request
 from analyzer.cli.shapes import InputSpec
 from analyzer.errors import AnalysisError, unknown_name
+from analyzer.progress import report_progress
 from analyzer.render.units import format_bytes
 from analyzer.trace import AssumedGpu, as_arguments
 from analyzer.trace.pretence.building import building_without_gpu
 
 _MODELS = (nn.Module, ExportedProgram)
+_PASSED_ON = (*SIZES, "steps", "images", "seconds", "frames")  # to a factory with a parameter of that name
 _DEFAULT_RESOLUTION = (224, 224)
 
 
@@ -72,12 +76,14 @@ class Factory(Source):
                     raise AnalysisError(f"{where} has no function {attribute!r}; add one that returns the model")
                 raise unknown_name(f"function in {where}", part, public)
             self._factory = getattr(self._factory, part)
-        self.stored = isinstance(self._factory, _MODELS) or not callable(self._factory)
-        self.takes = () if self.stored else ("arg",)
-        self._sizes = [] if self.stored else [key for key in parameters_of(self._factory) if key in SIZES]
+        self.stored = isinstance(self._factory, _MODELS) or is_pipeline(self._factory) or not callable(self._factory)
+        self.takes = WORKLOAD_SIZES if self.stored else ("arg", *WORKLOAD_SIZES)
+        self._sizes = [] if self.stored else [key for key in parameters_of(self._factory) if key in _PASSED_ON]
+        self._gives_pipeline = False
 
     def _import(self, where: str, request: Request) -> ModuleType:
         """A model that is made on import cannot be made again, so it keeps its weights unless they are large."""
+        report_progress(f"importing {where}")
         wants_weights = self._timed or request.real_weights or request.tracer == "jit"
         limit = math.inf if wants_weights else min(weights.UNASKED_LIMIT, memory.free_memory())
         with suppress(weights.TooLarge), weights.at_most(limit), self._as_if_on_a_gpu(request):
@@ -151,29 +157,56 @@ class Factory(Source):
             except (Exception, SystemExit) as error:
                 raise AnalysisError(f"{self.name} raised {explain(error)}") from error
         model, *rest = result if isinstance(result, (tuple, list)) and result else (result,)
-        if not isinstance(model, _MODELS):
+        if isinstance(model, type) or not (isinstance(model, _MODELS) or callable(model)):
             raise AnalysisError(
-                f"{self.name} gave a {type(model).__name__}; it must return a torch.nn.Module, or (model, inputs)"
+                f"{self.name} gave a {type(model).__name__}; it must return a torch.nn.Module, a function or a "
+                "pipeline, or (model, inputs)"
             )
         if (network := _inside_ultralytics(model)) is not None:
             self.note(f"is counted as the network inside its {type(model).__name__}, without pre- and post-processing")
             model = network
-        if not rest:
-            return Built(model, examples_of(model) if isinstance(model, ExportedProgram) else None)
-        last = rest[-1]
-        kwargs = rest.pop() if isinstance(last, Mapping) and _are_keywords(model, last) else None
-        return Built(model, Arguments(*as_arguments(rest[0] if len(rest) == 1 else tuple(rest), kwargs)))
+        examples = examples_of(model) if isinstance(model, ExportedProgram) else None
+        if rest:
+            kwargs = rest.pop() if isinstance(rest[-1], Mapping) and _are_keywords(model, rest[-1]) else None
+            examples = Arguments(*as_arguments(rest[0] if len(rest) == 1 else tuple(rest), kwargs))
+        self._gives_pipeline = is_pipeline(model)
+        if isinstance(model, _MODELS):
+            return Built(model, examples)
+        return Built(modules_of(model, *(examples or ((), {}))), examples, function=model)
 
     def cast(self, model: Any, dtype: Any) -> None:
         super().cast(model, dtype)
         keep_in_float32(model, dtype)
 
     def inputs(self, built: Built, request: Request, maker: Maker) -> Arguments:
-        if built.examples is None and is_transformers(built.model):
-            return inputs_for(self, built.model, request, maker)
+        generates = built.function is None and is_transformers(built.model)
+        if not generates:
+            self.refuse(request, "generate", why="only models of transformers generate tokens")
         if built.examples is not None and not request.input:
             request = replace(request, **dict.fromkeys(self._sizes))  # type: ignore[arg-type]
-        return super().inputs(built, request, maker)
+        if self._gives_pipeline:
+            return call_arguments(self, built.function, request, {}, built.examples)
+        is_chosen_here = generates and built.examples is None
+        others = ("steps",) if is_chosen_here else ("steps", "images", "seconds", "frames")
+        self.refuse(request, *(key for key in others if key not in self._sizes), why="it has no parameter of that name")
+        if is_chosen_here:
+            args, kwargs = inputs_for(self, built.model, request, maker)
+        elif built.function is not None and built.examples is None and not request.input:
+            args, kwargs = self._inputs_of_function(built.function, request)
+        else:
+            args, kwargs = super().inputs(built, request, maker)
+        return Arguments(args, for_generate(self, built.model, request, kwargs) if request.generate else kwargs)
+
+    def _inputs_of_function(self, function: Any, request: Request) -> Arguments:
+        if _required(function):
+            raise AnalysisError(
+                f"cannot tell what input the function from {self.name} takes; return (function, inputs)"
+            )
+        self.refuse(request, *(key for key in SIZES if key not in self._sizes), why="its function takes no input")
+        return Arguments((), {})
+
+    def describe(self, arguments: Arguments) -> str:
+        return describe_call(arguments) if self._gives_pipeline else str(arguments)
 
     def default_inputs(self, model: Any, request: Request, maker: Maker) -> Arguments:
         modules = model.modules() if isinstance(model, nn.Module) and len(_required(model.forward)) == 1 else ()
@@ -208,9 +241,9 @@ def _inside_ultralytics(model: Any) -> nn.Module | None:
 
 def _are_keywords(model: Any, mapping: Mapping) -> bool:
     """A dictionary is keyword arguments, unless ``forward`` cannot take it so: then it is a batch."""
-    if not isinstance(model, nn.Module):
+    if isinstance(model, ExportedProgram):
         return True
-    accepted = parameters_of(model.forward)
+    accepted = parameters_of(model.forward if isinstance(model, nn.Module) else model)
     open_ended = any(parameter.kind is parameter.VAR_KEYWORD for parameter in accepted.values())
     return open_ended or all(key in accepted for key in mapping)
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-import importlib
+import importlib.util
 import re
 import sys
 from collections.abc import Iterator
@@ -56,7 +56,7 @@ def without_hub() -> Iterator[None]:
     constants: Any = importlib.import_module("huggingface_hub.constants")
     # Before its version 1, the client looks at the switch only as it opens a session.
     reset_sessions = getattr(importlib.import_module("huggingface_hub.utils"), "reset_sessions", lambda: None)
-    utils = importlib.import_module("transformers.utils")
+    utils = importlib.import_module("transformers.utils") if importlib.util.find_spec("transformers") else None
     probes = {name: getattr(utils, name) for name in _KERNEL_PROBES if hasattr(utils, name)}
     absent = dict.fromkeys(probes, lambda *args, **kwargs: False)
     before, constants.HF_HUB_OFFLINE = constants.HF_HUB_OFFLINE, True

@@ -18,11 +18,14 @@ from analyzer.api import analyze
 from analyzer.cli.loop import Loop
 from analyzer.cli.models.archives import archive
 from analyzer.cli.models.builder import Builder, values_may_help
+from analyzer.cli.models.diffusion.call import is_pipeline
+from analyzer.cli.models.diffusion.files import on_disk, on_hub
+from analyzer.cli.models.diffusion.sources import diffusers_source
 from analyzer.cli.models.factory import Factory
 from analyzer.cli.models.hf import Transformers
 from analyzer.cli.models.hf_hub import HUB_PAGE
 from analyzer.cli.models.hf_inputs import is_transformers
-from analyzer.cli.models.source import Built, Fit, Source
+from analyzer.cli.models.source import Built, Fit, Source, modules_of
 from analyzer.cli.models.speedups import CHANNELS_LAST_NOTE, TF32_NOTE, tf32_allowed, to_channels_last
 from analyzer.cli.models.targets import empty_target
 from analyzer.cli.models.tensors import Arguments, Maker, swapped
@@ -38,7 +41,7 @@ from analyzer.render.units import format_bytes
 from analyzer.report import Report
 from analyzer.trace.torch_internals import clues
 
-_PREFIXES = {"hf": Transformers, "timm": Timm, "torchvision": Torchvision}
+_PREFIXES = {"timm": Timm, "torchvision": Torchvision}
 _ADVICE = {clues.BATCH_OF_ONE: "Try --batch 2", clues.NO_BATCH_DIMENSION: "A shape starts with the batch size"}
 _TAKEN_BY = {
     "generate": "only models of transformers generate tokens",
@@ -163,9 +166,9 @@ class Loader:
         mode = f"{'train' if request.train else 'eval'} mode" if isinstance(built.model, nn.Module) else "as exported"
         cache = "" if request.past is None else f", one decoding step over a cache of {request.past} tokens"
         cache += f", generating {request.generate} tokens" if request.generate else ""
-        lines = f"Model: {source.title(built.model)}, {mode}{cache}", f"Input: {arguments}"
+        lines = f"Model: {source.title(built.model)}, {mode}{cache}", f"Input: {source.describe(arguments)}"
         heading = "\n".join(text_paragraph(line, width=width()) for line in lines)
-        return Call(built.model, *arguments, heading)
+        return Call(built.model if built.function is None else built.function, *arguments, heading)
 
     def _inputs(self, built: Built, request: Request, *, real: bool) -> Arguments:
         return self._source.inputs(built, request, Maker(built.model, request.dtype or built.dtype, real=real))
@@ -174,8 +177,8 @@ class Loader:
         model, args, kwargs, heading = self._call(request, real=real)
         real = real or self._builder.real
         tracer = request.tracer or "auto"
-        if tracer == "fx" and not real and isinstance(model, nn.Module):
-            model.to("meta")  # torch.export wants all tensors on one device
+        if tracer == "fx" and not real and isinstance(modules := modules_of(model, args, kwargs), nn.Module):
+            modules.to("meta")  # torch.export wants all tensors on one device
             args, kwargs = swapped((args, kwargs), torch.Tensor, lambda tensor: tensor.to("meta"))
 
         def count(device: str | None) -> Report:
@@ -186,6 +189,8 @@ class Loader:
         report = count(device := self._device(request))
         if self._device(request) != device:  # only the pass showed that the model calls flash_attn
             report = count(self._device(request))
+        if is_pipeline(model) and (shapes := report.modules[0].output_shapes):  # its own code chooses the size
+            heading += f"\nOutput: {'x'.join(map(str, shapes[0]))}"
         return self.annotated(report, real=real), heading
 
     def _device(self, request: Request) -> str | None:
@@ -199,7 +204,7 @@ class Loader:
     def _estimate(self, request: Request, loop: Loop, *, real: bool) -> tuple[Estimate, str]:
         model, args, kwargs, heading = self._call(request, real=real)
         if loop.channels_last:
-            args, kwargs = to_channels_last(model, Arguments(args, kwargs))
+            args, kwargs = to_channels_last(modules_of(model, args, kwargs), Arguments(args, kwargs))
         with self._advised(), self._model_code(), tf32_allowed() if loop.tf32 else contextlib.nullcontext():
             settings: dict[str, Any] = {"autocast": loop.autocast, "compiled": loop.compiled, "training": loop.training}
             result = estimate(model, args, kwargs, gpu=loop.gpu, method=_method(request), **settings)
@@ -221,6 +226,8 @@ class Loader:
 
     def _run_bytes(self, built: Built, request: Request, device: torch.device | None) -> int:
         """What a pass takes of the machine's own memory, or zero if that cannot be told without running it."""
+        if built.function is not None:
+            raise AnalysisError(f"{self._source.name} is a pipeline or a function, and only a module can be timed")
         passes = [request]
         if request.past and not request.input:  # a pass over the whole prompt fills the cache first
             passes.append(replace(request, past=None, seq=request.past))
@@ -252,14 +259,25 @@ def _method(request: Request) -> str | None:
     return "generate" if request.generate else None
 
 
+def _hugging_face(name: str, location: str, request: Request) -> Source:
+    if checkpoint := on_disk(location):
+        return diffusers_source(name, checkpoint, request)
+    try:
+        return Transformers(name, location, request)
+    except AnalysisError:  # the hub is asked a second time only now, since most of its models are of transformers
+        if (checkpoint := on_hub(location, request.revision)) is None:
+            raise
+    return diffusers_source(name, checkpoint, request)
+
+
 def _source_of(name: str, request: Request, timed: bool) -> Source:
     prefix, colon, rest = name.partition(":")
-    if colon and prefix.lower() in _PREFIXES:
+    if colon and prefix.lower() in ("hf", *_PREFIXES):
         if not rest.strip():
             raise AnalysisError(f"{name} lacks a model's name after the colon")
-        return _PREFIXES[prefix.lower()](name, rest.strip(), request)
-    if HUB_PAGE.match(name):
-        return Transformers(name, name, request)
+        return _PREFIXES.get(prefix.lower(), _hugging_face)(name, rest.strip(), request)
+    if HUB_PAGE.match(name) or on_disk(name):
+        return _hugging_face(name, name, request)
     path = Path(name).expanduser()
     if (path / "config.json").is_file() or (path.suffix.lower() == ".json" and path.is_file()):
         return Transformers(name, name, request)
@@ -270,7 +288,9 @@ def _source_of(name: str, request: Request, timed: bool) -> Source:
     if re.fullmatch(r"[\w-]+", name):
         return Torchvision(name, name, request)
     if path.is_dir():
-        raise AnalysisError(f"the folder {name!r} has no config.json; name a model's folder, or file.py:factory")
+        raise AnalysisError(
+            f"the folder {name!r} has no config.json or model_index.json; name a model's folder, or file.py:factory"
+        )
     if re.fullmatch(r"[\w-]+/[\w.-]+(@.+)?", name) and not path.parent.is_dir():
         raise AnalysisError(f"no file named {name!r}; for a model on the Hugging Face hub, write hf:{name}")
     raise AnalysisError(f"no file named {name!r}; MODEL may also be timm:NAME, hf:ID or package.module:factory")

@@ -15,6 +15,7 @@ from analyzer.cli.options import Request, flag
 from analyzer.cli.terminal import tell
 from analyzer.errors import AnalysisError
 from analyzer.progress import report_progress
+from analyzer.trace import Job
 
 DEFAULT_SEQ = 128
 GIVEN_VALUES = (
@@ -94,6 +95,9 @@ class Source:
     def title(self, model: Any) -> str:
         return self.name
 
+    def describe(self, arguments: Arguments) -> str:
+        return str(arguments)
+
     def note(self, fact: str) -> None:
         """Say something about the model: in its report, and at once on the terminal unless it was said before."""
         if fact not in self.notes:
@@ -115,6 +119,11 @@ class Source:
         for option in options:
             if option in request.given():
                 raise AnalysisError(f"{flag(option)} does not apply to {self.name}: {why}; leave it out")
+
+
+def modules_of(model: Any, args: tuple, kwargs: dict[str, Any]) -> Any:
+    """The model itself, or for another callable a module that holds those which it reaches."""
+    return Job(model, args, kwargs).model
 
 
 def require(package: str, extra: str, purpose: str) -> ModuleType:

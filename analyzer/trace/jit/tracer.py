@@ -14,6 +14,7 @@ from analyzer.errors import AnalysisError, JitCannotTrace, ModelError
 from analyzer.graph import Graph, Node
 from analyzer.notes import Note, NoteKind
 from analyzer.trace.dispatch.functions import GRADIENTS
+from analyzer.trace.dispatch.masks.watch import with_share
 from analyzer.trace.dispatch.tracer import take_lifetimes
 from analyzer.trace.isolation.process import collected_warnings
 from analyzer.trace.isolation.real_tensors import ESCAPES, Guard, RealTensors, is_in_place
@@ -31,6 +32,7 @@ from analyzer.trace.torch_internals.objects import GET_SHAPE, SET_DATA
 from analyzer.trace.torch_internals.torchscript import tracing_into, tracing_state
 from handles import Op, TensorSpec
 from handles.names import operator_key
+from handles.pairs import MASKED
 
 _INSTEAD = 'use tracer="dispatch"'
 _SIZE_READS = frozenset({Tensor.size, Tensor.numel, torch.numel, GET_SHAPE})
@@ -69,7 +71,9 @@ def add_memory(graph: Graph, other: Graph) -> None:
         # The jit tracer also records a contiguous() or to() that does nothing, and that no dispatch mode sees.
         if candidates and candidates[0].op.outputs == node.op.outputs:
             twin = candidates.popleft()
-            graph.nodes[index] = node._replace(copied=twin.copied, kernels=twin.kernels)
+            is_masked = MASKED in twin.op.args and node.op not in graph.formulas
+            op = with_share(node.op, twin.op.args[MASKED]) if is_masked else node.op
+            graph.nodes[index] = node._replace(op=op, copied=twin.copied, kernels=twin.kernels)
     for note in other.notes:
         if note.kind not in (NoteKind.MEMORY_ESCAPES, NoteKind.RAN_FOR_REAL):  # the jit tracer saw that for itself
             graph.add_note(note)

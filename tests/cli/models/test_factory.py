@@ -214,3 +214,26 @@ def test_from_pretrained_is_called_once_at_any_size_and_gets_tokens(cli, monkeyp
     assert cli.report("trained.py:build --past 5").macs == 12 * 8 * 8 + 2 * 6 * 8 + 8 * 11
     monkeypatch.setattr(memory, "free_memory", lambda: 100)
     assert "loads more weights than this machine's memory" in cli("trained.py:build").err
+
+
+def test_a_factory_may_give_a_function(cli):
+    cli.write(
+        "calls.py",
+        """
+        import torch
+        from torch import nn
+
+        def build(steps=2):
+            encoder, decoder = nn.Linear(7, 5), nn.Sequential(nn.Dropout(), nn.Linear(5, 3))
+            return lambda x: [decoder(encoder(x)) for _ in range(steps)], torch.ones(4, 7)
+
+        def bare():
+            return build()[0]
+        """,
+    )
+    report = cli.report("calls.py:build --steps 3 --batch 2 --dtype bf16")
+    assert (report.total(module="encoder"), report.memory.params, report.mode) == (3 * 2 * 7 * 5, 2 * 58, "eval")
+    assert cli.report("calls.py:bare --input 1x7 --train").memory.gradients == 4 * 58
+    assert "return (function, inputs)" in cli.error("calls.py:bare")
+    assert "no parameter of that name" in cli.error("calls.py:build --frames 2")
+    assert "only models of transformers" in cli.error("calls.py:build --generate 2")

@@ -1,0 +1,1 @@
+"""A model or a pipeline of diffusers, from its configs alone."""
