@@ -15,7 +15,7 @@ from dataclasses import dataclass, field
 from fractions import Fraction
 from typing import NamedTuple
 
-from analyzer.graph import Call, Node
+from analyzer.graph import Call, Module, Node
 from handles import Op, TensorSpec
 from handles.registry import HandleSet
 
@@ -69,10 +69,10 @@ def may_have_experts(nodes: Sequence[Node], uses: Sequence[Use]) -> bool:
 
 class Routing:
     def __init__(
-        self, nodes: Sequence[Node], calls: Sequence[Call], parents: Sequence[int], weights: Mapping[int, Weight]
+        self, nodes: Sequence[Node], calls: Sequence[Call], modules: Sequence[Module], weights: Mapping[int, Weight]
     ) -> None:
-        """``calls`` must name the modules by the numbers that ``parents`` and ``weights`` have."""
-        self._nodes, self._parents, self._weights = nodes, parents, weights
+        self._nodes, self._modules, self._weights = nodes, modules, weights
+        self._parents = [module.parent for module in modules]
         self._choices = [
             choice for at, node in enumerate(nodes) if node[0].name in _CHOICES
             if (choice := _choice(at, node, calls[node.call].module))
@@ -93,7 +93,7 @@ class Routing:
                 largest[use.position] = use
         for use in largest.values():
             products[use.weight].append(use)
-        shares = {}
+        shares: dict[int, Fraction] = {}
         for members in self._side_by_side():
             if (share := self._share_of_list(members, products)) < 1:
                 shares |= {weight: share for member in members for weight in member}
@@ -123,11 +123,15 @@ class Routing:
             within[self._parents[module]] += within[module]
             if within[module]:
                 siblings[self._parents[module], True].append(within[module])
+        fewest = min(self._by_width, default=math.inf)
         for (_, are_modules), members in siblings.items():
+            if len(members) < fewest:
+                continue
             alike: dict[tuple, list[list[int]]] = defaultdict(list)
             for member in members:
                 alike[tuple(self._weights[weight].spec.shape for weight in member)].append(member)
-            sets = [members] if are_modules and len(members) in self._by_width else alike.values()
+            ranks = {tuple(map(len, shapes)) for shapes in alike}  # experts may differ in size, but not in structure
+            sets = [members] if are_modules and len(ranks) == 1 and len(members) in self._by_width else alike.values()
             yield from (found for found in sets if len(found) in self._by_width)
 
     def _share_of_list(self, members: list[list[int]], products: Mapping[int, list[Use]]) -> Fraction:
@@ -152,6 +156,8 @@ class Routing:
 
     def _share_of_stack(self, weight: Weight, uses: list[Use], products: Mapping[int, Use]) -> Fraction:
         load, (module, spec) = _Load(), weight
+        if len(spec.shape) < 3 and all(use.operand.numel == spec.numel and not use.among for use in uses):
+            return Fraction(1)
         for use in uses:
             op, operand = use.node.op, use.operand
             rows = Fraction(self._macs_of(op), spec.numel)
@@ -205,7 +211,10 @@ class Routing:
         return min(tokens)
 
     def _is_near(self, choice: _Choice, holder: int) -> bool:
-        return self._ancestors(holder)[: _LEVELS + 1][-1] in self._ancestors(choice.module)
+        """The search stops at a numbered module, which is a layer: another layer's router is not this one's."""
+        line = self._ancestors(holder)[: _LEVELS + 1]
+        layers = (module for module in line[1:] if self._modules[module].name.rpartition(".")[2].isdigit())
+        return next(layers, line[-1]) in self._ancestors(choice.module)
 
     def _ancestors(self, module: int) -> list[int]:
         """From the module itself up to the root."""

@@ -102,7 +102,8 @@ def active_params(graph: Graph) -> tuple[int, ...]:
     partly_used, remainder = {module for module, _ in shares}, Fraction(0)
     for module in graph.modules:
         if module.name in partly_used:
-            remainder += sum(spec.numel * shares.get((module.name, name), 1) for name, spec, _ in module.parameters)
+            for name, spec, _ in module.parameters:
+                remainder += spec.numel * shares.get((module.name, name), Fraction(1))
             whole, remainder = divmod(remainder, 1)  # carried on, so that the experts' shares add up exactly
             active.append(whole)
         else:

@@ -57,6 +57,10 @@ class Recording:
         self.nodes.append(tuple.__new__(Node, (op, scopes.current, scopes.phase, scopes.category, copied, kernels)))
         self._ends.append(len(self.storages.log))
 
+    def log_lengths(self, start: int) -> list[int]:
+        """For each node from ``start`` on, the length of the storages' log after it."""
+        return self._ends[start:]
+
     def rewind(self, nodes: int, escapes: int) -> None:
         """Keep only this many of each."""
         del self.nodes[nodes:], self._ends[nodes:], self.escapes[escapes:]

@@ -124,3 +124,24 @@ def test_only_a_read_of_the_values_counts():
 
 def test_a_lazy_layer_is_active():
     assert analyze(nn.LazyLinear(5), torch.ones(3, 7)).active_params == 7 * 5 + 5
+
+
+def test_another_layers_router_makes_no_experts():
+    class Plain(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.parts = nn.ModuleList(nn.Linear(F_, F_) for _ in range(E))
+
+        def forward(self, x):
+            return sum(part(x[:1]) for part in self.parts)
+
+    report = analyze(nn.Sequential(Mixture("indexed"), Plain()), torch.ones(5, W))
+    assert report.total("active_params", module="1") == E * (F_ * F_ + F_)
+
+
+def test_mixtral():
+    transformers = pytest.importorskip("transformers")
+    with torch.device("meta"):
+        model = transformers.MixtralForCausalLM(transformers.MixtralConfig(num_hidden_layers=1)).bfloat16().eval()
+    report = analyze(model, torch.ones(2, 9, dtype=torch.long))
+    assert report.params - report.active_params == (8 - 2) * 3 * 4096 * 14336

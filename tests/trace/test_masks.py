@@ -69,6 +69,8 @@ MASKS = {
     "distance": lambda n: (grid(n)[0] - grid(n)[1]).abs() <= n // 7,
     "chunks": lambda n: grid(n)[0] // (n // 5) == grid(n)[1] // (n // 5),
     "dilated": lambda n: (grid(n)[0] - grid(n)[1]) % 3 == 0,
+    "scattered": lambda n: (grid(n)[0] * grid(n)[1]) % 3 == 0,
+    "far from the middle": lambda n: (grid(n)[0] + grid(n)[1] - n).abs() > n // 4,
     "holes": lambda n: (grid(n)[1] % 37 != 5) & (grid(n)[1] <= grid(n)[0]),
     "padding": padding,
     "padded causal": lambda n: padding(n) & (grid(n)[0] >= grid(n)[1]),
@@ -92,13 +94,15 @@ def test_a_mask_that_the_model_makes(name, n):
     assert effective(Attend(additive, n)) == expected
 
 
-def test_a_window_too_large_to_hold():
+@pytest.mark.parametrize("padded", [0, 1])
+def test_a_window_too_large_to_hold(padded):
     n, w = 100_003, 777
 
     def attend(q, k, v):
-        return F.scaled_dot_product_attention(q, k, v, torch.full((n, n), -INF).triu(1) + _too_old(n, w))
+        mask = torch.full((n, n), -INF).triu(1) + _too_old(n, w)
+        return F.scaled_dot_product_attention(q, k, v, mask.masked_fill(torch.arange(n) < padded, -INF))
 
-    assert effective(Attend(attend, n).to("meta")) == (w * (w + 1) // 2 + (n - w) * w) * B * H * 2 * D
+    assert effective(Attend(attend, n).to("meta")) == (w * (w + 1) // 2 + (n - w - padded) * w) * B * H * 2 * D
 
 
 def _too_old(n, w):
@@ -209,7 +213,7 @@ def test_a_mask_without_values_is_dense_with_a_note(attend):
 
 @pytest.mark.parametrize(
     ("mask", "n", "reason"),
-    [(lambda n: torch.rand(n, n) > 0.5, 5, "at random"), (MASKS["dilated"], 40_000, "too large and irregular")],
+    [(lambda n: torch.rand(n, n) > 0.5, 5, "at random"), (MASKS["scattered"], 40_000, "too large and irregular")],
 )
 def test_a_mask_that_cannot_be_counted_is_dense_with_a_note(mask, n, reason):
     report = analyze(Attend(lambda *qkv: F.scaled_dot_product_attention(*qkv, mask(n)), n))
@@ -252,3 +256,13 @@ def test_flex_attention_with_blocks_alone_or_with_a_score_mod():
     assert effective(model) == (128 * 128 + 72 * 200) * B * H * 2 * D
     model = Attend(lambda *x: flex.flex_attention(*x, lambda s, b, h, q, k: torch.where(q >= k, s, -INF)), 200)
     assert effective(model) == 200 * 201 // 2 * B * H * 2 * D
+
+
+@pytest.mark.parametrize("implementation", ["sdpa", "eager"])
+def test_mistral_at_32768_tokens(implementation):
+    transformers = pytest.importorskip("transformers")
+    config = transformers.MistralConfig(num_hidden_layers=2, attn_implementation=implementation)
+    with torch.device("meta"):
+        model, ids = transformers.MistralForCausalLM(config).eval(), torch.ones(1, 32768, dtype=torch.long)
+    report, pairs = analyze(model, ids), 4096 * 4097 // 2 + (32768 - 4096) * 4096
+    assert report.macs - report.total("effective_macs") == 2 * 32 * (32768**2 - pairs) * 2 * 128

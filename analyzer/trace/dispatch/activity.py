@@ -48,7 +48,6 @@ def active_shares(
             for name, spec, _ in module.parameters
             if (module.name, name) in by_name
         }
-        routing = Routing(recording.nodes, recording.scopes.calls, [module.parent for module in modules], weights)
-        routed = routing.shares(uses)
+        routed = Routing(recording.nodes, recording.scopes.calls, modules, weights).shares(uses)
         shares |= {name: routed[key] for name, key in by_name.items() if key in routed}
     return shares

@@ -163,7 +163,8 @@ class _Evidence:
 
     @cached_property
     def _attended(self) -> set[tuple[int, ...]]:
-        found, follows_softmax = set(), False
+        found: set[tuple[int, ...]] = set()
+        follows_softmax = False
         for op, *_ in self._nodes:
             if "attention" in op.name:
                 found.update(spec.shape[-2:] for name in ("key", "value") if (spec := op.args.get(name)))

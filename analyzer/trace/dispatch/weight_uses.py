@@ -55,7 +55,13 @@ class WeightUses:
         for arg in args:
             cls = type(arg)
             if cls is StandIn:
-                if id(arg.standin_storage) in forms:
+                form = forms.get(id(arg.standin_storage))
+                if form is None:
+                    continue
+                if form[2] is None and operator.name in _PLAIN_READS:  # the commonest case, kept short
+                    use = form[0], arg.standin_layout.spec, 0, len(self._nodes) - 1, self._nodes[-1]
+                    self._uses.append(tuple.__new__(Use, use))
+                else:
                     self._see_weight(operator, arg, arg.standin_storage, result)
             elif cls is list:
                 if arg and type(arg[0]) is not int:
@@ -70,9 +76,7 @@ class WeightUses:
         if alive is not None and alive() is not storage:
             return
         name, node, spec = operator.name, self._nodes[-1], spec_of(operand)
-        if name in _PLAIN_READS:
-            is_form = False
-        elif operator.is_view or name in _LAYOUT_DONORS:
+        if operator.is_view or name in _LAYOUT_DONORS:
             if not isinstance(result, Tensor) or storage_of(result) is storage or node.op.inputs[0] != spec:
                 return
             is_form = True

@@ -91,7 +91,7 @@ def flash_attn_varlen_func(
         q, k, v = q.unflatten(0, (count, -1)), k.unflatten(0, (count, -1)), v.unflatten(0, (count, -1))
         return _with_rows(_attend(q, k, v, *settings).flatten(0, 1), tokens)
     sequences = zip(q[None].split(queries, 1), k[None].split(keys, 1), v[None].split(keys, 1))
-    output = torch.cat([_attend(*sequence, *settings) for sequence in sequences], 1).squeeze(0)
+    output = torch.cat([_attend(q, k, v, *settings) for q, k, v in sequences], 1).squeeze(0)
     if output.requires_grad:
         record(Use.UNEQUAL_LENGTHS)
     return _with_rows(output, tokens)

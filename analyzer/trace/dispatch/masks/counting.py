@@ -1,6 +1,7 @@
 """The share of a mask's elements that are set, exactly, at a cost that goes with the length of its edges.
 
-The mask is cut into tiles. One whose bounds agree is counted whole, and the others are cut again.
+A mask that depends only on the distance from query to key is read once for each diagonal. Any other is cut into tiles.
+A tile whose bounds agree is counted whole, and the others are cut again.
 """
 
 from __future__ import annotations
@@ -36,7 +37,8 @@ class Counter:
             return Fraction(_count_by_rows(term, sizes), elements)
         found = next((known for known in self._recent if known[1] == sizes and known[0].equals(term)), None)
         if found is None:
-            self._recent.append(found := (term, sizes, _count_by_tiles(term, sizes)))
+            count = _count_by_diagonals if term.drift() == 0 else _count_by_tiles
+            self._recent.append(found := (term, sizes, count(term, sizes)))
         if found[2] is None:
             raise Unknowable(TOO_LARGE)
         return Fraction(found[2], elements)
@@ -50,12 +52,26 @@ def _count_by_rows(term: Term, sizes: tuple[int, ...]) -> int:
     return sum(int(torch.count_nonzero(term.in_rows(slice(at, at + step)))) for at in range(0, sizes[-2], step))
 
 
+def _count_by_diagonals(term: Term, sizes: tuple[int, ...]) -> int:
+    queries, keys = sizes[-2:]
+    offsets = torch.arange(1 - queries, keys, device=CPU)
+    rows, columns = (-offsets).clamp(min=0), offsets.clamp(min=0)  # where each diagonal starts
+    lengths = torch.minimum(queries - rows, keys - columns)
+    planes = _planes(sizes)[..., None].split(max(1, _AT_ONCE // len(offsets)), dim=1)
+    return sum(int((lengths * term.at((*outer[:-2], rows, columns))).sum()) for outer in planes)
+
+
+def _planes(sizes: tuple[int, ...]) -> Tensor:
+    """The first element of each plane of queries and keys, as [dimensions, planes]."""
+    return torch.ones(*sizes[:-2], 1, 1, dtype=torch.bool, device=CPU).nonzero().T
+
+
 def _count_by_tiles(term: Term, sizes: tuple[int, ...]) -> int | None:
     side, count = _SMALLEST_SIDE, 0
     while side < max(sizes[-2:]):
         side *= _CUTS
     # The first element of each tile that is not settled yet, as a tensor [tiles, 1, 1] for each dimension.
-    starts = torch.ones(*sizes[:-2], 1, 1, dtype=torch.bool, device=CPU).nonzero().T[..., None, None].unbind()
+    starts = _planes(sizes)[..., None, None].unbind()
     while side > _SMALLEST_SIDE and 0 < len(starts[0]) <= _MOST_TILES:
         side //= _CUTS
         first, last, areas = _cut(starts, _CUTS, side, sizes)

@@ -46,7 +46,7 @@ def dropped_by_flex(args: Sequence[Any], shape: Sequence[int], on_read: Callable
     # After the two lengths come the counts and the indices of the partial blocks, and then those of the full ones.
     lists, size = block_mask[2:6], tuple(block_mask[-3:-1])
     try:
-        partial, full = (_blocks(*lists[at : at + 2], size, shape) for at in (0, 2))
+        partial, full = (_blocks(lists[at], lists[at + 1], size, shape) for at in (0, 2))
     except Unknowable:
         if not any(kept.varies):
             raise

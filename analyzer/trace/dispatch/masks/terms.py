@@ -28,6 +28,7 @@ _MONOTONE = frozenset(
 _DIVISIONS = frozenset({"div", "floor_divide", "true_divide"})
 _TURN_AT_ZERO = frozenset({"abs", "square", "logical_not", "logical_and", "logical_or", "truth"})
 _EQUALITIES = frozenset({"eq", "ne", "not_equal"})
+_COMPARISONS = _EQUALITIES | {"lt", "le", "gt", "ge", "less", "greater", "less_equal", "greater_equal"}
 _UNTAGGED = frozenset({"__and__", "__or__", "__xor__", "__iand__", "__ior__", "__ixor__"})
 _POINTWISE = _MONOTONE | _DIVISIONS | _TURN_AT_ZERO | _EQUALITIES | _UNTAGGED
 
@@ -61,6 +62,10 @@ class Term:
     def within(self, first: Index, last: Index) -> Bounds:
         """Tiles are ranges of queries and of keys, at one index of each other dimension."""
         raise NotImplementedError
+
+    def drift(self) -> int | None:
+        """What it gains from one query and key to the next of both, if that is the same everywhere."""
+        return None
 
     def equals(self, other: Any) -> bool:
         raise NotImplementedError
@@ -97,6 +102,17 @@ class Table(Term):
         before = torch.cat([self.values.narrow(dim, 0, 1), self.values.narrow(dim, 0, self.values.shape[dim] - 1)], dim)
         rises, falls = self.values > before, self.values < before
         return (rises.cumsum(dim), falls.cumsum(dim)) if rises.any() and falls.any() else None
+
+    def drift(self) -> int | None:
+        if not any(self.varies[-2:]):
+            return 0
+        line = self.values.squeeze(-2 if self.varies[-1] else -1)
+        if bool((line == line[..., :1]).all()):
+            return 0
+        if line.dtype is not torch.int64:
+            return None
+        least, most = map(int, torch.aminmax(line.diff()))
+        return least if least == most else None
 
     def equals(self, other: Any) -> bool:
         return type(other) is Table and _same(self.values, other.values)
@@ -140,7 +156,7 @@ class Pointwise(Term):
 
     def __init__(self, name: str, function: Callable[..., Tensor], operands: Sequence[Term], arguments: Any = None):
         self._name, self._function, self._operands = name, function, operands
-        self._arguments = arguments or ((...,) * len(operands), {})
+        self._arguments: Any = arguments or ((...,) * len(operands), {})
         self.varies = tuple(map(any, zip(*(operand.varies for operand in operands))))
         self.largest_table = max(operand.largest_table for operand in operands)
 
@@ -169,11 +185,12 @@ class Pointwise(Term):
         return _settled(low, high, holds & self._is_extreme_at_corners(ranges))
 
     def _is_extreme_at_corners(self, ranges: list[Bounds]) -> Any:
-        name, sure = self._name, True
+        name = self._name
         if name in _MONOTONE:
             return True
         if name in _DIVISIONS:
             return len(ranges) == 1 or ~_spans(ranges[1], 0)
+        sure: Any = True
         for low, high, _ in ranges:
             if low is not high and low.dtype is not torch.bool:
                 sure = sure & ((low >= 0) | (high <= 0) if name in _TURN_AT_ZERO else low == high)
@@ -181,6 +198,23 @@ class Pointwise(Term):
             other = ranges[1] if len(ranges) > 1 else Bounds(*[self._arguments[0][1]] * 2)
             return sure | (ranges[0].high < other.low) | (ranges[0].low > other.high)
         return sure
+
+    def drift(self) -> int | None:
+        drifts = [drift for operand in self._operands if (drift := operand.drift()) is not None]
+        if len(drifts) < len(self._operands):
+            return None
+        first, second = (*drifts, 0)[:2]
+        if not any(drifts) or (self._name in _COMPARISONS and first == second):
+            return 0
+        args, kwargs = self._arguments
+        if (
+            self._name in ("add", "sub")
+            and not kwargs
+            and all(arg is ... or type(arg) is int for arg in args)
+            and len(args) == 2
+        ):
+            return first + second if self._name == "add" else first - second
+        return None
 
     def equals(self, other: Any) -> bool:
         if type(other) is not Pointwise or self._function is not other._function:

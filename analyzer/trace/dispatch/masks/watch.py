@@ -90,7 +90,7 @@ class MaskWatch:
         self._trails: dict[int, tuple[weakref.ref, int, _Trail]] = {}  # by a storage's id, with its tensor's elements
         self._for_backward: dict[int, Fraction] = {}  # by the number of an autograd node
 
-    def observer_for(self, operator: Operator) -> Callable[[Operator, tuple, dict[str, Any], Any], None] | None:
+    def observer_for(self, operator: Operator) -> Callable[[Operator, tuple, dict[str, Any], Any], Any] | None:
         """What to call once this operator has been recorded."""
         if operator.name in _PRODUCTS:
             return self._see_product
@@ -157,7 +157,7 @@ class MaskWatch:
             if len(result.standin_layout.shape) < 2:
                 return
             # A tensor with a value needs no trail as a mask, since that value says it all.
-            may_start = result.standin_storage.value is None
+            may_start = result.standin_storage.value is None and self._may_start(name, args)
         else:
             result, may_start = tensors_in(result)[0], False
         trail = _NO_TRAIL
@@ -174,6 +174,21 @@ class MaskWatch:
             trail = _joined(trail, added)
         if trail is not _NO_TRAIL:
             self._leave(result, trail)
+
+    def _may_start(self, name: str, args: tuple) -> bool:
+        """False for most arithmetic on activations, which is to be let through quickly."""
+        if name in _PASS_ON:
+            return len(args) > 1 and type(args[1]) is not StandIn
+        if name in _SUMS or name in _CASTS:
+            made = self._recording.storages
+            for arg in args[:2]:
+                if type(arg) is StandIn:
+                    if arg.standin_storage.value is not None or arg.standin_storage not in made:
+                        return True
+                elif isinstance(arg, Tensor):
+                    return True
+            return False
+        return True
 
     def _added_by(self, name: str, args: tuple, kwargs: dict[str, Any], result: Tensor) -> _Trail:
         """The mask that this call applies, if any."""
