@@ -33,7 +33,7 @@ _NOT_MEASURED = {
     NoteKind.PARTLY_COMPILED: "a compiled part is timed as eager",
     NoteKind.TIMED_AS_PLAIN_WEIGHTS: "weights in a tensor subclass are timed as plain ones",
     NoteKind.QUANTIZED_KERNELS: "quantized weights were measured only in compiled decoding on an A100",
-    NoteKind.BLOCK_MASK: "flex attention is timed as dense",
+    NoteKind.BLOCK_MASK: "flex attention was not measured",
     NoteKind.WORK_ON_HOST: "work on the CPU is left out",
 }
 

@@ -1,4 +1,4 @@
-"""Predicted times beside a few dozen published ones, against drift. No run here is in the fit of the constants."""
+"""Predicted times beside a few dozen published ones, against drift. Only the quantized runs are in a fit."""
 
 import json
 import statistics
@@ -6,7 +6,9 @@ import statistics
 import pytest
 import torch
 
-from analyzer import estimate
+from analyzer import Estimate, estimate
+from analyzer.cli import main
+from benchmarks.prediction import decoding
 from benchmarks.prediction.runs import FineTuning, NeuSight, Timm
 
 pytestmark = pytest.mark.filterwarnings("ignore")
@@ -95,3 +97,16 @@ def test_beside_published_times(kind, flags, show):
     assert statistics.median(errors) <= (0.15 if kind == "training" else 0.08)  # an older torch ran the training
     assert max(errors) <= (0.1 if kind == "fine-tuning" else 0.25)
     assert outside <= max(1, len(errors) // 5)
+
+
+@pytest.mark.parametrize("run", decoding.PUBLISHED, ids=lambda run: f"{run.model}-{run.scheme}")
+def test_beside_gpt_fast(run, tmp_path, show):
+    config, saved = tmp_path / "config.json", tmp_path / "estimate.json"
+    config.write_text(json.dumps(decoding.CONFIGS[run.model]), encoding="utf-8")
+    options = f"--gpu {decoding.GPU} --seq {decoding.PROMPT} --generate {decoding.NEW_TOKENS} --compile"
+    main(["estimate", str(config), *options.split(), "--quantize", run.scheme, "-o", str(saved)])
+    found = Estimate.load(saved)
+    assert found.fits == (run.tokens_per_second is not None)
+    if found.fits:
+        show(f"{run.model}, {run.scheme}: {found.tokens_per_second:.1f} tokens/s, published {run.tokens_per_second}")
+        assert found.tokens_per_second == pytest.approx(run.tokens_per_second, rel=0.15)

@@ -77,11 +77,11 @@ def test_quantized_weights_do_not_pass_for_checked():
 
 
 @pytest.mark.filterwarnings("ignore")
-def test_flex_attention_is_said_to_be_dense():
+def test_flex_attention_does_not_pass_for_checked():
     from torch.nn.attention.flex_attention import flex_attention
 
     notes, reasons = said(on_4090(Net(lambda m, x: flex_attention(x, x, x)), halves(4, 8, 1024, 64)))
-    assert "timed as dense" in notes and "flex attention" in reasons
+    assert "Flex attention is timed" in notes and "flex attention" in reasons
 
 
 @pytest.mark.parametrize(("layer", "size"), [(nn.Conv1d, (512,)), (nn.Conv3d, (8, 8, 8))])

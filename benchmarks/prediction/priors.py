@@ -42,6 +42,7 @@ FAMILIES = {
     "float32 product": {"memory": 0.9, "per_element": 1 / 32},
     "8-bit product": _product(0.8),
     "4-bit product": _product(0.7),
+    "weight-only product": _product(0.8, 0.87) | {"per_row": 0.038},  # memory and per_row are from decoding.py
     "other product": {"arithmetic": 0.6, "memory": 0.8},
     "recurrent": _product(0.8),
     "convolution": _product(0.95),
@@ -103,5 +104,6 @@ FAMILIES = {
     "other": {"arithmetic": 0.3, "memory": 0.5},
     "unknown": {"memory": 0.99},
 }
-# These stay as they are. Only the runs on torch 1.12 have much of them, and a fit gives them those runs' other errors.
-FIXED = ("reduction across rows",)
+# These stay as they are. The first has a fit of its own. Only the runs on torch 1.12 have much of the second, and a fit
+# gives it those runs' other errors.
+FIXED = ("weight-only product", "reduction across rows")

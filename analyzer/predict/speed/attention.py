@@ -12,7 +12,9 @@ from analyzer.predict.speed.operands import traffic
 from handles.pairs import MASKED
 
 MODELS = Models()
+FLEX = ("higher_order::flex_attention", "higher_order::flex_attention_backward")
 
+_EFFICIENT = "efficient attention"
 _QUERY_TILE, _KEY_TILE = 128, 64
 _MASK_BLOCK = 128  # keys; flex attention's default
 _FEWEST_QUERIES = 16  # the rows of one tensor-core instruction
@@ -48,7 +50,7 @@ def attention(family: str, shape: Attention, nbytes: float, chip: Chip, backward
     if masked:  # the blocks on the mask's edges are run whole, which is about one more for each tile of queries
         pairs = round(pairs * (1 - masked))
         seen = min(seen, ceil_div(pairs, queries) + _MASK_BLOCK)
-    # Fewer blocks are split along the keys, and unequal ones even themselves out.
+    # Flash attention splits fewer blocks along the keys, and unequal ones even themselves out.
     if blocks > chip.sms and not (is_causal or masked):
         blocks = round_up(blocks, chip.sms)
     scores, products = blocks * tile * seen, _BACKWARD_PRODUCTS if backward else 1
@@ -57,8 +59,10 @@ def attention(family: str, shape: Attention, nbytes: float, chip: Chip, backward
     if dtype not in HALVES and "tf32" in chip.peaks:
         unit, padded = "tf32", padded * _TF32_PASSES
     flops = 2 * heads * pairs * sum(widths) * products
+    # The efficient kernel does not split the keys, so in decoding a few heads leave most of the chip idle.
+    busy = min(1, max(blocks, 1) / chip.sms) if family == _EFFICIENT and not backward else 1
     family += " backward" if backward else ""
-    return Demand(family, nbytes, scores, blocks, flops, max(padded, flops), unit, launches=3 if backward else 1)
+    return Demand(family, nbytes, scores, blocks, flops, max(padded, flops), unit, busy, 3 if backward else 1)
 
 
 def _triangle(side: int) -> int:
@@ -79,9 +83,9 @@ def fused(kernel: Kernel, chip: Chip) -> list[Demand]:
     heads, queries = prod(query.shape[:-2]), query.shape[-2]
     if queries == 1 and query.numel > key.numel // key.shape[-2]:  # heads that share their keys share a tile
         heads, queries = prod(key.shape[:-2]), heads // prod(key.shape[:-2])
-    family = "efficient attention" if "efficient" in name else "flash attention"
+    family = _EFFICIENT if "efficient" in name else "flash attention"
     widths = key.shape[-1], value.shape[-1]
-    masked = float(args.get(MASKED, 0)) if "flex" in name else 0
+    masked = float(args.get(MASKED, 0)) if name in FLEX else 0
     shape = Attention(heads, queries, key.shape[-2], widths, bool(args.get("is_causal")), query.dtype, None, masked)
     return [attention(family, shape, traffic(kernel), chip, name.endswith("backward"))]
 

@@ -9,6 +9,7 @@ from analyzer.predict.catalog import GPUS
 from analyzer.predict.gpu import Gpu
 from analyzer.predict.speed import fitted
 from analyzer.predict.speed.kernels import ROUGH, ROUGH_PRODUCT, UNKNOWN
+from analyzer.predict.speed.quantized import WEIGHT_ONLY
 from analyzer.predict.speed.rates import efficiency_of
 
 HOST_SPREAD = (0.5, 2.0)  # hosts differ more than GPUs do, by their processor and their Python
@@ -26,11 +27,12 @@ class Workload(NamedTuple):
     samples: int | None = None
     tokens: int | None = None
     has_unknown_operators: bool = False
+    compiles_decoding: bool = False  # it generates, and its steps of decoding are CUDA graphs
 
     @property
     def kind(self) -> str:
         """A key of ``fitted.SPREADS``."""
-        return "training" if self.trains else "compiled" if self.compiled else "inference"
+        return "training" if self.trains else "compiled" if self.compiled or self.compiles_decoding else "inference"
 
     @property
     def description(self) -> str:
@@ -55,16 +57,20 @@ def gpu_spread(gpu: Gpu, workload: Workload) -> tuple[float, float]:
 
 def why_extrapolated(gpu: Gpu, workload: Workload) -> Iterator[str]:
     """A clause for each way in which this run is unlike those that the model was checked on."""
+    if workload.compiles_decoding:
+        yield "of compiled decoding, only five runs of Llama 2 at batch 1 on a100-80gb were measured"
     yield from _why_gpu(gpu, workload)
     if workload.dtype not in ("float32", "float16", "bfloat16"):
         yield f"no whole model was measured in {workload.dtype}"
     if workload.host_share > _MUCH:
         yield "much of the time is the host's launches, which depend on its processor and were not measured"
-    if not workload.trains and workload.tokens and workload.tokens == workload.samples:
-        yield "decoding was not measured"
-    elif not workload.trains and workload.samples == 1:
-        yield "latency at batch 1 was not measured"
-    unmeasured = _unmeasured(workload)
+    if not workload.trains and not workload.compiles_decoding:
+        if workload.tokens and workload.tokens == workload.samples:
+            yield "decoding was not measured without CUDA graphs"
+        elif workload.samples == 1:
+            yield "latency at batch 1 was not measured"
+    # Quantized weights have a clause of their own.
+    unmeasured = {name: share for name, share in _unmeasured(workload).items() if name != WEIGHT_ONLY}
     if workload.has_unknown_operators:
         yield "there are unknown operators"
     elif sum(unmeasured.values()) > _MUCH:
@@ -78,7 +84,7 @@ def _why_gpu(gpu: Gpu, workload: Workload) -> Iterator[str]:
         yield f"the {workload.dtype} peak of {gpu.name} is inferred from its others and compute capability {capability}"
     cores = efficiency_of(workload.dtype)
     with_models = [name for names in fitted.MODELS_MEASURED.values() for name in names]
-    if not _is_among(fitted.MODELS_MEASURED.get(workload.description, ()), gpu):
+    if not workload.compiles_decoding and not _is_among(fitted.MODELS_MEASURED.get(workload.description, ()), gpu):
         if _is_among(with_models, gpu):
             yield f"{workload.description} was not measured on {gpu.name}"
         elif cores in gpu.efficiency or _is_among(fitted.KERNELS_MEASURED[cores], gpu):

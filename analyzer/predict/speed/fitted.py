@@ -28,7 +28,7 @@ FAMILIES: dict[str, dict[str, float]] = {
     "float32 product": {"memory": 0.883, "per_element": 0.106},
     "8-bit product": {"arithmetic": 0.73, "memory": 0.879, "per_element": 0.00878},
     "4-bit product": {"arithmetic": 0.656, "memory": 0.849, "per_element": 0.00894},
-    "weight-only product": {"arithmetic": 0.8, "memory": 0.8, "per_element": 0.0078125, "per_row": 0.06},
+    "weight-only product": {"arithmetic": 0.8, "memory": 0.87, "per_element": 0.00781, "per_row": 0.038},
     "other product": {"arithmetic": 0.6, "memory": 0.8},
     "recurrent": {"arithmetic": 0.8, "memory": 0.9, "per_element": 0.00781},
     "convolution": {"arithmetic": 0.991, "memory": 0.968, "per_element": 0.00785},

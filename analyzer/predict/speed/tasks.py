@@ -8,6 +8,7 @@ from typing import NamedTuple
 from analyzer.graph import Kernel, Lifetimes, Node
 from analyzer.predict.fusion import FUSED
 from analyzer.predict.speed import host, optimizers
+from analyzer.predict.speed.attention import FLEX
 from analyzer.predict.speed.chip import Chip
 from analyzer.predict.speed.demand import Demand
 from analyzer.predict.speed.kernels import TRANSFER, UNKNOWN, demands_of, rough
@@ -63,6 +64,8 @@ def _works(
 ) -> Iterator[tuple[str, Work]]:
     works = []
     for kernel in node.kernels:
+        if kernel.op.name in FLEX and kernel.op.name == node.op.name:  # only the node's Op has what the mask allows
+            kernel = kernel._replace(op=node.op)
         tensors = (*kernel.inputs, *kernel.outputs)
         key = (kernel.op, len({x.storage for x in tensors}), *[(x.strides, x.device) for x in tensors])
         if key not in known:

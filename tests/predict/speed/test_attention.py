@@ -87,3 +87,24 @@ def test_packed_sequences_skip_what_their_window_leaves_out(before, after):
     seen = torch.ones(length, length).triu(-before if before >= 0 else -length).tril(after if after >= 0 else length)
     assert found.flops == 2 * 2 * heads * int(seen.sum()) * (64 + 64)
     assert found.flops <= found.padded_flops < 3 * found.flops  # a narrow band leaves much of its tiles unused
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("backward", [False, True])
+def test_flex_attention_skips_what_its_block_mask_rules_out(backward):
+    from torch.nn.attention.flex_attention import create_block_mask, flex_attention
+
+    length, window = 2048, 256
+    mask = create_block_mask(lambda b, h, q, k: (k <= q) & (q - k < window), None, None, length, length, device="cpu")
+    inputs = operands(length, length)
+    found = demands(lambda *x: flex_attention(*x, block_mask=mask.to(x[0].device)), *inputs, backward=backward)
+    (kernel,) = (demand for demand in found if demand.family == "flash attention" + " backward" * backward)
+    pairs = length * window - window * (window - 1) // 2
+    assert kernel.flops == (5 if backward else 2) * 2 * 2 * 3 * pairs * 64
+    assert kernel.elements == pytest.approx(2 * 3 * 128 * 128 * mask.to_dense().sum().item(), rel=0.05)
+
+
+def test_only_flash_attention_fills_the_chip_with_few_heads():
+    (flash,) = demands(attend(), *operands(1, 4096))
+    (masked,) = demands(lambda *x: attend(attn_mask=x[3])(*x[:3]), *operands(1, 4096), halves(2, 3, 1, 4096))
+    assert (flash.busy, masked.busy) == (1, 2 * 3 / SMS)

@@ -60,3 +60,10 @@ def test_the_range_is_that_of_the_kind_of_run_and_of_the_gpu():
 def test_the_range_widens_with_the_share_of_unmeasured_kernels():
     lows, highs = zip(*(gpu_spread(H100, USUAL._replace(family_shares={UNKNOWN: share})) for share in (0, 0.2, 1)))
     assert 0 < lows[2] < lows[1] < lows[0] < highs[0] < highs[1] < highs[2]
+
+
+def test_compiled_decoding_has_one_clause_for_its_few_measurements():
+    generating = USUAL._replace(samples=1, tokens=1)
+    assert list(why_extrapolated(H100, generating)) == ["decoding was not measured without CUDA graphs"]
+    (clause,) = why_extrapolated(GPUS["a100-80gb"], generating._replace(compiles_decoding=True))
+    assert "only five runs" in clause
