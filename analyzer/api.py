@@ -13,7 +13,7 @@ from analyzer.analysis.decoding import notes_on_decoding
 from analyzer.analysis.memory import OPTIMIZER_STATES, memory_of
 from analyzer.analysis.pricing import warn_unknown
 from analyzer.analysis.remarks import notes_on_operators
-from analyzer.analysis.tally import module_rows, tally
+from analyzer.analysis.tally import active_params, module_rows, tally
 from analyzer.errors import AnalysisError, unknown_name
 from analyzer.graph import Graph
 from analyzer.report import Report
@@ -85,7 +85,8 @@ def report_of(graph: Graph, handles: HandleSet, optimizer: str | None) -> Report
         warn_unknown(((item.operator, graph.modules[item.module].name, item.calls) for item in unknown), stacklevel=3)
     counted = modules, entries, unknown, graph.inputs, memory, graph.worded_notes(), graph.tracer
     kinds = frozenset(note.kind for note in graph.notes)
-    return Report(*counted, model_name=modules[0].kind, mode=graph.mode, generation=graph.generation, _note_kinds=kinds)
+    labels: dict[str, Any] = {"model_name": modules[0].kind, "mode": graph.mode, "generation": graph.generation}
+    return Report(*counted, **labels, _active_params=active_params(graph), _note_kinds=kinds)
 
 
 def _device_type(device: str | torch.device | None) -> str | None:

@@ -148,7 +148,7 @@ class Lifetimes:
     differs_from_cpu: bool = False  # its backward kernels are not those that ``Graph.nodes`` counts
     cache: int = 0  # the KV cache or recurrent state, at its size after the call
     cache_overlap: tuple[int, int, int] = (0, 0, 0)  # how much of ``buffers``, ``inputs`` and ``outputs`` is cache
-    active: dict[tuple[int, str], Fraction] = field(default_factory=dict)  # (module, parameter) -> a token's share
+    active: dict[tuple[str, str], Fraction] = field(default_factory=dict)  # (module, parameter) -> a token's share
     # The rest is listed only on CUDA, whose allocator takes each storage by itself.
     resident: list[tuple[str, int]] = field(default_factory=list)  # ("parameters", "buffers" or "inputs", bytes)
     overwrites: dict[int, int] = field(default_factory=dict)  # a storage -> the one that ends to make room for it
