@@ -22,6 +22,7 @@ class NoteKind(Enum):
         "On meta weights the routing cannot be known. In {place} and layers like it, the tokens were spread evenly "
         "over the {detail} experts."
     )
+    BLANK_PICTURE = "The picture's pixels were not computed. It was taken to be black, and to pass any safety checker."
     PLACEHOLDERS = (
         "On meta weights {place} got placeholder values for {detail}. What is made from them means nothing, and they "
         "were taken to decide no work."
@@ -60,7 +61,10 @@ class NoteKind(Enum):
         "flash attention. With is_causal in the mask's place it would be faster. transformers makes a mask for "
         "padding, and for a sliding window that the text reaches."
     )
-    BLOCK_MASK = "Flex attention is timed as dense. The real kernel is faster by the blocks that its mask leaves out."
+    BLOCK_MASK = (
+        "Flex attention is timed by the pairs that its mask allows, as if they lay in whole blocks. A mask that is "
+        "scattered over many blocks, or that is only in score_mod, takes longer."
+    )
     PARTLY_COMPILED = (
         "Only a part of the model is compiled, starting with {place}, and all of it is predicted as eager. Ask for "
         "the compiled estimate to have all of it fused."

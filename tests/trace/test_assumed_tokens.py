@@ -89,6 +89,19 @@ def test_a_prompt_on_meta_is_not_taken_for_padding():
     assert on_meta.total("flops") == real.total("flops")  # a mask for padding would be built, and applied
 
 
+def test_no_stop_string_is_met():
+    transformers, tokenizers = pytest.importorskip("transformers"), pytest.importorskip("tokenizers")
+    words = [*"abcdef", *(f"x{number}" for number in range(VOCABULARY - 6))]
+    model = tokenizers.models.BPE({word: number for number, word in enumerate(words)}, [])
+    backend = tokenizers.Tokenizer(model)
+    backend.decoder = tokenizers.decoders.Fuse()
+    tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=backend)
+    real, meta = real_and_meta(LLAMA)
+    options = {"input_ids": IDS, "max_new_tokens": 3}
+    report = analyze(meta, (), {**options, "stop_strings": ["x", "ax1"], "tokenizer": tokenizer}, method="generate")
+    assert report.macs == real_macs(real, options)
+
+
 def nucleus(scores):
     ranked, order = scores.softmax(-1).sort(descending=True)
     return order.gather(-1, torch.multinomial(ranked, 1))
@@ -132,6 +145,16 @@ def test_a_loop_of_ones_own_whichever_id_ends_it(sampler, ends):
         assert (report.macs, [NOTE in note for note in report.notes]) == (4 * 7 * 12, [True])
 
 
+def test_a_loop_with_more_steps_than_ids():
+    def write(m, ids):
+        for _step in range(30):
+            if m.head(m.embed(ids)).argmax().item() == 0:
+                break
+
+    model = Net(write, embed=nn.Embedding(12, 7), head=dense(7, 12)).to("meta")
+    assert analyze(model, IDS[0, :1]).macs == 30 * 7 * 12
+
+
 def test_a_loop_without_a_length_is_refused(monkeypatch):
     monkeypatch.setattr(tokens, "MOST_TOKENS", 20)
     with pytest.raises(AnalysisError, match="the end of a text that goes on for over 20 tokens"):
@@ -147,6 +170,10 @@ def drafts(m, ids):
     return m.head(m.embed(draft[:, : (draft == checked).sum()]))
 
 
+def merges_repeats(m, ids):
+    return m.other(m.embed(m.head(m.embed(ids)).argmax(-1).unique_consecutive()))
+
+
 def classifies_and_goes_on(m, ids):
     hidden = m.embed(ids)
     return m.head(hidden[0, 0]).argmax() == 1 or m.other(hidden)
@@ -157,7 +184,7 @@ def classifies_and_stops(m, ids):
     return m.head(hidden[0, 0]).argmax() == 1 and m.other(hidden)
 
 
-@pytest.mark.parametrize("body", [confident, drafts, classifies_and_goes_on, classifies_and_stops])
+@pytest.mark.parametrize("body", [confident, drafts, merges_repeats, classifies_and_goes_on, classifies_and_stops])
 def test_other_decisions_on_logits_are_refused(body):
     model = Net(body, embed=nn.Embedding(12, 7), head=dense(7, 12), other=dense(7, 12)).to("meta")
     with pytest.raises(AnalysisError, match="needs values"):

@@ -66,7 +66,7 @@ def test_a_result_that_may_decide_work_is_refused(decision, monkeypatch):
 
 
 def test_work_may_follow_a_picture_that_diffusers_makes():
-    processor = pytest.importorskip("diffusers.image_processor").VaeImageProcessor()
+    processor = pytest.importorskip("diffusers.image_processor", exc_type=ImportError).VaeImageProcessor()
 
     def check_the_picture(m, y):
         [picture] = processor.postprocess(y.expand(1, 3, 4, 5))
@@ -74,4 +74,6 @@ def test_work_may_follow_a_picture_that_diffusers_makes():
 
     report = analyze(model_that(check_the_picture), X)
     assert report.macs == 4 * 6 * 5 + 4 * 5 * 3
-    assert ["placeholder values for a picture" in note for note in report.notes] == [True]
+    assert ["taken to be black" in note for note in report.notes] == [True]
+    real = model_that(check_the_picture).to_empty(device="cpu")
+    assert analyze(lambda: real(X)).notes == report.notes

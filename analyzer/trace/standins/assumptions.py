@@ -9,8 +9,9 @@ A picture          that diffusers makes is all zeros, and its safety checker fin
 Any other result   gets a placeholder if no work follows, and none would with a much lower or higher one. See
                    ``placeholders.py``, and ``retry.py`` for the passes that try those.
 
-Each gives a note once it is read, and anything else raises NeedsValues. With real weights nothing is assumed, since the
-model can be run. Apart from all this are the ``_HARMLESS_ANSWERS``, which change no count and need no note.
+Each gives a note once it is read, and anything else raises NeedsValues. With real weights the model is run instead,
+but for the picture of a function or a pipeline, which could take hours. Apart from all this are the
+``_HARMLESS_ANSWERS``, which change no count and need no note.
 
 Assumed values are lazy values like any others, whose ``origins`` say what they rest on.
 """
@@ -43,6 +44,7 @@ _MOST_PLACEHOLDERS = 1 << 17  # a loop that only a value can end would never end
 _MAKES_PICTURES = re.compile(r"diffusers\.")
 _CHECKS_PICTURES = re.compile(r"diffusers\..*safety_checker")
 _ADJUSTS_LOGITS = "transformers.generation.logits_process"  # what it decides can only change which token is chosen
+_ENDS_TEXT = "transformers.generation.stopping_criteria"  # its every any() asks for a match, as with a stop string
 
 # Where torch itself reads a value that changes no shape and no count, by its module and the tensor's method.
 _HARMLESS_ANSWERS = {
@@ -57,12 +59,12 @@ def harmless_answer(method: str) -> Any:
 
 
 class Assumptions:
-    """Those of one pass. The executor consults it only where a tensor of the user's is on the meta device."""
+    """Those of one pass."""
 
     def __init__(self, recording: Recording, settings: Settings, modules: Sequence[nn.Module]) -> None:
         self._recording, self._settings, self._modules = recording, settings, modules
         self._tokens, self._routing = Tokens(recording, modules), Routing(recording, modules)
-        self.watched = {*CHOICES, *LOOKUPS, "aten::gather"}  # the operators that ``watch`` must see
+        self.watched = {*CHOICES, *LOOKUPS, "aten::gather", "aten::any"}  # the operators that ``watch`` must see
         self._searched: dict[Step, list[Any]] = {}  # for each integer input, the ids that were looked for in it
         self._placeholder_read: Read | None = None
         self._placeholders = 0
@@ -88,6 +90,9 @@ class Assumptions:
                 step = self._routing.weighed(defer(plan, args, kwargs, inputs))
                 result.standin_storage.value = step, 0
                 return step
+        elif name == "aten::any":
+            if clues.models_module() == _ENDS_TEXT:
+                result.standin_storage.value = _no_match(plan), 0
         elif name in LOOKUPS:
             self._tokens.note_lookup(name, inputs[0])
         elif name == "aten::gather" and plan.fresh:
@@ -102,6 +107,8 @@ class Assumptions:
 
     def follow(self, step: Step, inputs: list[StandIn]) -> Step | None:
         """The step to use for an operator on assumed values. None if its result is not to be assumed."""
+        if step.plan.operator.name == "aten::any" and clues.models_module() == _ENDS_TEXT:
+            return _no_match(step.plan)
         if step.origins & GATE:
             if (origins := origins_after_gates(step)) is None:
                 return None
@@ -122,6 +129,8 @@ class Assumptions:
         """Whether a value with these origins may be read. A prompt may be, to choose what follows it."""
         if origins & GATE:
             return what in ("aten::nonzero", "aten::nonzero_numpy", "aten::where")
+        if origins & TOKEN and "unique" in what:  # that too is a test of whether tokens agree
+            return False
         return yes_or_no or not origins & ONES or bool(origins & TOKEN or self._tokens.logits_width())
 
     def before_read(self, origins: int, what: str) -> None:
@@ -135,13 +144,18 @@ class Assumptions:
         if origins & EXPERT and self._routing.note:
             recording.notes.setdefault(NoteKind.BALANCED_ROUTING, self._routing.note)
 
-    def placeholder_for(self, layout: Layout, method: str, what: str) -> Tensor | None:
-        """For a read of unknown values. None if there is none: a yes or no is asked only to decide something."""
-        recording, reader = self._recording, clues.calling_module()
+    def picture_for(self, layout: Layout, method: str) -> Tensor | None:
+        """For a read of unknown values, if diffusers makes a picture of them or checks one. Work may follow."""
+        reader = clues.calling_module()
         is_picture = method == "numpy" and len(layout.shape) > 2 and _MAKES_PICTURES.match(reader)
-        if is_picture or _CHECKS_PICTURES.match(reader):
-            recording.note(NoteKind.PLACEHOLDERS, f"a picture at {NeedsValues(what).short_line}")
-            return _zeros(layout)
+        if not (is_picture or _CHECKS_PICTURES.match(reader)):
+            return None
+        self._recording.note(NoteKind.BLANK_PICTURE)
+        return _zeros(layout)
+
+    def placeholder_for(self, layout: Layout, method: str, what: str) -> Tensor | None:
+        """For any other read of unknown values. None if there is none: a yes or no is asked to decide something."""
+        recording, reader = self._recording, clues.calling_module()
         if method == "__bool__" and reader == _ADJUSTS_LOGITS:
             recording.note(NoteKind.ASSUMED_TOKENS)
             return _zeros(layout)
@@ -166,6 +180,11 @@ class Assumptions:
             if read.may_have_decided(self._modules) or (has_failed and not self._settings.placeholder):
                 outcome.obstacle = read.request
             outcome.placeholder_request, outcome.operators_after_placeholder = read.request, read.operators_since()
+
+
+def _no_match(plan: Plan) -> Step:
+    nbytes = plan.fresh[0][1].nbytes
+    return made_up(lambda: [torch.zeros(nbytes, dtype=torch.bool, device=CPU).untyped_storage()], TOKEN)
 
 
 def _zeros(layout: Layout) -> Tensor:

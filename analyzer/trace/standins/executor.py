@@ -71,6 +71,7 @@ class StandInExecutor:
         self._find_plan, self._begin = self._planner.find, recording.storages.begin
         self._detail, self._log = recording.detail, recording.storages.log
         self._logged: dict[Plan, dict[int, int]] = {}  # a temporary's number in its plan -> that in the last call
+        self.value_reads = 0  # it grows whenever values decide something, so a caller can tell that none did
         self._routing_reads: dict[tuple | None, Any] = {}  # the real results of operators on a routing
         self._from_zeros: dict[int, Tensor] = {}  # real sparse, nested or quantized tensors whose values are made up
 
@@ -200,12 +201,15 @@ class StandInExecutor:
         )
 
     def _read(self, tensor: StandIn, method: str, **request: bool) -> Any:
+        self.value_reads += 1
         what, real = f"{method.strip('_')}()", None
         if tensor.standin_storage.value is None:
             if (answer := harmless_answer(method)) is not None:
                 return answer
-            if self.tensors.has_meta:
-                with unrecorded():
+            with unrecorded():
+                if self.tensors.has_meta or self.tensors.is_for_callable:
+                    real = self._assumptions.picture_for(tensor.standin_layout, method)
+                if real is None and self.tensors.has_meta:
                     real = self._assumptions.placeholder_for(tensor.standin_layout, method, what)
         if real is None:
             if request.get("raw_memory") and tensor.is_floating_point() and not is_noise_schedule(tensor):
@@ -216,6 +220,7 @@ class StandInExecutor:
 
     def _value(self, tensor: StandIn, what: str, *, decides: bool = True, **request: bool) -> Tensor:
         """The real tensor, which must not be written. It ``decides`` nothing if it is only fed to a kernel."""
+        self.value_reads += 1
         value = tensor.standin_storage.value
         origins = value[0].origins if value else 0
         if value is None or not self._assumptions.permits(origins, what, yes_or_no=request.get("yes_or_no", False)):
@@ -284,6 +289,7 @@ class StandInExecutor:
         self, operator: Operator, args: tuple, kwargs: dict[str, Any], yes_or_no: bool, decides: bool = True
     ) -> tuple[Any, Work]:
         """Zeros serve for a stand-in that has no value, and then the result has none either."""
+        self.value_reads += 1
         tensors = tensors_in((args, kwargs))
         stand_ins = [tensor for tensor in tensors if type(tensor) is StandIn]
         values = [tensor.standin_storage.value for tensor in stand_ins]

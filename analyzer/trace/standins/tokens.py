@@ -41,6 +41,7 @@ class Tokens:
         self._first: tuple[int, int] | None = None  # the rows of the first token's table, and its lookups until then
         self._special: set[int] = set()
         self._compared: dict[Any, bool] = {}  # what tokens were compared with, and whether it is in _special yet
+        self._in_reach: set[int] = set()  # the numbers that the code had at hand at its latest read
         self._read: Read | None = None
 
     def note_lookup(self, name: str, table: StandIn) -> None:
@@ -71,7 +72,7 @@ class Tokens:
     def before_read(self, what: str) -> None:
         self._read = self._read or Read(self._recording, what)
         if what != "bool()":  # what Python then compares them with is out of the dispatcher's sight
-            self._special |= clues.integers_in_reach()
+            self._in_reach = clues.integers_in_reach()
 
     def logits_width(self) -> int | None:
         """That of the latest product, if it gave a score for each token of a vocabulary."""
@@ -112,8 +113,9 @@ class Tokens:
             self._special.update(numbers_in(ids))
             self._compared[ids] = True
         start = vocabulary // 4 + turn * _STRIDE % (vocabulary // 4 or 1)
-        ordinary = (n for n in itertools.chain(range(start, vocabulary), range(start)) if n not in self._special)
-        tokens = itertools.chain(ordinary, (n for n in self._special if 0 <= n < vocabulary))
+        avoided = dict.fromkeys([*self._in_reach - self._special, *self._special])  # the last resort, in this order
+        ordinary = (n for n in itertools.chain(range(start, vocabulary), range(start)) if n not in avoided)
+        tokens = itertools.chain(ordinary, (n for n in avoided if 0 <= n < vocabulary))
         picks = (offset + token for token in tokens for offset in range(0, choice.width, vocabulary))
         return torch.tensor(list(itertools.islice(picks, choice.picks)), device=CPU)
 

@@ -40,6 +40,7 @@ class StandInTensors:
         self.outsiders: list[Tensor] = []  # twins on the GPU of what a closure or a global holds, such as a teacher
         self._loaded: dict[Place, StandIn] = {}  # the twins of offloaded weights, so that tied ones get the same
         self.assumptions = Assumptions(recording, settings, job.tree.objects if job else ())
+        self.is_for_callable = job is not None and job.subject is not None
         self.has_meta = self.has_meta_integers = self.used_rng = False
         self._recording = recording
         self._twins: dict[int, tuple[Tensor, Tensor]] = {}  # by the id of the user's tensor

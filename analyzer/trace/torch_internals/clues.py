@@ -52,7 +52,7 @@ def _caller() -> FrameType:
 
 def _models_frame() -> FrameType:
     """The innermost that is neither torch's nor ours."""
-    return next(frame for frame in stack() if not _is_behind_the_scenes(frame))
+    return next((frame for frame in stack() if not _is_behind_the_scenes(frame)), _caller())
 
 
 def source_line(error: BaseException | None = None) -> str:
@@ -72,6 +72,11 @@ def calling_module() -> str:
     return _caller().f_globals.get("__name__", "")
 
 
+def models_module() -> str:
+    """Likewise, of the innermost code that is not torch's either."""
+    return _models_frame().f_globals.get("__name__", "")
+
+
 def names_in_running_code() -> set[str]:
     """The attributes and globals that the model's functions mention, of those that are on the stack now."""
     frames = itertools.takewhile(lambda frame: not _is_sandbox(frame), stack())
@@ -85,8 +90,10 @@ def _is_sandbox(frame: FrameType) -> bool:
 def integers_in_reach() -> set[int]:
     """Those in the constants and variables of the model's innermost function, or in attributes that it mentions."""
     frame = _models_frame()
-    names = frame.f_code.co_names
-    found = [*frame.f_code.co_consts, *frame.f_locals.values(), *map(frame.f_globals.get, names)]
+    names, variables = frame.f_code.co_names, frame.f_locals
+    found: list[Any] = [*frame.f_code.co_consts, *variables.values(), *map(frame.f_globals.get, names)]
+    if type(variables) is dict and frame.f_code.co_flags & inspect.CO_OPTIMIZED:
+        variables.clear()  # before Python 3.13 this is a copy that the frame keeps, and it would keep tensors alive
     for _ in range(_ATTRIBUTES_FOLLOWED):
         holders = [vars(value) for value in found if not isinstance(value, type) and hasattr(value, "__dict__")]
         found += [holder[name] for holder in holders for name in names if name in holder]
@@ -96,7 +103,7 @@ def integers_in_reach() -> set[int]:
 
 def is_noise_schedule(tensor: torch.Tensor) -> bool:
     """Whether it is a list of numbers that a scheduler of diffusers hands to NumPy, which hides no work of note."""
-    return tensor.dim() <= 1 and _models_frame().f_globals.get("__name__", "").startswith("diffusers.schedulers.")
+    return tensor.dim() <= 1 and models_module().startswith("diffusers.schedulers.")
 
 
 def is_inside_operator() -> bool:
