@@ -14,7 +14,7 @@ from typing import Any, TextIO
 from analyzer import progress
 from analyzer.cli.terminal import PROGRAM
 
-_QUIET_SECONDS = 1.5  # the line is first drawn after this
+_QUIET_SECONDS = 1.0  # before the first drawing; loading torch's libraries can hold that up by another second
 _DRAW_SECONDS = 0.2
 _SPINNER = "|/-\\"
 

@@ -8,8 +8,8 @@ from typing import Any
 
 import torch
 
-from analyzer.cli.models.hf_processors import Settings, placeholder, processor_class
-from analyzer.cli.models.hf_prompts import Media, count_features
+from analyzer.cli.models.hf_processors import Settings, processor_class
+from analyzer.cli.models.hf_prompts import Media, count_features, require_placeholder
 from analyzer.cli.models.source import Source
 from analyzer.cli.models.tensors import Maker
 from analyzer.cli.options import Request
@@ -34,7 +34,8 @@ def audio_input(source: Source, model: Any, main: str, request: Request, stored:
         _note_fixed_length(source, seconds, frames, "; --arg max_length=FRAMES builds it for another")
         return InputSpec(main, (batch, frames, bins))
     if main == "input_values":
-        channels = (config.audio_channels,) if hasattr(config, "audio_channels") else ()
+        is_codec = hasattr(config, "audio_channels") or hasattr(config, "codebook_size")
+        channels = (getattr(config, "audio_channels", 1),) if is_codec else ()
         return InputSpec(main, (batch, *channels, _samples(source, config, seconds, stored) if seconds else _SAMPLES))
     if bins and hasattr(config, "max_source_positions"):
         windows, frames = _windows(config, seconds)
@@ -61,12 +62,13 @@ def clap_inputs(source: Source, audio: Any, request: Request) -> list[InputSpec]
 
 def hears_prompts(config: Any) -> bool:
     """Whether ``audio_in_prompt`` can serve it."""
-    return config.model_type in _IN_A_PROMPT and placeholder(config, "audio") is not None
+    return config.model_type in _IN_A_PROMPT
 
 
 def audio_in_prompt(source: Source, model: Any, request: Request, maker: Maker) -> Media:
     """For a language model with Whisper's encoder."""
     source.refuse(request, "past", why="a step of decoding takes no audio, whose tokens are in the cache already")
+    require_placeholder(source, model.config, "audio_token_id")
     audio, seconds = model.config.audio_config, request.seconds or 0
     windows, frames = _windows(audio, seconds)
     tensors = {"input_features": torch.empty(windows, audio.num_mel_bins, frames, device="meta")}

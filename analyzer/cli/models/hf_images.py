@@ -81,7 +81,10 @@ def _media(
     if "cross_attention_mask" in accepted:  # Mllama
         runs, effect = [1] * count, "the text attends to it, and each image adds 1 token"
     else:
-        tokens = count_features(model, kind, tensors, maker)
+        if config.model_type.startswith("qwen2"):  # a token for each square of patches; its tower is slow to ask
+            tokens = len(next(iter(tensors.values()))) // processor.merge_size**2
+        else:
+            tokens = count_features(model, kind, tensors, maker)
         runs = _runs(config, kind, tensors, tokens, count)
         effect = f"that adds {tokens:,} tokens to the text, which includes any markers around them"
     source.note(f"is given {given} of {size[0]}x{size[1]} in each prompt{change}; {effect}")

@@ -14,7 +14,7 @@ from analyzer.cli.models.hf_audio import audio_in_prompt, audio_input, clap_inpu
 from analyzer.cli.models.hf_cache import decoding_step
 from analyzer.cli.models.hf_images import has_image_processor, is_vision_language, pictures
 from analyzer.cli.models.hf_processors import NO_FILES, ProcessorFiles
-from analyzer.cli.models.hf_prompts import Media, with_media, without_placeholders
+from analyzer.cli.models.hf_prompts import Media, require_placeholder, with_media, without_placeholders
 from analyzer.cli.models.hf_video import pixels_shape
 from analyzer.cli.models.source import DEFAULT_SEQ, Source
 from analyzer.cli.models.tensors import Arguments, Maker, resized
@@ -143,6 +143,8 @@ def _pixels(source: Source, model: Any, main: str, request: Request) -> list[Inp
     if main in ("pixel_values", "pixel_values_videos") or (towers and not interleaved):
         if request.images != 1 or not model.can_generate():
             source.refuse(request, "images", why="it takes one image in each sample (--batch gives more)")
+        if model.can_generate():
+            require_placeholder(source, config, "image_token_index")
         if prompted:  # BLIP-2
             source.note("has no place for the image's tokens in this prompt; --images 1 adds them")
         name = main if main.startswith("pixel_values") else "pixel_values"
@@ -165,11 +167,11 @@ def _audio(source: Source, model: Any, main: str, request: Request, files: Proce
         return clap_inputs(source, getattr(config, "audio_config", config), request)
     if main in ("input_values", "input_features"):
         return [audio_input(source, model, main, request, files.audio)]
-    has_tower = accepted.keys() & {"input_values", "input_features"} and hasattr(config, "audio_config")
+    takes_audio = accepted.keys() & {"input_values", "input_features"}
     if not hears_prompts(config):
         unknown = "the command cannot lay out its audio (a factory can return its processor's inputs)"
-        source.refuse(request, "seconds", why=unknown if has_tower else "it is given no audio")
-    if has_tower and not request.seconds:
+        source.refuse(request, "seconds", why=unknown if takes_audio else "it is given no audio")
+    if takes_audio and hasattr(config, "audio_config") and not request.seconds:
         advice = "; --seconds S adds audio" if hears_prompts(config) and request.past is None else ""
         source.note(f"is given no audio, so its audio tower is not counted{advice}")
     return []

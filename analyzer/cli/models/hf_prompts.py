@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from analyzer.api import analyze
 from analyzer.cli.limits import check_tokens
 from analyzer.cli.models.hf_processors import placeholder
+from analyzer.cli.models.source import Source
 from analyzer.cli.models.tensors import Maker
 from analyzer.errors import AnalysisError
 
@@ -52,6 +53,11 @@ def with_media(model: Any, kwargs: dict[str, Any], media: Sequence[Media], maker
     if "cross_attention_mask" in accepted:
         prompt["cross_attention_mask"] = _tiles_seen(types[0], prompt["aspect_ratio_mask"][0])[None]
     return {**kwargs, **{name: maker.repeated(name, tensor, batch) for name, tensor in prompt.items()}}
+
+
+def require_placeholder(source: Source, config: Any, field: str) -> None:
+    if getattr(config, field, 0) is None:
+        raise AnalysisError(f"the config of {source.name} has no {field}; add --arg {field}=N, with any unused id")
 
 
 def without_placeholders(ids: Tensor, config: Any) -> Tensor:

@@ -27,13 +27,13 @@ def pixels_shape(source: Source, config: Any, request: Request) -> tuple[int, ..
 
 
 def _frames(source: Source, vision: Any, request: Request) -> tuple[int, ...]:
+    if usual := getattr(vision, "frames_per_clip", None):  # V-JEPA's rotary positions take any number
+        return (request.frames or usual,)
     if fixed := getattr(vision, "num_frames", None):
         if request.frames not in (None, fixed):  # a factory has built it
             source.refuse(request, "frames", why=f"it is built for {fixed} frames, by num_frames in its config")
         if request.frames:
             source.note(f"takes one number of frames, so it is built for {fixed}; its parameters may depend on that")
         return (fixed,)
-    if usual := getattr(vision, "frames_per_clip", None):  # V-JEPA's rotary positions take any number
-        return (request.frames or usual,)
     source.refuse(request, "frames", why="it takes no video")
     return ()

@@ -66,7 +66,7 @@ class Torchvision(_Zoo):
 
     def fits(self, request: Request) -> tuple[Fit, ...]:
         resized = image_size(request) not in (None, (self._size[0], self._size[-1]))
-        return (Fit.REBUILT if resized and self._model.startswith(("vit_", "mvit")) else Fit.AS_IT_IS,)
+        return (Fit.REBUILT if resized and self._model.startswith("vit_") else Fit.AS_IT_IS,)
 
     def variant(self, request: Request) -> Hashable:
         return tuple(self._size_settings(request).items())
@@ -92,8 +92,6 @@ class Torchvision(_Zoo):
             return {"image_size": height}
         if self._model.startswith("maxvit"):
             return {"input_size": (height, width)}
-        if self._model.startswith("mvit"):
-            return {"spatial_size": (height, width), **({"temporal_size": request.frames} if request.frames else {})}
         if self._model.startswith("ssd"):
             self.refuse(request, "resolution", why="it resizes every image to a size of its own")
         elif self._task == "detection" and request.resolution:
@@ -105,7 +103,7 @@ class Torchvision(_Zoo):
         if request.input:
             self.refuse(request, "frames", why="--input gives its whole input")
         if self._model.startswith("mvit") and request.frames not in (None, _FRAMES):
-            self.note(f"takes one number of frames, so it is built for {request.frames}, which changes its parameters")
+            self.refuse(request, "frames", why=f"torchvision builds it for {_FRAMES} frames, and for no other number")
         args, kwargs = super().inputs(built, request, maker)
         if self._task == "detection" and args:
             images = list(args[0]) if len(args) == 1 and args[0].dim() == 4 else list(args)

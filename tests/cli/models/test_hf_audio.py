@@ -96,6 +96,15 @@ def test_audio_in_a_prompt_costs_what_a_real_run_does(cli):
     assert "--seconds S adds audio" in cli("model").err
 
 
+def test_voxtral_keeps_the_tokens_of_the_padding(cli):
+    audio = {**SMALL, **WINDOW, "intermediate_size": 4 * 24}  # the projector takes four frames together
+    config = {"model_type": "voxtral", "audio_config": audio, "audio_token_id": 3}
+    config["text_config"] = {**QWEN2_AUDIO["text_config"], "head_dim": 12}
+    model, inputs = built(cli, config, "AutoModelForSeq2SeqLM"), features(windows(), 2, clips=2)
+    inputs["input_ids"] = torch.tensor([[5, *[3] * (2 * 100 // 4), 6, 7, 8]])
+    assert cli.report("model --seconds 2.1 --seq 4").macs == reference_macs(model, (), inputs)
+
+
 def _tower(model):
     return next(name for name, _ in model.named_modules() if name.endswith("audio_tower"))
 

@@ -2,6 +2,7 @@
 
 import json
 from typing import NamedTuple
+from unittest import mock
 
 import pytest
 import torch
@@ -19,6 +20,7 @@ TOWER = {**SMALL, "image_size": 32, "patch_size": 8}
 CLIP, SIGLIP = {**TOWER, "model_type": "clip_vision_model"}, {**TOWER, "model_type": "siglip_vision_model"}
 SQUARE, CROPPED = {"height": 32, "width": 32}, {"size": {"shortest_edge": 32}, "crop_size": 32}
 GRIDS = [[32, 64], [64, 32], [64, 64], [96, 32]]
+PLAIN_ROPE = {"rope_scaling": {"rope_type": "default"}}
 MROPE = {"rope_scaling": {"rope_type": "default", "mrope_section": [2, 2, 2]}}
 QWEN = {"depth": 2, "num_heads": 2, "hidden_size": 24, "intermediate_size": 40, "out_hidden_size": 24}
 IMAGE, VIDEO, START = 3, 4, 5
@@ -55,7 +57,9 @@ class Family(NamedTuple):
     def process(self, **inputs):
         parts = {"image_processor": self.image, **({"video_processor": self.video} if self.video else {})}
         parts = {key: getattr(library, name)(**settings) for key, (name, settings) in parts.items()}
-        processor = getattr(library, self.processor)(**parts, tokenizer=tokenizer(), **self.settings)
+        cls = getattr(library, self.processor)
+        with mock.patch.object(cls, "check_argument_for_proper_class"):  # transformers 4 insists on its own tokenizer
+            processor = cls(**parts, tokenizer=tokenizer(), **self.settings)
         if self.processor == "Blip2Processor":  # it takes a tokenizer's own image token for an object
             processor.image_token = tokenizers.AddedToken("<image>")
         return processor(**inputs, return_tensors="pt")
@@ -139,7 +143,7 @@ FAMILIES = {
     ),
     "mllama": Family(
         {"model_type": "mllama", "vision_config": {**TOWER, **MLLAMA}, **INDEX}
-        | {"text_config": {**TEXT, "cross_attention_layers": [1], "num_hidden_layers": 2}},
+        | {"text_config": {**TEXT, "cross_attention_layers": [1], "num_hidden_layers": 2, **PLAIN_ROPE}},
         "MllamaProcessor",
         {},
         ("MllamaImageProcessor", {"size": SQUARE}),
@@ -153,7 +157,6 @@ FAMILIES = {
         marker="",
     ),
 }
-FAMILIES["mllama"].config["text_config"]["rope_scaling"] = {"rope_type": "default"}
 LATEST = pytest.mark.skipif(not hasattr(library.ProcessorMixin, "replace_image_token"), reason="needs transformers 5")
 
 
@@ -202,6 +205,30 @@ def test_an_answer_costs_what_a_real_one_does(cli, family):
     answering = torch.nn.Module()
     answering.forward = lambda: model.generate(**inputs, max_new_tokens=9, min_new_tokens=9, do_sample=False)
     assert (report.macs, report.unknown_ops) == (reference_macs(answering, (), {}), {})
+
+
+def test_llava_and_qwen_at_full_size(cli):
+    def blocks(layers, tokens, d, products, inner, keys, kv):
+        return layers * tokens * (2 * d * d + 2 * d * kv + products * d * inner + 2 * keys * d)
+
+    def without_rotary(report):  # some releases of transformers make its table with a product
+        return report.macs - report.total(module="model.language_model.rotary_emb")
+
+    cli.write("llava/config.json", {"model_type": "llava", "image_token_index": 3})
+    report, n = cli.report("llava --images 1 --strict"), 576 + 128
+    tower = 576 * 3 * 14 * 14 * 1024 + blocks(24, 577, 1024, 2, 4096, 577, 1024) + 576 * (1024 + 4096) * 4096
+    assert without_rotary(report) == tower + blocks(32, n, 4096, 3, 11008, n, 4096) + n * 4096 * 32000
+
+    text = {"hidden_size": 3584, "intermediate_size": 18944, "num_hidden_layers": 28, "num_attention_heads": 28}
+    text |= {"num_key_value_heads": 4, "rope_scaling": {"rope_type": "default", "mrope_section": [16, 24, 24]}}
+    cli.write(
+        "qwen/config.json", {"model_type": "qwen2_5_vl", "text_config": text, "vision_config": {"hidden_size": 1280}}
+    )
+    report, n = cli.report("qwen --images 1 --resolution 448 --strict"), 256 + 128
+    # Of the tower's layers, 28 attend within windows of 8x8 patches and 4 over all 32x32.
+    tower = 1024 * 1176 * 1280 + blocks(28, 1024, 1280, 3, 3420, 64, 1280) + blocks(4, 1024, 1280, 3, 3420, 1024, 1280)
+    merger = 256 * 5120 * (5120 + 3584)
+    assert without_rotary(report) == tower + merger + blocks(28, n, 3584, 3, 18944, n, 512) + n * 3584 * 152064
 
 
 def test_training_reaches_the_tower_and_an_estimate_counts_prompts(cli):
@@ -254,6 +281,7 @@ def test_scale_varies_the_images(cli):
         ({"model_type": "vit", **TOWER}, "--images 2", "--batch gives more"),
         ({"model_type": "git", **SMALL, "vision_config": TOWER}, "--images 1", "cannot lay out its images"),
         (FAMILIES["blip-2"].config, "--images 2", "one image with each prompt"),
+        ({**FAMILIES["blip-2"].config, "image_token_index": None}, "--images 1", "add --arg image_token_index=N"),
         (FAMILIES["llava"].config, "--frames 4", "no video processor"),
         (FAMILIES["llava"].config, "--seconds 4", "it is given no audio"),
         (FAMILIES["llava"].config, "--images 1 --past 9", "in the cache already"),

@@ -34,5 +34,5 @@ def test_torchvisions_video_models(cli):
     pytest.importorskip("torchvision")
     # The stem has 64 kernels of 3x3x7x7, and halves the height and the width.
     assert cli.report("r3d_18 --frames 5").total(module="stem") == 5 * 56 * 56 * 64 * (3 * 3 * 7 * 7)
-    assert cli.report("mvit_v1_b --frames 4").inputs[0].shape == (1, 3, 4, 224, 224) and "built for 4" in cli.last.err
+    assert "builds it for 16 frames" in cli.error("mvit_v1_b --frames 4")
     assert "not known to take video" in cli.error("resnet18 --frames 4")
