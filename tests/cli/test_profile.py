@@ -67,3 +67,8 @@ def test_the_table_is_shown_even_if_a_file_cannot_be_written(capsys, tmp_path):
     (tmp_path / "p.json").mkdir()
     assert main(["profile", SAMPLE, "-o", str(tmp_path / "p.json")]) == 2
     assert "Plain latency" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("option", ["--generate 4", "--steps 4", "--quantize int8"])
+def test_what_is_not_one_real_pass_is_refused(cli, option):
+    assert f"{option.split()[0]} does not apply to profile" in cli.error(f"profile models.py:mlp {option}")

@@ -7,6 +7,7 @@ from unittest import mock
 import pytest
 import torch
 
+from analyzer.measure.result import Profile
 from benchmarks.oracle import reference_macs
 
 library = pytest.importorskip("transformers")
@@ -294,3 +295,10 @@ def test_scale_varies_the_images(cli):
 def test_what_cannot_be_laid_out_is_refused(cli, config, options, said):
     cli.write("model/config.json", config)
     assert said in cli.error(f"model {options}")
+
+
+def test_profile_runs_on_real_pictures(cli):
+    cli.write("model/config.json", FAMILIES["qwen2_vl"].config)
+    options = "--images 2 --resolution 56 --batch 2"
+    assert cli(f"profile model {options} --repeats 1 --warmup 0 --peak-flops 1T --bandwidth 1T -o p.json").status == 0
+    assert Profile.load("p.json").report.macs == cli.report(f"model {options}").macs
