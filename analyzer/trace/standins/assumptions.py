@@ -131,7 +131,7 @@ class Assumptions:
             return what in ("aten::nonzero", "aten::nonzero_numpy", "aten::where")
         if origins & TOKEN and "unique" in what:  # that too is a test of whether tokens agree
             return False
-        return yes_or_no or not origins & ONES or bool(origins & TOKEN or self._tokens.logits_width())
+        return yes_or_no or not origins & ONES or bool(origins & TOKEN) or clues.models_module() == _ADJUSTS_LOGITS
 
     def before_read(self, origins: int, what: str) -> None:
         """A value that rests on assumptions is about to be computed, and to decide something."""

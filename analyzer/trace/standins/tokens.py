@@ -26,6 +26,7 @@ LOOKUPS = frozenset({"aten::embedding", "aten::index", "aten::index_select"})
 COMPARISONS = frozenset({"aten::eq", "aten::ne", "aten::not_equal", "aten::isin"})
 MOST_TOKENS = 1 << 14  # that are traced one by one. A loop that only a token can end would never end.
 _MOST_SPECIAL_IDS = 1 << 10  # a larger tensor that tokens are compared with is no list of special ones
+_TAKE_SEVERAL = ("aten::topk", "aten::multinomial")
 _PRODUCT = re.compile(r"(mm|matmul|linear|einsum)$")
 _STRIDE = 7919  # a prime, between one turn's id and the next's. Whisper decodes a text again if it compresses well.
 
@@ -52,12 +53,12 @@ class Tokens:
         """Give the results values, if the choice is among tokens."""
         if self._table_for(choice.width):
             self._assume_ids(results[-1], choice, choice.width, TOKEN)
-        elif name in ("aten::topk", "aten::multinomial") and len(choice.shape) <= 2 and (width := self.logits_width()):
+        elif name in _TAKE_SEVERAL and len(choice.shape) <= 2 and (width := self._logits_width()):
             if choice.width % width == 0:  # a beam search, which goes by its candidates' scores too
                 self._assume_ids(results[-1], choice, width, TOKEN | BEAM)
                 for scores in results[:-1]:
                     assume(scores, lambda: choice.arranged(torch.linspace(-1, -2, choice.picks, device=CPU)), TOKEN)
-            elif choice.width < width and choice.picks == 1:  # a draw among the best few
+            elif choice.width < width and choice.picks == 1 and self._first:  # a draw among the best few
                 assume(results[-1], lambda: torch.zeros((), device=CPU), TOKEN)
 
     def note_gather(self, index: StandIn, result: StandIn) -> None:
@@ -74,12 +75,6 @@ class Tokens:
         if what != "bool()":  # what Python then compares them with is out of the dispatcher's sight
             self._in_reach = clues.integers_in_reach()
 
-    def logits_width(self) -> int | None:
-        """That of the latest product, if it gave a score for each token of a vocabulary."""
-        ops = (node.op for node in reversed(self._recording.nodes))
-        shape = next((op.outputs[0].shape for op in ops if _PRODUCT.search(op.name) and op.outputs), ())
-        return shape[-1] if shape and self._table_for(shape[-1]) else None
-
     def unmet_request(self) -> NeedsValues | None:
         """After the pass. An index that was never looked up again may be a class, and must have decided no work."""
         if self._read is None or self._first is None:
@@ -87,6 +82,12 @@ class Tokens:
         rows, lookups = self._first
         is_refused = self._lookups[rows] == lookups and self._read.may_have_decided(self._modules)
         return self._read.request if is_refused else None
+
+    def _logits_width(self) -> int | None:
+        """That of the latest product, if it gave a score for each token of a vocabulary."""
+        ops = (node.op for node in reversed(self._recording.nodes))
+        shape = next((op.outputs[0].shape for op in ops if _PRODUCT.search(op.name) and op.outputs), ())
+        return shape[-1] if shape and self._table_for(shape[-1]) else None
 
     def _table_for(self, width: int) -> int | None:
         """The rows of the table that scores of this width are for. Tables are often padded, or have spare rows."""
