@@ -1,9 +1,12 @@
 """Quantized weights from a config or ``--quantize``: their bytes by each library's layout, and the plain counts."""
 
+import json
+
 import pytest
 import torch
 
 from analyzer import Estimate
+from benchmarks import pipelines
 
 library = pytest.importorskip("transformers")
 
@@ -221,6 +224,18 @@ def test_any_model_with_linear_layers(cli):
     assert "no plain Linear layer" in cli.error("models.py:conv --input 1x3x8x8 --quantize int8")
 
 
+def test_a_pipeline_whole_or_by_the_config_of_one_part(cli):
+    pytest.importorskip("diffusers.pipelines.pipeline_utils", exc_type=ImportError)  # it needs a recent hub client
+    folder, line = pipelines.write(cli.folder, "flux", small=True), "flux --steps 2 --resolution 16 --seq 4"
+    plain, whole = cli.report(line), cli.report(f"{line} --quantize llm-int8")
+    file = folder / "transformer" / "config.json"
+    file.write_text(json.dumps({**json.loads(file.read_text()), "quantization_config": {"load_in_8bit": True}}))
+    part = cli.report(line)
+    assert plain.macs == whole.macs == part.macs and whole.memory.params < part.memory.params < plain.memory.params
+    saved_in_memory = plain.memory.params - part.memory.params
+    assert plain.total("bytes") - part.total("bytes") == 2 * saved_in_memory  # each step reads each weight once
+
+
 def test_a_model_that_runs_for_real(cli):
     cli.write(
         "branching.py",
@@ -319,3 +334,8 @@ def test_a_damaged_config(cli, quantization, field):
 @pytest.mark.parametrize("scheme", ["int3", "int4:0", "int4:", "int4:-1", "mxfp4:16", "int4:²"])
 def test_a_wrong_scheme(cli, scheme):
     assert "--quantize" in cli.error(f"models.py:mlp --input 2x7 --quantize {scheme}")
+
+
+def test_llama_3_8b_under_awq(count):
+    config = {"model_type": "llama", "intermediate_size": 14336, "num_key_value_heads": 8, "vocab_size": 128256}
+    assert round(count({**config, "torch_dtype": "float16"}, AWQ).memory.params / 2**30, 1) == 5.3

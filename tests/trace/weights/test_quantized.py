@@ -179,6 +179,7 @@ def test_torchao_weights(recipe, device):
     report = analyze(model, torch.rand(5, 64))
     assert (report.params, report.macs, report.unknown_ops) == (64 * 96 + 96, 5 * 64 * 96, {})
     assert 64 * 96 + 4 * 96 < report.memory.params < 1.5 * 64 * 96
+    assert report.total("bytes") == report.memory.params + 4 * 5 * (64 + 96)
 
 
 @pytest.mark.parametrize("device", ["cpu", "meta"])
