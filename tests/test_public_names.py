@@ -26,7 +26,7 @@ PUBLIC |= {"analyzer.measure.Profile": measure.Profile, "analyzer.errors.Analysi
 RESULTS = {"compare()": Comparison, "scale()": Scaling, "Report.memory": Memory}
 RESULTS |= {"Report.modules[i]": ModuleRow, "Report.memory.timeline[i]": Moment, "compare().changes()[i]": Change}
 RESULTS |= {"Profile.layers()[i]": Layer, "Estimate.memory": GpuMemory, "Estimate.remedies[i]": Remedy}
-INTERNAL = {"entries", "unknown", "roof", "time"}  # fields that the renderers read
+INTERNAL = {"entries", "unknown", "roof", "time", "cache_overlap"}  # fields that the renderers read
 NOT_CONSTRUCTED = (analyzer.Report, analyzer.Estimate, measure.Profile, *RESULTS.values())
 
 

@@ -6,6 +6,7 @@ recurrent layers between.
 
 from __future__ import annotations
 
+import inspect
 from typing import Any, NamedTuple
 
 import torch
@@ -60,6 +61,8 @@ def decoding_step(model: Any, kwargs: dict[str, Any], past: int, *, decodes: boo
         step = {key: first, "use_cache": True, "encoder_outputs": (output["encoder_last_hidden_state"],)}
     if (name := _name_of_cache(output)) is None:
         raise AnalysisError(f"a {type(model).__name__} returns no cache, so --past does not apply; use --seq")
+    if past and name == "cache_params" and "cache_position" in inspect.signature(model.forward).parameters:
+        step["cache_position"] = torch.tensor([past], device=first.device)  # such a cache does not know its length
     return {**step, name: output[name]} if past else step
 
 

@@ -14,6 +14,8 @@ from analyzer.trace.standins.layout import Storage
 from analyzer.trace.standins.tensor import StandIn, stand_in
 from analyzer.trace.tensors import ATOMS
 
+_A_PRIME = 7919
+
 
 class _Seen(NamedTuple):
     """A stand-in at one moment. It does not hold the stand-in, whose memory must be able to end."""
@@ -117,10 +119,13 @@ def _advance_tensor(tensor: StandIn, before: _Seen, steps: int, *, are_tokens: b
         shape = [steps * gain[dim] if axis == dim else size for axis, size in enumerate(tensor.shape)]
         last = tensor.narrow(dim, -1, 1)
         added = last.expand(shape)
-        if _holds_integers(tensor.dtype) and not are_tokens:
+        if _holds_integers(tensor.dtype):
             counts = torch.arange(1, shape[dim] + 1, dtype=tensor.dtype, device=tensor.device)
             counts = counts.view([-1 if axis == dim else 1 for axis in range(len(shape))])
-            added = last + (last - tensor.narrow(dim, -2, 1)) * counts
+            if are_tokens:  # they are scattered, since Whisper decodes a repetitive text again
+                added = (last + _A_PRIME * counts) % last.clamp(min=1)
+            else:
+                added = last + (last - tensor.narrow(dim, -2, 1)) * counts
         tensor.data = torch.cat([tensor, added], dim)
     elif _has_new_values(before, _outline(tensor)):
         earlier = stand_in(before.layout, Storage(before.layout.nbytes, before.value))

@@ -47,6 +47,9 @@ class Stops:
     def __init__(self, lengths: list[int], probes: dict[int, int]) -> None:
         self._lengths, self.probes = lengths, probes
 
+    def count_in(self, steps: range) -> int:
+        return bisect_left(self._lengths, steps.stop) - bisect_left(self._lengths, steps.start)
+
     def gap_from(self, length: int) -> range:
         """The steps to leave out from here on. Their number is even, so that each end can stand for half."""
         following = bisect_left(self._lengths, length)

@@ -12,6 +12,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from analyzer.errors import AnalysisError
 from analyzer.graph import Generation, Graph, Span
 from analyzer.notes import Note, NoteKind
 from analyzer.progress import report_progress
@@ -21,6 +22,7 @@ from analyzer.trace.job import Job
 from analyzer.trace.recording import Recording
 
 CACHE_NAMES = ("cache", "past_key_values", "cache_params", "state")  # each is its name in an output and in forward
+MOST_OPERATORS = 10_000_000  # in one trace; so many take several minutes and gigabytes
 _ASKS_TO_GO_ON = "_has_unfinished_sequences"
 _PLAIN_CRITERIA = {"MaxLengthCriteria", "EosTokenCriteria"}  # they keep no state from step to step
 _KEPT_FROM_EACH_STEP = ("output_scores", "output_logits", "output_attentions", "output_hidden_states")
@@ -166,8 +168,21 @@ class GenerationWatch:
             loop.prompt = loop.length - 1
         if self._schedule is not None and loop.may_skip:
             self._skip_ahead(loop, state, self._schedule)
+        if self._schedule is not None and len(loop.traced) > 1:
+            self._check_size(loop)
         loop.traced[loop.length] = len(self._starts) - 1
         report_progress("generating", loop.length - loop.prompt, len(loop.steps) + 1)
+
+    def _check_size(self, loop: Loop) -> None:
+        """Where few steps can be left out, a long answer would take hours, and all of the memory."""
+        (earlier, *_), (now, *_) = self._starts[-2:]
+        to_come = range(loop.length, loop.steps.stop)
+        steps = loop.stops.count_in(to_come) if loop.stops else len(to_come)
+        if now + steps * (now - earlier) > MOST_OPERATORS:
+            raise AnalysisError(
+                f"these steps of decoding have to be traced one by one, and {len(loop.steps):,} of them are over the "
+                f"limit of {MOST_OPERATORS:,} operators; ask for at most {MOST_OPERATORS // (now - earlier):,} tokens"
+            )
 
     def _skip_ahead(self, loop: Loop, state: dict[str, Any], schedule: Schedule) -> None:
         loop.stops = loop.stops or schedule.stops(len(self.loops) - 1, loop.steps, _lengths_that_matter(loop))

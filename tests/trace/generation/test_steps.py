@@ -109,6 +109,11 @@ def test_a_loop_with_state_of_its_own_is_traced_whole(options):
     assert report.modules[0].calls == 16
 
 
+def test_too_many_steps_to_trace_are_refused_at_once():
+    with pytest.raises(AnalysisError, match="over the limit of 10,000,000 operators"):
+        generated(without_weights(decoder("llama")), new=200_000, num_beams=2)
+
+
 def with_extra_work(model, applies):
     """One more product of 2 x 24 x 53 in each step whose position it ``applies`` to."""
 
