@@ -47,7 +47,7 @@ def inputs_for(
         source.refuse(request, "train", why="--past is a step of decoding, not of training")
     if request.input:
         source.refuse(request, "images", "seconds", "frames", why="--input gives its whole input")
-    media = _in_the_prompt(source, model, request, maker, files)
+    media = _in_the_prompt(source, _inner(model), request, maker, files)
     specs = _given(model, request) if request.input else _chosen(source, model, request, decodes, files)
     names = {spec.name for spec in specs}
     if decodes and not names & {"decoder_input_ids", "decoder_inputs_embeds"}:
@@ -65,7 +65,7 @@ def inputs_for(
     for name in kwargs.keys() & {"input_ids", "decoder_input_ids"}:
         _fill_ids(kwargs[name], config)
     if media:
-        kwargs = with_media(model, kwargs, media, maker)
+        kwargs = with_media(_inner(model), kwargs, media, maker)
     ids = kwargs.get("decoder_input_ids" if decodes else "input_ids")
     if request.past is not None:
         kwargs = decoding_step(model, kwargs, request.past, decodes=decodes, real=maker.real)
@@ -110,7 +110,7 @@ def _given(model: Any, request: Request) -> list[InputSpec]:
 
 
 def _in_the_prompt(source: Source, model: Any, request: Request, maker: Maker, files: ProcessorFiles) -> list[Media]:
-    if has_image_processor(_inner_class(model), model.config, request):
+    if has_image_processor(type(model), model.config, request):
         return pictures(source, model, request, maker, files)
     return [audio_in_prompt(source, model, request, maker)] if request.seconds and hears_prompts(model.config) else []
 
@@ -126,7 +126,7 @@ def _chosen(source: Source, model: Any, request: Request, decodes: bool, files: 
         specs.append(InputSpec("input_ids", shape))
     elif not decodes:
         source.refuse(request, "seq", why="it takes no tokens (--input sets any shape)")
-    if not has_image_processor(_inner_class(model), config, request):
+    if not has_image_processor(type(_inner(model)), config, request):
         specs += _pixels(source, model, main, request)
     specs += _audio(source, model, main, request, files)
     if not specs:
@@ -138,7 +138,7 @@ def _pixels(source: Source, model: Any, main: str, request: Request) -> list[Inp
     """An image or a video that is an input of its own."""
     config, accepted = model.config, inspect.signature(model.forward).parameters
     towers = "input_ids" in accepted and "pixel_values" in accepted
-    prompted = is_vision_language(_inner_class(model), config)
+    prompted = is_vision_language(type(_inner(model)), config)
     interleaved = towers and main != "pixel_values" and (prompted or model.can_generate())
     if main in ("pixel_values", "pixel_values_videos") or (towers and not interleaved):
         if request.images != 1 or not model.can_generate():
@@ -171,15 +171,15 @@ def _audio(source: Source, model: Any, main: str, request: Request, files: Proce
     if not hears_prompts(config):
         unknown = "the command cannot lay out its audio (a factory can return its processor's inputs)"
         source.refuse(request, "seconds", why=unknown if takes_audio else "it is given no audio")
-    if takes_audio and hasattr(config, "audio_config") and not request.seconds:
+    if takes_audio and getattr(config, "audio_config", None) and not request.seconds:
         advice = "; --seconds S adds audio" if hears_prompts(config) and request.past is None else ""
         source.note(f"is given no audio, so its audio tower is not counted{advice}")
     return []
 
 
-def _inner_class(model: Any) -> type:
-    """That of the model inside a wrapper of PEFT."""
-    return type(model.get_base_model() if hasattr(model, "get_base_model") else model)
+def _inner(model: Any) -> Any:
+    """The model inside a wrapper of PEFT, whose own forward names no images or audio."""
+    return model.get_base_model() if hasattr(model, "get_base_model") else model
 
 
 def _text(config: Any) -> Any:

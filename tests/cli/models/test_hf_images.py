@@ -302,3 +302,21 @@ def test_profile_runs_on_real_pictures(cli):
     options = "--images 2 --resolution 56 --batch 2"
     assert cli(f"profile model {options} --repeats 1 --warmup 0 --peak-flops 1T --bandwidth 1T -o p.json").status == 0
     assert Profile.load("p.json").report.macs == cli.report(f"model {options}").macs
+
+
+def test_a_factorys_model_under_peft_takes_images(cli):
+    pytest.importorskip("peft")
+    cli.write("model/config.json", FAMILIES["llava"].config)
+    cli.write(
+        "adapted.py",
+        """
+        import peft, transformers
+
+        def build():
+            model = transformers.LlavaForConditionalGeneration(transformers.AutoConfig.from_pretrained("model"))
+            settings = peft.LoraConfig(task_type="CAUSAL_LM", r=2, target_modules=["lm_head"])
+            return peft.get_peft_model(model, settings)
+        """,
+    )
+    adapter = (128 + 2 * 16) * 2 * (24 + 2000)
+    assert cli.report("adapted.py:build --images 2").macs == cli.report("model --images 2").macs + adapter
