@@ -9,7 +9,7 @@ from functools import cached_property
 from typing import NamedTuple
 
 from analyzer.analysis.rollup import roll_up
-from analyzer.errors import AnalysisError, AnalysisWarning, unknown_name
+from analyzer.errors import AnalysisError, AnalysisWarning, UnknownNameError, unknown_name
 from analyzer.graph import PHASES, STAGES, Generation
 from analyzer.notes import NoteKind
 from handles import TensorSpec
@@ -219,7 +219,7 @@ class Counts:
         if metric in MODULE_METRICS:
             raise AnalysisError(f"{metric} belongs to modules, not to operators or phases; use by_module({metric!r})")
         if metric not in METRICS:
-            raise unknown_name("metric", metric, METRICS)
+            raise UnknownNameError(f"no metric named {metric!r}; choose from {', '.join(map(repr, METRICS))}")
         if phase is not None and phase not in (*PHASES, *STAGES):
             raise unknown_name("phase", phase, (*PHASES, *STAGES))
         return ((entry, getattr(entry, metric)) for entry in self.entries if phase in (None, entry.phase, entry.stage))

@@ -60,7 +60,10 @@ def run(args: argparse.Namespace) -> int:
     elif baseline:
         if not os.path.exists(os.path.expanduser(baseline)):
             raise AnalysisError(f"there is no baseline {baseline!r}; make it by running this once with --update")
-        Report.load(baseline)  # a damaged one is refused before the model is built
+        stored = Report.load(baseline)  # a damaged one is refused before the model is built
+        # Its experts were routed by real weights, and on meta they would be routed evenly.
+        if not saved_format(args.model) and any("is built with real weights" in note for note in stored.notes):
+            args.real_weights = True
     report, estimate, heading = _estimated(args) if args.gpu else _counted(args)
     lines, failures = [heading, ""] if heading else [], []
     if estimate and args.gpu:

@@ -461,6 +461,7 @@ def test_cudas_operators_are_declared(name):
 PACKAGE = Path(analyzer.__file__).parent
 # Private by their spelling, but Python's or our own.
 NOT_TORCHS = {
+    "_active_params",
     "_replace",
     "_fields",
     "_asdict",

@@ -122,18 +122,18 @@ class Blocks(Term):
     """A yes or no for each block of ``size`` (queries, keys)."""
 
     def __init__(self, flags: Tensor, size: tuple[int, int], shape: Sequence[int]) -> None:
-        self._flags, self._size, self._shape = flags, size, tuple(shape[-2:])
+        self.flags, self.size, self._shape = flags, size, tuple(shape[-2:])
         self.varies = (*(n > 1 for n in flags.shape[:-2]), *(n > 1 for n in self._shape))
 
     def _block(self, index: Index) -> Index:
-        return (*index[:-2], index[-2] // self._size[0], index[-1] // self._size[1])
+        return (*index[:-2], index[-2] // self.size[0], index[-1] // self.size[1])
 
     def at(self, index: Index) -> Tensor:
-        return _look_up(self._flags, self._block(index))
+        return _look_up(self.flags, self._block(index))
 
     def in_rows(self, rows: slice) -> Tensor:
-        queries, keys = (torch.arange(n, device=CPU) // size for n, size in zip(self._shape, self._size))
-        return self._flags[..., queries[rows] if self.varies[-2] else queries, :][..., keys]
+        queries, keys = (torch.arange(n, device=CPU) // size for n, size in zip(self._shape, self.size))
+        return self.flags[..., queries[rows] if self.varies[-2] else queries, :][..., keys]
 
     def within(self, first: Index, last: Index) -> Bounds:
         *outer, top, left = self._block(first)
@@ -145,18 +145,18 @@ class Blocks(Term):
     @functools.cached_property
     def _sums(self) -> Tensor:
         """The blocks that are set, above and to the left of each corner."""
-        return torch.constant_pad_nd(self._flags.cumsum(-1).cumsum(-2), (1, 0, 1, 0))
+        return torch.constant_pad_nd(self.flags.cumsum(-1).cumsum(-2), (1, 0, 1, 0))
 
     def equals(self, other: Any) -> bool:
-        return type(other) is Blocks and self._size == other._size and _same(self._flags, other._flags)
+        return type(other) is Blocks and self.size == other.size and _same(self.flags, other.flags)
 
 
 class Pointwise(Term):
     """``function`` of its operands. ``arguments`` are positional and by name, with an ellipsis for each operand."""
 
     def __init__(self, name: str, function: Callable[..., Tensor], operands: Sequence[Term], arguments: Any = None):
-        self._name, self._function, self._operands = name, function, operands
-        self._arguments: Any = arguments or ((...,) * len(operands), {})
+        self._name, self.function, self.operands = name, function, operands
+        self.arguments: Any = arguments or ((...,) * len(operands), {})
         self.varies = tuple(map(any, zip(*(operand.varies for operand in operands))))
         self.largest_table = max(operand.largest_table for operand in operands)
 
@@ -165,17 +165,17 @@ class Pointwise(Term):
             values = [values[0].expand(torch.broadcast_tensors(*values[:2])[0].shape), *values[1:]]
             values[2:] = [fill.flatten()[0] for fill in values[2:]]
         given = iter(values)
-        args, kwargs = swap(self._arguments, type(...), lambda _: next(given))
-        return self._function(*args, **kwargs)
+        args, kwargs = swap(self.arguments, type(...), lambda _: next(given))
+        return self.function(*args, **kwargs)
 
     def at(self, index: Index) -> Tensor:
-        return self._apply([operand.at(index) for operand in self._operands])
+        return self._apply([operand.at(index) for operand in self.operands])
 
     def in_rows(self, rows: slice) -> Tensor:
-        return self._apply([operand.in_rows(rows) for operand in self._operands])
+        return self._apply([operand.in_rows(rows) for operand in self.operands])
 
     def within(self, first: Index, last: Index) -> Bounds:
-        ranges = [operand.within(first, last) for operand in self._operands]
+        ranges = [operand.within(first, last) for operand in self.operands]
         ends = ([low] if low is high else [low, high] for low, high, _ in ranges)
         corners = [self._apply(corner) for corner in itertools.product(*ends)]
         low, high = functools.reduce(torch.minimum, corners), functools.reduce(torch.maximum, corners)
@@ -195,18 +195,18 @@ class Pointwise(Term):
             if low is not high and low.dtype is not torch.bool:
                 sure = sure & ((low >= 0) | (high <= 0) if name in _TURN_AT_ZERO else low == high)
         if name in _EQUALITIES:
-            other = ranges[1] if len(ranges) > 1 else Bounds(*[self._arguments[0][1]] * 2)
+            other = ranges[1] if len(ranges) > 1 else Bounds(*[self.arguments[0][1]] * 2)
             return sure | (ranges[0].high < other.low) | (ranges[0].low > other.high)
         return sure
 
     def drift(self) -> int | None:
-        drifts = [drift for operand in self._operands if (drift := operand.drift()) is not None]
-        if len(drifts) < len(self._operands):
+        drifts = [drift for operand in self.operands if (drift := operand.drift()) is not None]
+        if len(drifts) < len(self.operands):
             return None
         first, second = (*drifts, 0)[:2]
         if not any(drifts) or (self._name in _COMPARISONS and first == second):
             return 0
-        args, kwargs = self._arguments
+        args, kwargs = self.arguments
         if (
             self._name in ("add", "sub")
             and not kwargs
@@ -217,10 +217,10 @@ class Pointwise(Term):
         return None
 
     def equals(self, other: Any) -> bool:
-        if type(other) is not Pointwise or self._function is not other._function:
+        if type(other) is not Pointwise or self.function is not other.function:
             return False
-        pairs = zip(self._operands, other._operands)
-        return _same(self._arguments, other._arguments) and all(ours.equals(theirs) for ours, theirs in pairs)
+        pairs = zip(self.operands, other.operands)
+        return _same(self.arguments, other.arguments) and all(ours.equals(theirs) for ours, theirs in pairs)
 
 
 def is_pointwise(operator: Operator) -> bool:

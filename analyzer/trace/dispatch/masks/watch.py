@@ -49,6 +49,7 @@ _PASS_ON = _names("""
     native_dropout
 """)
 _FOLLOWED = _PRODUCTS | _SOFTMAXES | _SUMS | _FILLS | _SCATTERS | _CASTS | _PASS_ON | {"aten::where"}
+_FAST_PATHS = _names("_native_multi_head_attention _transformer_encoder_layer_fwd")
 _MASK_ARGUMENTS = ("attn_mask", "attn_bias", "bias")
 _MOST_PRODUCTS = 3  # whose sum is the scores
 
@@ -96,6 +97,8 @@ class MaskWatch:
             return self._see_product
         if operator.name in _FOLLOWED:
             return self._see_step
+        if operator.name in _FAST_PATHS:
+            return self._see_fast_path
         if "attention" in operator.name and {"query", "key", "value"} <= operator.defaults.keys():
             return self._see_backward if "backward" in operator.name else self._see_fused
         return None
@@ -130,6 +133,11 @@ class MaskWatch:
             share = self._share(trail, is_causal=is_causal)
         self._mark(self._last_place(args), share)
 
+    def _see_fast_path(self, operator: Operator, args: tuple, kwargs: dict[str, Any], result: Any) -> None:
+        """Only TorchScript gets here."""
+        if operator.bind(args, kwargs).get("mask") is not None:
+            self._give_up(Unknowable("goes to an operator that is a whole layer"))
+
     def _see_backward(self, *_: Any) -> bool:
         node = running_node() if self._for_backward and self._recording.scopes.phase != "recompute" else None
         share = None if node is None else self._for_backward.get(node_number(node))
@@ -154,12 +162,12 @@ class MaskWatch:
     def _see_step(self, operator: Operator, args: tuple, kwargs: dict[str, Any], result: Any) -> None:
         name = operator.name
         if type(result) is StandIn:
-            if len(result.standin_layout.shape) < 2:
-                return
             # A tensor with a value needs no trail as a mask, since that value says it all.
             may_start = result.standin_storage.value is None and self._may_start(name, args)
+        elif made := tensors_in(result):
+            result, may_start = made[0], False
         else:
-            result, may_start = tensors_in(result)[0], False
+            return
         trail = _NO_TRAIL
         for operand in (args[0] if type(args[0]) is list else args) if self._trails else ():
             if isinstance(operand, Tensor) and (found := self._trail(operand)) is not _NO_TRAIL:
