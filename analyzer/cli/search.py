@@ -89,7 +89,8 @@ def _at_largest(option: str, loader: Loader, request: Request, loop: Loop) -> Fo
     size = largest_batch(run) if option == "batch" else largest_size(run, _LONGEST, _TOLERANCE)
     estimate, heading = fitting[size] if size else at(min(misses))
     finding = _finding(what, size) if size else f"No {what} is predicted to fit; this is {option} {min(misses)}."
-    return Found(estimate, heading, *((size, None) if option == "batch" else (None, size)), finding)
+    found = Found(estimate, heading, finding=finding)
+    return found._replace(largest_batch=size) if option == "batch" else found._replace(most_tokens=size)
 
 
 def _finding(what: str, size: int) -> str:

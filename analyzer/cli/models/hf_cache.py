@@ -95,12 +95,12 @@ def _with_grown_cache(model: Any, prompt: dict[str, Any], sample: int = _SAMPLE)
         output = model(**{**prompt, "input_ids": ids[:, :length]})
         if (name := _name_of_cache(output)) is None:
             return output
-        growth.observe(state := {name: output[name]})
+        growth.observe(state := {"cache": output[name]})
         sizes.append([x.numel() for x in tensors_in(state, objects=True) if x.is_floating_point()])
     is_constant = [short == long for short, long in zip(*sizes) if long]
     if not any(is_constant) or not growth.is_steady(state):
         return None
-    windows = [getattr(layer, "sliding_window", None) or 0 for layer in getattr(state[name], "layers", ())]
+    windows = [getattr(layer, "sliding_window", None) or 0 for layer in getattr(state["cache"], "layers", ())]
     if ids.shape[1] in windows:  # the last token fills it, and is then dropped
         return None
     if unfilled := [window for window in windows if sample <= window < ids.shape[1]]:
