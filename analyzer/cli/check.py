@@ -13,6 +13,7 @@ import os
 from dataclasses import replace
 from functools import partial
 
+from analyzer.analysis.counts import knows
 from analyzer.analysis.quantities import BUDGETS, parse_quantity, parse_tolerance
 from analyzer.cli import loop, options, terminal
 from analyzer.cli.gpu_list import gpu_words, read_gpus
@@ -28,6 +29,8 @@ from analyzer.render.text import printable
 from analyzer.render.verdict import findings, verdict
 from analyzer.report import Report
 from analyzer.testing import assert_budget, assert_unchanged
+
+_SAID_OF_REAL_WEIGHTS = ("is built with real weights", "for these very weights", "The weights are random")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -61,9 +64,7 @@ def run(args: argparse.Namespace) -> int:
         if not os.path.exists(os.path.expanduser(baseline)):
             raise AnalysisError(f"there is no baseline {baseline!r}; make it by running this once with --update")
         stored = Report.load(baseline)  # a damaged one is refused before the model is built
-        # Its experts were routed by real weights, and on meta they would be routed evenly.
-        if not saved_format(args.model) and any("is built with real weights" in note for note in stored.notes):
-            args.real_weights = True
+        args.real_weights = args.real_weights or (_had_real_weights(stored) and not saved_format(args.model))
     report, estimate, heading = _estimated(args) if args.gpu else _counted(args)
     lines, failures = [heading, ""] if heading else [], []
     if estimate and args.gpu:
@@ -95,6 +96,12 @@ def run(args: argparse.Namespace) -> int:
         failures.append(str(failure))
     print(*lines, *(f"FAILED: {failure}" for failure in failures), sep="\n")
     return FAILED if failures else 0
+
+
+def _had_real_weights(baseline: Report) -> bool:
+    """An older release gave weights to a model that routes in a loop. On meta its experts would now get equal loads."""
+    is_older = not knows(baseline, "active_params")
+    return is_older and any(words in note for note in baseline.notes for words in _SAID_OF_REAL_WEIGHTS)
 
 
 def _counted(args: argparse.Namespace) -> tuple[Report, Estimate | None, str | None]:
