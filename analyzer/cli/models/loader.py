@@ -189,9 +189,7 @@ class Loader:
         report = count(device := self._device(request))
         if self._device(request) != device:  # only the pass showed that the model calls flash_attn
             report = count(self._device(request))
-        if is_pipeline(model) and (shapes := report.modules[0].output_shapes):  # its own code chooses the size
-            heading += f"\nOutput: {'x'.join(map(str, shapes[0]))}"
-        return self.annotated(report, real=real), heading
+        return self.annotated(report, real=real), heading + _output_line(model, report)
 
     def _device(self, request: Request) -> str | None:
         """None leaves the choice to ``analyze``, which sees what forward asks for."""
@@ -211,7 +209,9 @@ class Loader:
         report = self.annotated(result.report, real=real or self._builder.real)
         added = report.notes[len(result.report.notes) :]
         chosen = [note for note, given in ((TF32_NOTE, loop.tf32), (CHANNELS_LAST_NOTE, loop.channels_last)) if given]
-        return replace(result, report=report, notes=(*result.notes, *added, *chosen)), heading
+        return replace(result, report=report, notes=(*result.notes, *added, *chosen)), heading + _output_line(
+            model, report
+        )
 
     @contextlib.contextmanager
     def _advised(self) -> Iterator[None]:
@@ -253,6 +253,12 @@ class Loader:
         with contextlib.redirect_stdout(sys.stderr), torch.random.fork_rng(devices=[]), self._source.confined():
             torch.default_generator.manual_seed(0)
             yield
+
+
+def _output_line(model: Any, report: Report) -> str:
+    """A pipeline's own code chooses the size of what it makes, and may round the one that was asked for."""
+    shapes = report.modules[0].output_shapes
+    return f"\nOutput: {'x'.join(map(str, shapes[0]))}" if shapes and is_pipeline(model) else ""
 
 
 def _method(request: Request) -> str | None:

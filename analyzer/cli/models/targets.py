@@ -20,4 +20,6 @@ def empty_target(model: Any, arguments: Arguments) -> str | None:
     names = [p.name for p in parameters if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
     filled = {*names[: len(arguments.args)], *arguments.kwargs}
     targets = [name for name in names if _TARGET.fullmatch(name)]
+    if "timestep" in names:  # a denoiser's class_labels say what to draw
+        return None
     return targets[0] if targets and not filled & set(targets) else None

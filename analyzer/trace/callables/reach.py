@@ -57,7 +57,6 @@ class Reach:
         self.functions: dict[int, FunctionType] = {}  # the user's
         self.fixed: dict[int, Any] = {}  # what is reached by a fixed route
         self.variables: list[Any] = []  # the values of the variables that the user's code names, and its closure cells
-        self.pipelines: list[Any] = []
         self.skipped: dict[int, set[Any]] = defaultdict(set)  # by an object's id, its attributes or keys not taken
         self._thorough = thorough
         self._own_package = _package_of(function)
@@ -113,7 +112,7 @@ class Reach:
         if route.is_fixed:
             self.fixed[id(value)] = value
         if issubclass(cls, nn.Module):
-            self.paths.setdefault(id(value), route.path or (Step("self", value),))
+            self.paths.setdefault(id(value), route.path or (Step("model", value),))
             self._visit_module(value)
         elif issubclass(cls, nn.Parameter) and not route.is_input:
             self.paths.setdefault(id(value), route.path)
@@ -195,8 +194,6 @@ class Reach:
 
     def _visit_attributes(self, value: Any, route: _Route) -> None:
         cls = type(value)
-        if isinstance(value, getattr(sys.modules.get("diffusers.pipelines.pipeline_utils"), "DiffusionPipeline", ())):
-            self.pipelines.append(value)
         homes = [home_of(base) for base in cls.__mro__]
         # A library's code is not read, so it may use any attribute.
         is_read = all(self._is_users(home) or home.partition(".")[0] in sys.stdlib_module_names for home in homes)

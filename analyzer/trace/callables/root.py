@@ -80,7 +80,7 @@ def root_for(function: Any, reach: Reach) -> nn.Module:
     root.__dict__["forward"] = function
     holders: dict[tuple[int, int], nn.Module] = {}  # by the ids of the holder above and of the user's object
     for *above, last in _outermost(list(reach.paths.values())):
-        parent = root
+        parent: nn.Module = root
         for step in above:
             if (key := (id(parent), id(step.value))) not in holders:
                 kind = step.value.__name__ if isinstance(step.value, type) else type(step.value).__name__

@@ -16,7 +16,7 @@ class Subject:
     """A *stray* is a module or parameter of the user's that a pass used, and that ``root`` does not hold."""
 
     def __init__(self, function: Any, args: tuple, kwargs: Mapping[str, Any]) -> None:
-        self._call = function, args, kwargs
+        self.function, self._call = function, (function, args, kwargs)
         self.reach = Reach(*self._call)
         self.root = root_for(function, self.reach)
         self.strays: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
@@ -29,12 +29,19 @@ class Subject:
             return False
         known = Reach(*self._call, thorough=True).paths.values()
         owners = {id(part): path for path in reversed(known) if path for part in _parts(path[-1].value)}
+        # A library may wrap a plain function in a module. That has no weights, and no name that the user would know.
+        strays = [stray for stray in strays if id(stray) in owners or _has_weights(stray)]
         for stray in strays:
             unnamed = Step(type(stray).__name__ if isinstance(stray, nn.Module) else "parameter", stray)
             path = owners.get(id(stray), (unnamed,))
             self.reach.paths[id(path[-1].value)] = path
-        self.root = root_for(self._call[0], self.reach)
-        return True
+        if strays:
+            self.root = root_for(self.function, self.reach)
+        return bool(strays)
+
+
+def _has_weights(item: Any) -> bool:
+    return not isinstance(item, nn.Module) or bool([*item.parameters(), *item.buffers()])
 
 
 def _parts(item: Any) -> list[Any]:

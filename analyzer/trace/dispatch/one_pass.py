@@ -23,6 +23,7 @@ from analyzer.trace.dispatch.on_cuda import as_on_cuda, until_cuda_is_asked_for
 from analyzer.trace.dispatch.packed import reading_packed
 from analyzer.trace.dispatch.real import RealExecutor
 from analyzer.trace.dispatch.recorder import Recorder
+from analyzer.trace.dispatch.repeats import replay_repeated_calls
 from analyzer.trace.generation.checking import close_fatal_gap, close_unsound_gaps
 from analyzer.trace.generation.schedule import Schedule
 from analyzer.trace.generation.watch import GenerationWatch, generating_models
@@ -153,6 +154,8 @@ class _Pass:
                 self._hidden += [(index, name) for name in expose_hidden_work(module)]
         if job.checkpointed:
             apply_checkpoints(sandbox.modules, job.checkpointed, sandbox.kwargs)
+        if not self._settings.weight_values:
+            replay_repeated_calls(job, sandbox.modules, recording, self.executor)
         job.attach(sandbox.modules, scopes)
         if not self.executor.is_real and (name := exact_type_test(sandbox.modules, sandbox.functions)):
             recording.note(NoteKind.MAY_DIFFER, f"{name}() tests for the exact type of a tensor")

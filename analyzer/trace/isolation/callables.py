@@ -14,7 +14,6 @@ from torch import Tensor, nn
 from analyzer.trace.callables.code import names_in
 from analyzer.trace.callables.reach import Reach
 from analyzer.trace.isolation.copying import Copier
-from analyzer.trace.isolation.progress_bars import QuietBar
 from analyzer.trace.plain_objects import is_plain_object
 
 _UNSET = object()
@@ -35,9 +34,6 @@ class CallableCopier(Copier):
         twin = super().copy_inputs(inputs)
         for holder, key in self._if_copied:
             holder[key] = self.copy_of(holder[key])
-        for pipeline in self._reach.pipelines:
-            if self.copy_of(pipeline) is not pipeline:
-                vars(self.copy_of(pipeline))["progress_bar"] = QuietBar
         return twin
 
     def copy_of(self, value: Any) -> Any:

@@ -133,6 +133,12 @@ def _settings_restored() -> Iterator[None]:
         filters[:] = saved  # type: ignore[index]
 
 
+def current_settings() -> tuple:
+    """Something that changes with any of torch's flags that can change which operators or kernels run."""
+    autocast = (torch.is_autocast_enabled(name) for name in DEVICES)
+    return *(_read(read) for read, _ in (*_THREAD_SETTINGS, *_PROCESS_SETTINGS)), *autocast, torch.is_grad_enabled()
+
+
 def host_random_state() -> Any:
     """Something that changes when a number is drawn from the global generator of Python or NumPy."""
     numpy: Any = sys.modules.get("numpy.random")

@@ -17,6 +17,7 @@ from torch import nn
 
 from analyzer.trace.plain_objects import CONSTANTS
 
+_KEEP_NO_MODELS = ("torch", "analyzer", "diffusers", "transformers")  # and to read all their code would take seconds
 _REGISTRIES = (list, set, deque, dict, weakref.WeakSet, weakref.WeakValueDictionary, weakref.WeakKeyDictionary)
 
 
@@ -70,6 +71,6 @@ def _named_globals(function: FunctionType) -> list[Any]:
 
 
 def _is_library(item: Any) -> bool:
-    """Whether a class or function is torch's, Python's or ours. Classes made at run time may name abc as their home."""
+    """For a class or a function. Classes that are made at run time may name abc as their home."""
     package = str(getattr(item, "__module__", "")).partition(".")[0]
-    return package in ("torch", "analyzer") or (package in sys.stdlib_module_names and package != "abc")
+    return package in _KEEP_NO_MODELS or (package in sys.stdlib_module_names and package != "abc")

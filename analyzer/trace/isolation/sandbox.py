@@ -16,6 +16,7 @@ from analyzer.trace.interrupts import guarded_interrupts, raise_pending
 from analyzer.trace.isolation.callables import CallableCopier
 from analyzer.trace.isolation.copying import Copier
 from analyzer.trace.isolation.process import process_restored, uncompiled
+from analyzer.trace.isolation.progress_bars import quiet_pipelines
 from analyzer.trace.isolation.snapshot import Snapshot
 from analyzer.trace.isolation.strays import Strays
 from analyzer.trace.job import Job
@@ -60,7 +61,7 @@ def isolated(job: Job, tensors: Tensors, *, compiles: bool = False) -> Iterator[
                 tensors.back_up(tensor)
         try:
             raise_pending()
-            with watch:
+            with watch, quiet_pipelines() if subject else nullcontext():
                 yield sandbox
         finally:
             ran = [*sandbox.modules, vars(sandbox.modules[0]).get("forward")]  # a root's forward is its callable

@@ -68,7 +68,8 @@ class Snapshot:
                 tensors += [item] if isinstance(item, Tensor) else ()
         return tensors
 
-    def restore(self, copies: list[Any]) -> None:
+    def changes(self) -> list[tuple[Any, _Aspect, list]]:
+        """Each object that is not as it was, with the way in which it differs and its state before."""
         suspects = [*self._saved, *((table, _ENTRIES, []) for table in filter(None, self._empty))]
         tables, saved = self._tables, self._saved_tables
         now, before = _flatten(map(_values, tables)), _flatten(map(_values, saved))
@@ -76,7 +77,10 @@ class Snapshot:
             suspects += [(table, _ENTRIES, _ENTRIES.read(old)) for table, old in zip(tables, saved)]
         if list(map(type, self._objects)) != self._classes:
             suspects += [(item, _CLASS, [cls]) for item, cls in zip(self._objects, self._classes)]
-        changed = [(item, aspect, old) for item, aspect, old in suspects if _differ(aspect.read(item), old)]
+        return [(item, aspect, old) for item, aspect, old in suspects if _differ(aspect.read(item), old)]
+
+    def restore(self, copies: list[Any]) -> None:
+        changed = self.changes()
         if changed and threading.active_count() > 1:  # what the copies have no way to reach is another thread's doing
             reachable = reachable_from(copies)
             changed = [entry for entry in changed if id(entry[0]) in reachable]

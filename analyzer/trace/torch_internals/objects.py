@@ -127,6 +127,8 @@ def own_tensors(module: nn.Module) -> list[tuple[str, Tensor]]:
 
 # Global tables
 
+PYTREE_LOGGER = "torch.utils._pytree"  # it warns when a library registers a class in an old way
+
 
 def compiler() -> Any:
     """Dynamo's entry module, if something has loaded it."""

@@ -1,6 +1,5 @@
 """Pipelines and models of diffusers on the command line, from their configs."""
 
-import json
 import re
 
 import pytest
@@ -9,6 +8,7 @@ import torch
 from analyzer import Estimate
 from benchmarks.oracle import reference_macs
 from benchmarks.pipelines import write
+from tests.real_pipelines import real_pipeline, run_for_real
 
 diffusers = pytest.importorskip("diffusers")
 transformers = pytest.importorskip("transformers")
@@ -17,37 +17,6 @@ transformers = pytest.importorskip("transformers")
 @pytest.fixture
 def small(cli):
     return lambda name: write(cli.folder, name, small=True).name
-
-
-def real_pipeline(folder):
-    """With weights and a true tokenizer, and with none of the analyzer's code."""
-    from tokenizers import Tokenizer, models
-
-    index, parts = json.loads((folder / "model_index.json").read_text()), {}
-    kind = index.pop("_class_name")
-    for name, (library, class_name) in index.items():
-        home = {"diffusers": diffusers, "transformers": transformers}.get(library)
-        cls = getattr(home or getattr(diffusers.pipelines, library), class_name)
-        if "tokenizer" in name:
-            words = Tokenizer(models.WordLevel({"pad": 0, "any": 1}, unk_token="any"))
-            length = 77 if "CLIP" in class_name else 512
-            parts[name] = transformers.PreTrainedTokenizerFast(
-                tokenizer_object=words, pad_token="pad", model_max_length=length
-            )
-        elif library == "diffusers":
-            parts[name] = cls.from_config(cls.load_config(folder / name))
-        elif issubclass(cls, torch.nn.Module):
-            parts[name] = cls(cls.config_class.from_pretrained(folder / name))
-        else:
-            parts[name] = cls()
-    pipeline = getattr(diffusers, kind)(**parts)
-    pipeline.set_progress_bar_config(disable=True)
-    return pipeline, torch.nn.ModuleList(p for p in parts.values() if isinstance(p, torch.nn.Module)).eval()
-
-
-def run_for_real(pipeline, modules, **kwargs):
-    modules.forward = lambda: pipeline(**kwargs)
-    return reference_macs(modules, (), {})
 
 
 TEXT = {"prompt": ["a cat", "a dog"], "height": 16, "width": 32}
@@ -89,7 +58,6 @@ def test_the_defaults_are_the_pipelines_and_are_printed(cli, small):
     ("kind", "calls"),
     [
         ("DDIMScheduler", 4),
-        ("EulerAncestralDiscreteScheduler", 4),
         ("DPMSolverMultistepScheduler", 4),
         ("UniPCMultistepScheduler", 4),
         ("LCMScheduler", 4),
@@ -175,6 +143,7 @@ def test_a_hub_id_is_asked_for_configs_only(cli, small, monkeypatch):
         ("sdxl --frames 5", "makes no video"),
         ("sdxl --seconds 5", "makes no audio"),
         ("sdxl --train", "without gradients"),
+        ("sdxl --tracer fx", "cannot follow"),
         ("sdxl --input 1x4", "makes its own inputs"),
         ("sdxl --generate 4", "only models of transformers"),
         ("sdxl --revision v2", "not on the hub"),

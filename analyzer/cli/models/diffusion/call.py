@@ -41,6 +41,8 @@ def call_arguments(
     """``settings`` are from --arg. Options take the place of the ``examples`` that came with the pipeline."""
     source.refuse(request, "train", "lora", why="a pipeline runs without gradients; name its unet or transformer")
     source.refuse(request, "input", "past", "images", why="a pipeline makes its own inputs")
+    if request.tracer == "fx":
+        source.refuse(request, "tracer", why="torch.export cannot follow a pipeline's scheduler")
     accepted = parameters_of(pipeline.__call__)
     for name in settings:
         if name not in accepted:

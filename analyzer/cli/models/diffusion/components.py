@@ -15,13 +15,14 @@ from analyzer.cli.models.diffusion.files import CLASS, CONFIG, Checkpoint
 from analyzer.cli.models.diffusion.tokenizer import PaddingTokenizer
 from analyzer.cli.models.hf_config import ConfigFile, parts
 from analyzer.cli.models.hf_dtypes import keep_in_float32
-from analyzer.cli.models.source import parameters_of, require
+from analyzer.cli.models.source import Source, parameters_of, require
 from analyzer.cli.options import Request
 from analyzer.cli.settings import Setting
 from analyzer.errors import AnalysisError, unknown_name
 
 REMOTE = "is not in {library}, and other code is never run; upgrade {library}, or pass file.py:function"
 _USUAL_TEXT_LENGTH = 512  # of T5's tokenizer, whose model has no limit of its own
+_CLIP_LENGTH = 77
 _NO_LIMIT = 10**9  # a tokenizer without a limit stores a huge number
 
 
@@ -37,12 +38,15 @@ def diffusers_class(name: Any, what: str) -> Any:
     return found
 
 
-def read_component(checkpoint: Checkpoint, name: str, entry: list[str], settings: Sequence[Setting]) -> Component:
+def read_component(
+    source: Source, checkpoint: Checkpoint, name: str, entry: list[str], settings: Sequence[Setting]
+) -> Component:
     """``entry`` is the library and the class, as the index has them. ``settings`` change fields of the config."""
     library, kind = entry
     is_tokenizer = "Tokenizer" in kind or (kind.endswith("Processor") and not kind.endswith("ImageProcessor"))
     if is_tokenizer and library == "transformers":
-        return _tokenizer(checkpoint, name, settings)
+        length = _text_length(checkpoint, name, settings)
+        return Component(lambda dtype: PaddingTokenizer(length, source.note))
     cls = _class_of(library, kind, name)
     if issubclass(cls, importlib.import_module("diffusers").ConfigMixin):
         # The oldest checkpoints have no folders.
@@ -81,7 +85,7 @@ def _class_of(library: str, kind: str, name: str) -> Any:
     if library == "diffusers":
         return diffusers_class(kind, name)
     if library == "transformers":
-        home = require("transformers", "diffusers", f"the pipeline's {name}")
+        home: Any = require("transformers", "diffusers", f"the pipeline's {name}")
     else:  # a class that one family of pipelines has for itself, such as the safety checker
         home = getattr(importlib.import_module("diffusers.pipelines"), library, None)
         home = home if getattr(home, "__name__", "").startswith("diffusers.pipelines.") else None
@@ -116,16 +120,18 @@ def _transformers_model(checkpoint: Checkpoint, cls: Any, name: str, settings: S
     return Component(build, fields.get("quantization_config"))
 
 
-def _tokenizer(checkpoint: Checkpoint, name: str, settings: Sequence[Setting]) -> Component:
-    """Without a length of its own, it has that of its text encoder's positions."""
+def _text_length(checkpoint: Checkpoint, name: str, settings: Sequence[Setting]) -> int:
+    """A tokenizer without a length of its own has that of its text encoder's positions."""
     stored = checkpoint.read(f"{name}/tokenizer_config.json") or {}
     length = _changed(stored, settings, ["model_max_length"], name).get("model_max_length", _NO_LIMIT)
     if not isinstance(length, (int, float)) or length < 1:
         raise AnalysisError(f"the model_max_length of {name} should be a number of tokens, but is {length!r}")
     if length >= _NO_LIMIT:
         encoder = checkpoint.read(f"{name.replace('tokenizer', 'text_encoder')}/{CONFIG}") or {}
-        length = encoder.get("max_position_embeddings", 77 if "clip" in str(encoder.get("model_type")) else None)
-    return Component(lambda dtype: PaddingTokenizer(int(length or _USUAL_TEXT_LENGTH)))
+        length = encoder.get(
+            "max_position_embeddings", _CLIP_LENGTH if "clip" in str(encoder.get("model_type")) else None
+        )
+    return int(length or _USUAL_TEXT_LENGTH)
 
 
 def _changed(fields: dict[str, Any], settings: Sequence[Setting], known: Any, name: str) -> dict[str, Any]:

@@ -50,7 +50,7 @@ def model_inputs(source: Source, model: Any, request: Request, maker: Maker) -> 
     if "txt_ids" in accepted:
         axes = len(config["axes_dims_rope"])
         shapes |= {"img_ids": (shapes[first][1], axes), "txt_ids": (shapes["encoder_hidden_states"][1], axes)}
-    specs = [InputSpec(name, shape) for name, shape in shapes.items()]
+    specs = [InputSpec(name, shape, request.dtype or "float32") for name, shape in shapes.items()]
     if "class_labels" in accepted and (config.get("num_class_embeds") or config.get("norm_type") == "ada_norm_zero"):
         specs.append(InputSpec("class_labels", (batch,), "int64"))
     arguments = maker.arguments(specs)

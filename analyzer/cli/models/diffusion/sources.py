@@ -97,7 +97,7 @@ class Pipeline(_Diffusers):
         for key, entry in entries.items():
             report_progress(f"reading the config of {key}")
             settings = [Setting(field, value) for part, field, value in inner if part == key]
-            self._components[key] = read_component(checkpoint, key, entry, settings)
+            self._components[key] = read_component(self, checkpoint, key, entry, settings)
         # An index from before a part was added to its pipeline does not list it.
         self._plain |= {key: None for key, p in accepted.items() if p.default is p.empty and key not in listed}
         if any("tokenizer" in key for key in entries):
@@ -133,6 +133,7 @@ def _quiet() -> Iterator[None]:
     """The libraries warn of loading, of deprecated names and of faster kernels, for which the command has no use."""
     with ExitStack() as restore, warnings.catch_warnings():
         warnings.filterwarnings("ignore", module=r"diffusers|transformers")
+        warnings.filterwarnings("ignore", message="In CPU autocast")  # of code that is written for a GPU
         warnings.filterwarnings("ignore", category=FutureWarning)
         for package in filter(importlib.util.find_spec, ("diffusers", "transformers")):
             own = importlib.import_module(f"{package}.utils.logging")

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import importlib
+import re
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -17,8 +19,9 @@ class PaddingTokenizer:
     pad_token_id = eos_token_id = bos_token_id = 0
     padding_side = "right"
 
-    def __init__(self, model_max_length: int) -> None:
+    def __init__(self, model_max_length: int, note: Callable[[str], None]) -> None:
         self.model_max_length = model_max_length
+        self._note = lambda fact: note(fact)  # unlike a method, this does not lead an analysis to copy its owner
         self.added_tokens_encoder: dict[str, int] = {}
         # Pipelines tokenize a second time without a limit, to see whether the first cut the prompt.
         self._last_length = min(model_max_length, DEFAULT_SEQ)
@@ -40,8 +43,9 @@ class PaddingTokenizer:
         return made if options.get("return_dict", True) else made.input_ids
 
     def encode(self, text: str, **options: Any) -> list[int]:
-        """Pipelines measure their own preamble so, and lengthen the text by that. Here it has no tokens."""
-        return []
+        """Pipelines measure their own preamble so, and lengthen the text by that."""
+        self._note("puts a text of its own before the prompt, of which each word and mark is taken as one token")
+        return [self.bos_token_id, *(1 for _ in re.finditer(r"\w+|\S", text))]
 
     def tokenize(self, text: str) -> list[str]:
         return []
