@@ -92,7 +92,7 @@ def estimate(
             graph = replace(graph, lifetimes=compiled_pass(graph.lifetimes))
         memory = loop_memory(graph, gpu, training)
         notes, time = list(notes_on_loop(job, graph, gpu, training, compiled)), None
-        notes += _notes_on_generation(graph)
+        notes += _notes_on_generation(graph, compiled)
         if has_rates(gpu):
             cost_of, batch = partial(_cost_of, job, graph), batch_of(job, graph.nodes)
             time = loop_time(graph, report, gpu, training, compiled=compiled, batch=batch, cost_of=cost_of)
@@ -112,8 +112,12 @@ def estimate(
     )
 
 
-def _notes_on_generation(graph: Graph) -> list[Note]:
-    kinds = {NoteKind.NOT_A_SERVING_ENGINE: graph.generation, NoteKind.COMPILED_DECODING: graph.compiles_decoding}
+def _notes_on_generation(graph: Graph, is_all_compiled: bool) -> list[Note]:
+    kinds = {
+        NoteKind.NOT_A_SERVING_ENGINE: graph.generation,
+        NoteKind.COMPILED_DECODING: graph.compiles_decoding,
+        NoteKind.COMPILED_GENERATION: graph.generation and is_all_compiled,
+    }
     return [Note(kind) for kind, holds in kinds.items() if holds]
 
 

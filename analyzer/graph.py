@@ -117,7 +117,7 @@ class Span(NamedTuple):
 
 
 class Generation(NamedTuple):
-    """What a call of ``generate`` made."""
+    """What ``generate`` made. Over several calls, the sequences are summed, and the lengths are rounded means."""
 
     sequences: int  # that it returns
     prompt_tokens: int  # in each sequence, as the decoder gets them
@@ -171,6 +171,7 @@ class Graph:
     tracer_warnings: list[tuple[type[Warning], str]] = field(default_factory=list)
     spans: tuple[Span, ...] = WHOLE_PASS  # in order; each node and each call is in exactly one
     generation: Generation | None = None
+    decoding_steps: int = 0  # over all calls of generate
     compiles_decoding: bool = False  # transformers does, for a static cache on a GPU
 
     def add_note(self, note: Note) -> None:

@@ -144,6 +144,10 @@ class NoteKind(Enum):
         "decoding. A serving engine avoids that, as by folding the expansion of a latent cache into the query."
     )
     NO_CACHE = "The model generates without a cache, so each step computes on the whole text again."
+    COMPILED_GENERATION = (
+        "transformers does not compile this generation by itself, as with beam search or a cache that grows. The "
+        "prediction is for the whole call fused, without CUDA graphs, which real code may not reach."
+    )
     COMPILED_DECODING = (
         "As in transformers, only the steps of decoding are compiled, over a static cache and with CUDA graphs. The "
         "prefill is eager, and the time to compile is left out."

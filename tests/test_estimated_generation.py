@@ -3,6 +3,7 @@
 import csv
 import gc
 import itertools
+import os
 import pickle
 
 import pytest
@@ -58,8 +59,10 @@ def test_the_time_is_close_to_that_of_every_step(monkeypatch):
     assert found.memory.peak_phase == "decode"
 
 
-def test_compiled_decoding_has_a_static_cache_and_does_not_wait_for_the_host(eager):
+def test_compiled_decoding_has_a_static_cache_and_does_not_wait_for_the_host(eager, monkeypatch):
+    monkeypatch.delenv("TOKENIZERS_PARALLELISM", raising=False)
     fused = predicted(wide(), compiled=True)
+    assert "TOKENIZERS_PARALLELISM" not in os.environ
     assert fused.compiled and "fused" in fused.by_operator(phase="decode")
     assert "fused" not in fused.by_operator(phase="prefill")
     assert fused.ms_per_token < 0.6 * eager.ms_per_token
@@ -77,6 +80,19 @@ def test_generate_inside_a_function_is_compiled_too():
     model = wide()
     found = estimate(lambda ids: model.generate(ids, max_new_tokens=40), prompt(2, 7), gpu="a100-80gb", compiled=True)
     assert found.ms == pytest.approx(predicted(model, compiled=True).ms, rel=0.01)
+
+
+def test_several_calls_add_their_sequences_and_their_steps():
+    model = wide(num_hidden_layers=1)
+    found = estimate(lambda: [model.generate(prompt(batch, 7), max_new_tokens=3) for batch in (1, 4)], (), gpu="l4")
+    assert found.report.generation == (1 + 4, 7, 3)
+    assert found.ms_per_token == pytest.approx(found.by_phase()["decode"] / (2 + 2))
+    assert found.tokens_per_second == pytest.approx(5 * 3 / found.ms * 1e3)
+
+
+def test_a_generation_that_transformers_would_not_compile_gets_a_note():
+    found = predicted(wide(num_hidden_layers=1), new=3, options={"num_beams": 2}, compiled=True)
+    assert any("does not compile this generation" in note for note in found.notes)
 
 
 @pytest.mark.parametrize("kind", ["t5", "recurrent", "hybrid", "experts"])

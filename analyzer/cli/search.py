@@ -97,7 +97,7 @@ def _finding(what: str, size: int) -> str:
     if what == "batch":
         return f"The largest batch that is predicted to fit is {size}."
     if size == _LONGEST:
-        return f"Memory sets no limit to the {what}: {size:,} tokens, the most that are tried, are predicted to fit."
+        return f"A {what} of {size:,} tokens, the most that are tried, is predicted to fit."
     return f"The longest {what} that is predicted to fit has {size:,} tokens, to within {_TOLERANCE:.0%}."
 
 

@@ -60,7 +60,8 @@ def cost_model(model: Any, args: tuple, kwargs: dict[str, Any], tracer: str, ove
     whole = HandleSet({kind: lambda op: 0 for kind in overrides if why_unused(kind) is None})
 
     def run(name: str) -> Costed:
-        return _cost_graph(trace(Job(model, args, kwargs, whole), tracer=name, memory=False), overrides)
+        job = Job(model, args, kwargs, whole, every_step=True)
+        return _cost_graph(trace(job, tracer=name, memory=False), overrides)
 
     if tracer != "auto":
         return run(tracer)

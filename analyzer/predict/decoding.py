@@ -30,7 +30,7 @@ def tasks_by_span(
             fused = tasks_of(compiled_pass(_cut_out(forward, lifetimes)), chip, cost_of, compiled=True)
             before, after = range(nodes.start, forward.start), range(forward.stop, nodes.stop)
             # The host is a step ahead, so it does the loop's own work while the GPU runs the model.
-            tasks = [*_as_cuda_graph(fused), *tasks_in(before), *tasks_in(after)]
+            tasks = [*_as_cuda_graph(fused, span.calls.start), *tasks_in(before), *tasks_in(after)]
         else:
             tasks = tasks_in(nodes)
         parts.append(([task._replace(phase=span.stage or task.phase) for task in tasks], span.times))
@@ -57,9 +57,7 @@ def _cut_out(nodes: range, lifetimes: Lifetimes) -> Lifetimes:
     return replace(lifetimes, nodes=lifetimes.nodes[nodes.start : nodes.stop], events=events, returned=[])
 
 
-def _as_cuda_graph(tasks: list[Task]) -> list[Task]:
-    """The host launches them all with one call."""
-    return [
-        task._replace(work=task.work._replace(issuing=0.0), overhead=0.0 if index else host.COMPILED_CALL)
-        for index, task in enumerate(tasks)
-    ]
+def _as_cuda_graph(tasks: list[Task], call: int) -> list[Task]:
+    """The host launches them all at once. That is charged to the model's ``call``, and not to its first layer."""
+    tasks = [task._replace(work=task.work._replace(issuing=0.0), overhead=0.0) for task in tasks]
+    return [*(task._replace(call=call, overhead=host.COMPILED_CALL) for task in tasks[:1]), *tasks[1:]]

@@ -111,6 +111,7 @@ def loop_time(
         extrapolated=tuple(evidence.why_extrapolated(gpu, workload)),
         untimed=tuple(report.unknown_ops),
         first_token_ms=first_token_ms,
+        decoding_steps=graph.decoding_steps,
     )
 
 

@@ -103,8 +103,8 @@ class Prediction:
     @property
     def ms_per_token(self) -> float | None:
         """For a generation, the mean time from one token of a sequence to its next."""
-        generation, ms = self.report.generation, self.time and self.by_phase().get("decode")
-        return ms / (generation.new_tokens - 1) if generation and generation.new_tokens > 1 and ms else None
+        steps = self.time and self.time.decoding_steps
+        return self.by_phase().get("decode", 0.0) / steps if steps else None
 
     def by_module(self, *, phase: str | None = None) -> dict[str, float]:
         """Every module's predicted ms, its children included; ``""`` is the root, which also has the optimizer."""

@@ -43,6 +43,7 @@ class Time:
     extrapolated: tuple[str, ...] = ()  # why no measurement stands behind this time, each as a clause; empty if some do
     untimed: tuple[str, ...] = ()  # the unknown operators, which are charged only for their operands' bytes
     first_token_ms: float | None = None  # of a generation
+    decoding_steps: int = 0  # likewise
 
     @property
     def ms(self) -> float:

@@ -104,10 +104,10 @@ def _generation_sentences(prediction: Prediction, time: Time) -> list[str]:
     if generation is None or not time.first_token_ms:
         return []
     sentences = [f"Predicted time to the first token (prefill): {duration(time.first_token_ms)}."]
-    if per_token is not None:
+    if per_token:
         speed = f"{rough(1e3 / per_token)} tokens/s"
-        if generation.sequences > 1:
-            speed += f" in each sequence and {rough(1e3 * generation.sequences / per_token)} in all"
+        if (at_once := generation.sequences * (generation.new_tokens - 1) / time.decoding_steps) >= 1.5:
+            speed += f" in each sequence and {rough(1e3 * at_once / per_token)} in all"
         sentences.append(f"Predicted decoding: {duration(per_token)} a token, or {speed}.")
     return sentences
 

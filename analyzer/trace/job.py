@@ -49,6 +49,7 @@ class Job:
     half_dtype: torch.dtype | None = None  # the dtype that the float32 tensors of the model and its inputs are given
     checkpointed: Sequence[int] = ()  # modules to run under a checkpoint
     static_cache: bool = False  # transformers' generate is given one, unless the user chose a cache
+    every_step: bool = False  # of decoding is traced, for a reader of the graph that does not go by its spans
     subject: Subject | None = None  # the callable that the root module stands for
 
     tracer = "dispatch"

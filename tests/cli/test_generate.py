@@ -83,7 +83,7 @@ def test_the_longest_text_fits_and_a_longer_one_does_not(cli, config, card, size
 
 
 def test_memory_sets_no_limit_to_a_recurrent_models_context(cli, config, card):
-    assert "Memory sets no limit" in cli(f"estimate {config('recurrent')} {card} --past max").out
+    assert "the most that are tried" in cli(f"estimate {config('recurrent')} {card} --past max").out
 
 
 def test_several_gpus_each_have_their_first_token(cli, config):

@@ -127,3 +127,10 @@ def test_transformers_loops_equal_a_real_run(name, fields):
     report = analyze(model.to("meta"), ids)
     assert (report.macs, report.unknown_ops) == (expected, {})
     assert any(NOTE in note for note in report.notes)
+
+
+def test_one_choice_between_unequal_branches_is_not_assumed():
+    branches = nn.ModuleList([dense(7, 5), dense(7, 500)])
+    model = Net(lambda m, x: m.branches[m.router(x).argmax().item()](x), router=dense(7, 2), branches=branches)
+    with pytest.raises(AnalysisError, match="needs values"):
+        analyze(model.to("meta"), torch.ones(1, 7))

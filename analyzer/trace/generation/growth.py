@@ -122,8 +122,10 @@ def _advance_tensor(tensor: StandIn, before: _Seen, steps: int, *, are_tokens: b
         if _holds_integers(tensor.dtype):
             counts = torch.arange(1, shape[dim] + 1, dtype=tensor.dtype, device=tensor.device)
             counts = counts.view([-1 if axis == dim else 1 for axis in range(len(shape))])
-            if are_tokens:  # they are scattered, since Whisper decodes a repetitive text again
-                added = (last + _A_PRIME * counts) % last.clamp(min=1)
+            if (
+                are_tokens
+            ):  # scattered, since Whisper decodes a repetitive text again, and far from the special ids at 0
+                added = last - _A_PRIME * counts % (last // 2).clamp(min=1)
             else:
                 added = last + (last - tensor.narrow(dim, -2, 1)) * counts
         tensor.data = torch.cat([tensor, added], dim)

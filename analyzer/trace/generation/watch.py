@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import functools
+import os
+import re
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -24,7 +26,10 @@ from analyzer.trace.recording import Recording
 CACHE_NAMES = ("cache", "past_key_values", "cache_params", "state")  # each is its name in an output and in forward
 MOST_OPERATORS = 10_000_000  # in one trace; so many take several minutes and gigabytes
 _ASKS_TO_GO_ON = "_has_unfinished_sequences"
+_MAKES_INPUTS = "prepare_inputs_for_generation"
+_TOKENIZERS_SETTING = "TOKENIZERS_PARALLELISM"  # generate turns it off for the process when it would compile
 _PLAIN_CRITERIA = {"MaxLengthCriteria", "EosTokenCriteria"}  # they keep no state from step to step
+_PROCESSORS_WITH_STATE = re.compile("Unbatched|SynthID")  # of transformers' own; guidance has a second cache
 _KEPT_FROM_EACH_STEP = ("output_scores", "output_logits", "output_attentions", "output_hidden_states")
 
 
@@ -61,8 +66,9 @@ class GenerationWatch:
     ) -> None:
         is_generate = job.method == "generate"  # all the work then belongs to a stage
         self.loops: list[Loop] = []
-        self._static_cache, self._measure_cache = job.static_cache, measure_cache
+        self._job, self._measure_cache = job, measure_cache
         self._compiles = False
+        self._processors: Sequence[Any] = ()  # of the loop that is about to begin
         self._recording, self._schedule = recording, schedule
         self._loop: Loop | None = None  # a loop inside another's step, such as a draft model's, is part of that step
         self._starts = [(0, 0, "prefill" if is_generate else "")]  # of each span: its first node and call, its stage
@@ -73,28 +79,30 @@ class GenerationWatch:
         """``models`` are a sandbox's."""
         listeners: dict[str, Callable[..., Any]] = {
             "_prepare_generation_config": self._generate_begins,
+            "_get_logits_processor": self._processors_are_made,
             "_get_stopping_criteria": self._loop_begins,
             _ASKS_TO_GO_ON: self._round_begins,
-            "prepare_inputs_for_generation": self._inputs_are_made,
             "_valid_auto_compile_criteria": self._would_compile,
         }
         for model in models:
             for name, listener in listeners.items():
-                method = getattr(model, name)
-                vars(model)[name] = functools.update_wrapper(functools.partial(listener, model, method), method)
+                _listen(model, name, listener)
         try:
             yield
         finally:
             for model in models:  # or they would keep the copy, and its tensors, alive
-                for name in listeners:
+                for name in (*listeners, _MAKES_INPUTS):
                     vars(model).pop(name, None)
 
     def describe(self, graph: Graph) -> None:
         """Enter what was generated in the graph of the pass."""
-        if not (loops := self.loops):
+        loops = self.loops
+        if not (sequences := sum(loop.sequences for loop in loops)):  # there was none, or it was not the usual one
             return
-        new_tokens = sum(loop.length + 1 - loop.prompt for loop in loops)
-        graph.generation = Generation(loops[0].sequences, loops[0].prompt, new_tokens)
+        prompts = sum(loop.sequences * loop.prompt for loop in loops)
+        answers = sum(loop.sequences * (loop.length + 1 - loop.prompt) for loop in loops)
+        graph.generation = Generation(sequences, round(prompts / sequences), round(answers / sequences))
+        graph.decoding_steps = sum(loop.length - loop.prompt for loop in loops)
         graph.spans, graph.compiles_decoding = self._spans(), self._compiles
         if any(loop.gaps for loop in loops):
             graph.add_note(Note(NoteKind.SKIPPED_STEPS, detail=str(sum(len(loop.traced) for loop in loops))))
@@ -119,15 +127,24 @@ class GenerationWatch:
         if self._loop is None and self._starts[-1][2] != "prefill":
             self._begin_span("prefill")
         config, model_kwargs = method(*args, **kwargs)
-        if self._static_cache and config.cache_implementation is None and _cache_among(model_kwargs) is None:
+        if self._job.static_cache and config.cache_implementation is None and _cache_among(model_kwargs) is None:
             config.cache_implementation = "static"
         return config, model_kwargs
 
+    def _processors_are_made(self, model: Any, method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        self._processors = method(*args, **kwargs)
+        return self._processors
+
     def _loop_begins(self, model: Any, method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         criteria, config = method(*args, **kwargs), args[0] if args else kwargs["generation_config"]
+        processors, self._processors = self._processors, ()  # they hold tensors
+        if self._schedule is not None:  # the time that a trace takes is not the model's
+            criteria[:] = [criterion for criterion in criteria if type(criterion).__name__ != "MaxTimeCriteria"]
         if self._loop is None:
-            self._loop = Loop(model, config, criteria.max_length, _has_plain_loop(model, config, criteria))
+            may_skip = _has_plain_loop(model, config, criteria) and not any(map(_may_keep_state, processors))
+            self._loop = Loop(model, config, criteria.max_length, may_skip)
             self.loops.append(self._loop)
+            _listen(model, _MAKES_INPUTS, self._inputs_are_made)  # only now, since PEFT replaces it for each call
             if config.use_cache is False:
                 self._recording.note(NoteKind.NO_CACHE)
         return criteria
@@ -159,14 +176,19 @@ class GenerationWatch:
 
     def _would_compile(self, model: Any, method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> bool:
         """The steps are traced as eager ones, and an estimate fuses them itself."""
+        before = os.environ.get(_TOKENIZERS_SETTING)
         self._compiles = method(*args, **kwargs) or self._compiles
+        if before is None:
+            os.environ.pop(_TOKENIZERS_SETTING, None)
+        else:
+            os.environ[_TOKENIZERS_SETTING] = before
         return False
 
     def _step_begins(self, loop: Loop, state: dict[str, Any]) -> None:
         loop.length = state["input_ids"].shape[1] + loop.unseen
         if not loop.traced and getattr(loop.config, "prefill_chunk_size", None):  # we have seen only the last chunk
             loop.prompt = loop.length - 1
-        if self._schedule is not None and loop.may_skip:
+        if self._schedule is not None and loop.may_skip and not self._job.every_step:
             self._skip_ahead(loop, state, self._schedule)
         if self._schedule is not None and len(loop.traced) > 1:
             self._check_size(loop)
@@ -186,6 +208,7 @@ class GenerationWatch:
 
     def _skip_ahead(self, loop: Loop, state: dict[str, Any], schedule: Schedule) -> None:
         loop.stops = loop.stops or schedule.stops(len(self.loops) - 1, loop.steps, _lengths_that_matter(loop))
+        state = {**state, "counters": _counters_in(loop.model)}
         loop.growth.observe(state)
         gap, recording = loop.stops.gap_from(loop.length), self._recording
         if gap and loop.growth.is_steady(state):
@@ -203,6 +226,22 @@ def generating_models(modules: Sequence[nn.Module]) -> list[Any]:
     return [module for module in modules if type(module) in classes] if classes else []
 
 
+def _listen(model: Any, name: str, listener: Callable[..., Any]) -> None:
+    method = getattr(model, name)
+    if getattr(method, "func", None) != listener:
+        vars(model)[name] = functools.update_wrapper(functools.partial(listener, model, method), method)
+
+
+def _counters_in(model: nn.Module) -> int:
+    """A digest of its integer attributes. A module that counts the steps would not know of those that are left out."""
+    return hash(tuple(value for module in model.modules() for value in vars(module).values() if type(value) is int))
+
+
+def _may_keep_state(processor: Any) -> bool:
+    kind = type(processor)
+    return not kind.__module__.startswith("transformers.") or bool(_PROCESSORS_WITH_STATE.match(kind.__name__))
+
+
 def _cache_among(arguments: Mapping[str, Any]) -> Any:
     return next((arguments[name] for name in CACHE_NAMES if arguments.get(name) is not None), None)
 
@@ -216,7 +255,6 @@ def _has_plain_loop(model: Any, config: Any, criteria: Any) -> bool:
         and _PLAIN_CRITERIA.issuperset(type(criterion).__name__ for criterion in criteria)
         and criteria.max_length is not None
         and config.use_cache is not False
-        and config.guidance_scale in (None, 1)  # its processor has a second cache
         and not keeps_outputs
     )
 

@@ -31,6 +31,7 @@ class Routing:
         self._scopes, self._modules = recording.scopes, modules
         self.note: Note | None = None  # on the first routing
         self._holders: dict[tuple[int, int], bool] = {}  # whether a module holds so many experts
+        self._unequal: dict[tuple[int, int], bool] = {}  # whether they differ in size
         self._widths: set[int] = set()
         self._dealt: Counter[tuple] = Counter()  # the experts that each row has had, in one call
         self._steps: dict[tuple, Step] = {}
@@ -39,6 +40,8 @@ class Routing:
         """Give the indices values, if the choice is among experts. A second choice in one call gets other ones."""
         if (layer := self._layer_with(choice.width)) is None:
             return False
+        if choice.rows * choice.picks < choice.width and self._has_unequal_experts(layer, choice.width):
+            return False  # there is no even spread, and the count would be that of whichever comes first
         self.note = self.note or Note(NoteKind.BALANCED_ROUTING, layer, str(choice.width))
         self._widths.add(choice.width)
         call = self._scopes.position, choice.shape
@@ -93,6 +96,13 @@ class Routing:
                 break
         return None
 
+    def _has_unequal_experts(self, layer: int, count: int) -> bool:
+        if (layer, count) not in self._unequal:
+            parts = _near(self._modules[layer], _LEVELS_SEARCHED)
+            lists = (part for part in parts if isinstance(part, _LISTS) and len(part) == count)
+            self._unequal[layer, count] = any(len({*map(_shapes_in, part.children())}) > 1 for part in lists)
+        return self._unequal[layer, count]
+
     def _holds(self, call: int, count: int) -> bool:
         """Experts wait for the choice. A list that has run in this call already is one of layers, or of exits."""
         calls, modules = self._scopes.calls, self._modules
@@ -125,6 +135,10 @@ def _near(module: nn.Module, levels: int) -> Iterator[nn.Module]:
     yield module
     for child in module.children() if levels > 1 else ():
         yield from _near(child, levels - 1)
+
+
+def _shapes_in(module: nn.Module) -> tuple:
+    return tuple(weight.shape for weight in module.parameters() if not nn.parameter.is_lazy(weight))
 
 
 def _balanced(choice: Choice, first: int) -> Tensor:

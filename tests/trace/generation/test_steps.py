@@ -6,7 +6,7 @@ import pytest
 import torch
 from torch import nn
 
-from analyzer import AnalysisError, analyze
+from analyzer import AnalysisError, FlopAnalyzer, analyze
 from analyzer.trace.generation import schedule
 from benchmarks.oracle import reference_macs
 from tests.decoders import CONFIGS, decoder, prompt, without_weights
@@ -142,6 +142,51 @@ def test_work_that_only_some_steps_have_is_found(applies, fields):
     assert generated(model, new=120).macs == plain.macs + sum(map(applies, range(7, 127))) * 2 * 24 * 53
 
 
+class Counting(nn.Module):
+    """Has a product of 2 x 53 x 3 in its 18th call alone."""
+
+    calls = 0
+
+    def forward(self, *args):
+        self.calls += 1
+        if self.calls == 18:
+            args[-1].new_empty(2, 53) @ args[-1].new_empty(53, 3)
+        return args[-1]
+
+
+def test_a_module_or_a_processor_that_counts_the_steps_sees_them_all():
+    model = without_weights(decoder("llama", num_hidden_layers=1))
+    plain = generated(model, new=22)
+    assert left_steps_out(plain)
+    assert generated(model, new=22, logits_processor=[Counting()]).macs == plain.macs + 2 * 53 * 3
+    model.model.norm = nn.Sequential(model.model.norm, Counting())
+    assert generated(model, new=22).macs == plain.macs + 2 * 53 * 3
+
+
+def test_the_clock_ends_no_text():
+    report = generated(without_weights(decoder("llama", num_hidden_layers=1)), max_time=1e-9)
+    assert report.generation == (2, 7, NEW)
+
+
+def test_no_token_that_is_left_out_is_padding():
+    model, head = without_weights(decoder("llama", num_hidden_layers=1)), nn.Linear(1, 3, device="meta")
+
+    def scored(ids):
+        text = model.generate(ids, max_new_tokens=200)
+        return head(text[text != 0][:, None].float())
+
+    assert analyze(scored, prompt(1, 7)).total(module="head") == (7 + 200) * 3
+
+
+def test_prompt_tuning_which_replaces_a_method_of_the_loop():
+    peft = pytest.importorskip("peft")
+    tuning = peft.PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=5)
+    model = peft.get_peft_model(decoder("llama", num_hidden_layers=1), tuning).eval()
+    real = reference_macs(Generating(model), (prompt(2, 7), 20), {})
+    report = generated(without_weights(model), new=20)
+    assert left_steps_out(report) and (report.macs, report.generation) == (real, (2, 7, 20))
+
+
 def test_a_window_that_the_config_does_not_name_is_found(monkeypatch, step_by_step):
     monkeypatch.setattr("analyzer.trace.generation.watch.lengths_named_in", lambda settings: ())
     model = without_weights(decoder("sliding", num_hidden_layers=1, sliding_window=43))
@@ -201,6 +246,13 @@ def test_generate_inside_a_function_with_other_work():
     assert [report.total(phase=stage) for stage in ("prefill", "decode")] == [
         2 * once.total(phase=stage) for stage in ("prefill", "decode")
     ]
+
+
+def test_fvcores_names_count_every_step():
+    model, inputs = Generating(decoder("llama", num_hidden_layers=1)), (prompt(2, 7), 20)
+    real = reference_macs(model, inputs, {})
+    without_weights(model.model)
+    assert FlopAnalyzer(model, inputs).total() == real
 
 
 def test_the_model_is_left_as_it_was():
