@@ -133,7 +133,7 @@ class Loader:
         if len(fits) == 1:
             return
         trial = replace(request, train=False, optimizer=None, tracer=None, real_weights=False, lora=None)
-        undecided = []
+        undecided, refused = [], []
         for source.fit in fits:
             try:
                 with source.muted():
@@ -142,8 +142,10 @@ class Loader:
             except AnalysisError as error:
                 if values_may_help(error):
                     undecided.append(source.fit)
+                elif error.__cause__ is None and not isinstance(error, ModelError):  # the command's own
+                    refused.append(source.fit)
         # If none works, the error to show is not that the size is new.
-        source.fit = undecided[0] if undecided else Fit.REBUILT
+        source.fit = (*undecided, *refused, Fit.REBUILT)[0]
 
     def _call(self, request: Request, *, real: bool) -> Call:
         source = self._source
@@ -165,7 +167,7 @@ class Loader:
             )
         mode = f"{'train' if request.train else 'eval'} mode" if isinstance(built.model, nn.Module) else "as exported"
         cache = "" if request.past is None else f", one decoding step over a cache of {request.past} tokens"
-        cache += f", generating {request.generate} tokens" if request.generate else ""
+        cache += f", generating {request.generate} token{'s' * (request.generate > 1)}" if request.generate else ""
         lines = f"Model: {source.title(built.model)}, {mode}{cache}", f"Input: {source.describe(arguments)}"
         heading = "\n".join(text_paragraph(line, width=width()) for line in lines)
         return Call(built.model if built.function is None else built.function, *arguments, heading)
