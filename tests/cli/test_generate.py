@@ -73,9 +73,11 @@ def card(cli):
     return "--gpu card.json"
 
 
-@pytest.mark.parametrize("sizes", ["--seq {} --generate 3", "--seq 5 --generate {}", "--past {}"])
+@pytest.mark.parametrize(
+    "sizes", ["--batch 64 --seq {} --generate 2", "--batch 4096 --seq 5 --generate {}", "--batch 64 --past {}"]
+)
 def test_the_longest_text_fits_and_a_longer_one_does_not(cli, config, card, sizes):
-    line = f"estimate {config('llama', num_hidden_layers=1)} {card} --batch 64"
+    line = f"estimate {config('llama', num_hidden_layers=1)} {card}"
     found = int(re.search(r"has ([\d,]+) tokens", cli(f"{line} {sizes.format('max')}").out)[1].replace(",", ""))
     for length, fits in ((found, True), (found + found // 100 + 1, False)):
         assert cli(f"{line} {sizes.format(length)} -o e.json").status == 0
