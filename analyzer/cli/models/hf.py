@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from analyzer.cli.models.hf_config import REMOTE, ConfigFile, parts
-from analyzer.cli.models.hf_dtypes import keep_in_float32
+from analyzer.cli.models.hf_dtypes import dtype_beside, keep_in_float32
 from analyzer.cli.models.hf_generation import for_generate
 from analyzer.cli.models.hf_hub import without_hub
 from analyzer.cli.models.hf_images import has_image_processor
@@ -37,6 +37,9 @@ class Transformers(Source):
             self._class = self._pick_class(request)
             self._processor_files = read_processor_files(file.config, location, request)
         self._dtype = getattr(torch, request.dtype) if request.dtype else file.dtype or torch.float32
+        if file.quantization and not (request.dtype or file.dtype):
+            self._dtype = dtype_beside(file.quantization)
+            self.note(f"is built in {_name_of(self._dtype)}, since its config is quantized and names no dtype")
         if not self._dtype.is_floating_point or self._dtype.itemsize == 1:
             self.note(f"is built in bfloat16, since torch's layers do not run in {_name_of(self._dtype)}")
             self._dtype = torch.bfloat16

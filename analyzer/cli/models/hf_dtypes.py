@@ -27,10 +27,22 @@ def stated_dtype(fields: dict[str, Any]) -> torch.dtype | None:
 def quantization_of(fields: dict[str, Any]) -> Any:
     """The ``quantization_config`` of whichever part has one, as it was written."""
     for part in _parts(fields):
-        if found := part.get("quantization_config"):
+        if found := part.get("quantization_config") or _older_compression(part):
             stated = {key: part[key] for key in ("expert_dtype",) if key in part}  # DeepSeek has it beside the rest
             return stated | found if isinstance(found, dict) else found
     return None
+
+
+def _older_compression(fields: dict[str, Any]) -> Any:
+    """Early checkpoints of compressed-tensors have their settings under another name."""
+    found = fields.get("compression_config")
+    return found if isinstance(found, dict) and "quant_method" in found else None
+
+
+def dtype_beside(quantization: Any) -> torch.dtype:
+    """Of the plain weights in a quantized checkpoint whose config names no dtype, as gpt-oss's does not."""
+    method = quantization.get("quant_method") if isinstance(quantization, dict) else None
+    return torch.float16 if str(method).strip().lower() in ("awq", "gptq", "bitsandbytes") else torch.bfloat16
 
 
 def _parts(fields: dict[str, Any]) -> Iterator[dict[str, Any]]:

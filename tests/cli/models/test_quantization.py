@@ -206,6 +206,30 @@ def test_one_token_reads_its_own_experts_once(count, experts):
 
 
 @stacks_experts
+def test_experts_are_listed_by_their_names_in_the_checkpoint(count):
+    listed = [[f"block_sparse_moe.experts.{number}.{layer}" for number in range(6) for layer in ("w1", "w2", "w3")]]
+    expert = [(2 * INNER, D), (D, INNER)]  # transformers joins w1 and w3, which then share their g_idx
+    assert saving(count(MIXTRAL, {**GPTQ, "modules_in_block_to_quantize": listed})) == saved(2 * 6 * expert, gptq)
+
+
+@pytest.mark.parametrize(
+    ("quantization", "options", "dtype", "matrices"),
+    [
+        (AWQ, "", "float16", BLOCKS),
+        ({"quant_method": "mxfp4"}, "--quantize none", "bfloat16", []),
+    ],
+)
+def test_a_quantized_config_without_a_dtype_has_16_bits(count, quantization, options, dtype, matrices):
+    report = count({**LLAMA, "torch_dtype": None}, quantization, options)
+    assert saving(report) == saved(matrices, awq) and f"built in {dtype}" in " ".join(report.notes)
+
+
+def test_the_older_name_of_a_compressed_config(count):
+    config = {**LLAMA, "compression_config": compressed({"num_bits": 8, "strategy": "channel"})}
+    assert saving(count(config)) == saved(BLOCKS, lambda n, k: n * k + 2 * n)
+
+
+@stacks_experts
 def test_bitsandbytes_is_said_to_leave_stacked_experts(count):
     assert any("stacked experts unquantized" in note for note in count(MIXTRAL, NF4).notes)
 

@@ -65,7 +65,10 @@ def _own_weights(name: str, module: nn.Module) -> Iterator[Weight]:
         elif key == "weight" and kind == "Conv1D" and tensor.dim() == 2:  # GPT-2's Linear, which is transposed
             yield Weight(tensor, (name,), columns, rows)
         elif "Expert" in kind and "bias" not in key and not re.search("Router|Gat(e|ing)", kind):
-            names = (name, f"{name}.{key}", *(f"{name}.0.{layer}" for layer in _UNSTACKED.get(key, (key,))))
+            ends = ("", f".{key}", *(f".0.{layer}" for layer in _UNSTACKED.get(key, (key,))))
+            # Mixtral's checkpoints, and those modelled on them, have another name for the block.
+            owners = dict.fromkeys((name, name.replace(".mlp.", ".block_sparse_moe.")))
+            names = tuple(owner + end for owner in owners for end in ends)
             sides = (columns, rows) if _has_inputs_first(module) else (rows, columns)
             yield Weight(tensor, names, *sides, is_stacked=True)
 

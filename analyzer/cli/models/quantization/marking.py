@@ -78,13 +78,14 @@ def _nbytes(weight: Weight, stored: Format) -> int:
 def _facts(method: Method, weights: list[Weight], taken: list[tuple[Weight, Format]], part: str) -> Iterator[str]:
     formats = " or ".join(dict.fromkeys(str(stored) for _, stored in taken))
     before, after = sum(weight.tensor.nbytes for weight, _ in taken), sum(_nbytes(*pair) for pair in taken)
+    dtype = str(taken[0][0].tensor.dtype).removeprefix("torch.")
     yield (
         f"has {len(taken)} of its {part}weights quantized ({method.name}, {formats}): they take {format_bytes(after)} "
-        f"in place of {format_bytes(before)}, and the others stay as they are"
+        f"in place of {format_bytes(before)}, and the others stay in {dtype}"
     )
     experts = [weight for weight in weights if weight.is_stacked]
     if experts and not any(weight.is_stacked for weight, _ in taken):
         size = format_bytes(sum(weight.tensor.nbytes for weight in experts))
-        yield f"keeps {size} of stacked experts unquantized, as {method.name} does; --quantize int4 takes them too"
+        yield f"keeps {size} of stacked experts unquantized under {method.name}; --quantize int4 takes them too"
     if method.left_out:
         yield f"has its {method.left_out} counted unquantized, in spite of its config"
