@@ -45,6 +45,7 @@ def pictures(source: Source, model: Any, request: Request, maker: Maker, files: 
     source.refuse(request, "past", why="a step of decoding takes no images, whose tokens are in the cache already")
     if model.main_input_name == "pixel_values" and (request.images or 1) > 1:
         source.refuse(request, "images", why="it takes one image with each prompt (--batch gives more)")
+    _check_widths(source, model.config)
     counts = {"image": request.images or (None if request.frames else 1), "video": request.frames}
     media = []
     for kind, count in counts.items():
@@ -54,11 +55,24 @@ def pictures(source: Source, model: Any, request: Request, maker: Maker, files: 
             said = str(error) if isinstance(error, AnalysisError) else f"{type(error).__name__}: {error}"
             raise AnalysisError(
                 f"cannot lay out {_OPTIONS[kind]} for {source.name} ({said.rstrip('. ')}); "
-                "return the inputs that its processor makes from a factory"
+                "check the sizes in its config and its processor's file, or return the inputs from a factory"
             ) from error
     if len(media) > 1 and media[0].kind == media[1].kind:
         source.refuse(request, "images", why="it takes the frames of a video as its images")
     return media
+
+
+def _check_widths(source: Source, config: Any) -> None:
+    """The defaults of Qwen's config classes differ so, and transformers' error blames the number of tokens."""
+    if not config.model_type.startswith("qwen"):
+        return
+    field = "hidden_size" if config.model_type == "qwen2_vl" else "out_hidden_size"
+    width = config.get_text_config().hidden_size
+    if (made := getattr(config.vision_config, field, width)) != width:
+        raise AnalysisError(
+            f"the vision tower of {source.name} makes tokens of {made} features, but its language model takes {width}; "
+            f"correct its config, or add --arg vision_config.{field}={width}"
+        )
 
 
 def _media(
@@ -86,7 +100,7 @@ def _media(
         else:
             tokens = count_features(model, kind, tensors, maker)
         runs = _runs(config, kind, tensors, tokens, count)
-        effect = f"that adds {tokens:,} tokens to the text, which includes any markers around them"
+        effect = f"that adds {tokens:,} tokens to the text, not counting any markers around them"
     source.note(f"is given {given} of {size[0]}x{size[1]} in each prompt{change}; {effect}")
     if stored is None:
         source.note("has no preprocessor_config.json, so its processor follows the config and the family's defaults")
