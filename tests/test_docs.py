@@ -43,7 +43,7 @@ def test_the_readmes_first_command(capsys):
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links_lead_somewhere(page):
-    targets = re.findall(r"\]\((?!https?:)([^)#]+)", re.sub(r"```.*?```", "", text_of(page), flags=re.S))
+    targets = re.findall(r"\]\((?!https?:)([^)#]+)", re.sub(r"```.*?```|`[^`\n]*`", "", text_of(page), flags=re.S))
     assert [target for target in targets if not (page.parent / target).exists()] == []
 
 

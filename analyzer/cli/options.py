@@ -26,8 +26,8 @@ from analyzer.predict.gpu import Gpu
 from handles.records import CONVENTIONS
 
 MODEL_HELP = (
-    "a torchvision name, timm:NAME, hf:ID (or a folder or config.json), file.py:factory, package.module:factory, "
-    "a TorchScript file, a .pt2, or a saved .json"
+    "a torchvision name, timm:NAME, hf:ID (or a folder or config.json, of transformers or diffusers), file.py:factory, "
+    "package.module:factory, a TorchScript file, a .pt2, or a saved .json"
 )
 SIZES = ("batch", "seq", "past", "resolution")
 WORKLOAD_SIZES = ("generate", "steps", "images", "seconds", "frames")  # only the sources that say so take these

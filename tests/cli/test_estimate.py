@@ -5,6 +5,7 @@ import runpy
 import pytest
 import torch
 
+from analyzer.cli import limits
 from analyzer.estimates import Estimate
 from analyzer.estimator import estimate
 from analyzer.predict.training import Training
@@ -102,7 +103,7 @@ def test_where_no_batch_fits_the_first_is_shown_with_remedies(cli, predict):
 
 
 def test_a_search_stops_at_the_commands_limits(cli, predict, monkeypatch):
-    monkeypatch.setattr("analyzer.cli.limits._SIZES", {"batch": 4, "seq": 256, "past": 0, "resolution": 0, "lora": 0})
+    monkeypatch.setitem(limits._SIZES, "batch", 4)
     assert "cannot be tried: --batch" in cli.error(f"estimate {MODEL} --gpu h100 --batch max")
 
 

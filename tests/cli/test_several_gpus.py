@@ -47,7 +47,7 @@ def rows(cli):
 def test_each_row_is_that_gpus_estimate_and_the_model_is_built_once(cli, rows, monkeypatch):
     model = "nets.py:plain --batch 64 --samples 1M"
     alone = [*rows(f"{model} --gpu t4 --price 2"), *rows(f"{model} --gpu tiny.json --price 3")]
-    monkeypatch.setattr("analyzer.estimator.remedies_for", None)
+    monkeypatch.setattr("analyzer.remedies._Trials", None)
     assert rows(f"{model} --gpu 'T4, tiny.json' --price 2,3 -o rows.md") == alone
     assert [(row["predicted_fits"], row["price"]) for row in alone] == [("1", "2.0"), ("0", "3.0")]
     assert cli.last.err.count("building") == 1

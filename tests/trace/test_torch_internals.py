@@ -472,8 +472,16 @@ NOT_TORCHS = {
     "_aim",
     "_place",
     "_note_kinds",
-    "_keep_in_fp32_modules",  # these two are transformers'
+    "_call",
+    "_build",
+    "_copy_cached",
+    "_leads_to_copy",
+    "_thread",  # Python's
+    "_use_default_values",  # diffusers'
+    "_keep_in_fp32_modules",  # from here on, transformers'
     "_keep_in_fp32_modules_strict",
+    "_defaults",
+    "_sample",
 }
 LOOK_UP = re.compile(r"(attr|getter|caller|\.get|\.pop)$")
 OUR_OBJECTS = {"self", "cls", "Copier", "guarded_interrupts", "in_dict"}
