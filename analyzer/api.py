@@ -86,7 +86,7 @@ def report_of(graph: Graph, handles: HandleSet, optimizer: str | None) -> Report
     counted = modules, entries, unknown, graph.inputs, memory, graph.worded_notes(), graph.tracer
     kinds = frozenset(note.kind for note in graph.notes)
     labels: dict[str, Any] = {"model_name": modules[0].kind, "mode": graph.mode, "generation": graph.generation}
-    return Report(*counted, **labels, _active_params=active_params(graph), _note_kinds=kinds)
+    return Report(*counted, **labels, _active_params=active_params(graph, modules), _note_kinds=kinds)
 
 
 def _device_type(device: str | torch.device | None) -> str | None:

@@ -9,8 +9,8 @@ from __future__ import annotations
 
 import bisect
 import math
-from collections import defaultdict
-from collections.abc import Hashable, Iterator, Mapping, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from fractions import Fraction
 from typing import NamedTuple
@@ -46,6 +46,7 @@ class _Choice(NamedTuple):
     width: int
     picks: int
     is_top: bool  # no other pick goes with it, and it is not a whole ranking
+    call: int = -1
 
 
 @dataclass
@@ -54,12 +55,8 @@ class _Load:
 
     rows: Fraction = Fraction(0)  # that were multiplied by the whole set, in effect
     items: Fraction = Fraction(0)  # the same in sequences or images, for a router that routes those
-    choices: dict[Hashable, tuple[int, Fraction]] = field(default_factory=dict)  # the tokens, and the share picked
-
-    def share(self) -> Fraction:
-        tokens = sum(tokens for tokens, _ in self.choices.values())
-        picked = sum((tokens * share for tokens, share in self.choices.values()), Fraction(0))
-        return min(Fraction(1), (picked if picked == self.items else self.rows) / tokens) if tokens else Fraction(1)
+    calls: Fraction = Fraction(0)  # the same in calls, for a model that makes one for each sequence and expert
+    choices: dict[int, _Choice] = field(default_factory=dict)  # by position
 
 
 def may_have_experts(nodes: Sequence[Node], uses: Sequence[Use]) -> bool:
@@ -79,8 +76,10 @@ class Routing:
         ]  # fmt: skip
         self._positions = [choice.position for choice in self._choices]
         self._by_width: dict[int, list[_Choice]] = defaultdict(list)
+        self._picks: Counter[tuple[int, int]] = Counter()  # by the call and the width; a router may pick one at a time
         for choice in self._choices:
             self._by_width[choice.width].append(choice)
+            self._picks[choice.call, choice.width] += choice.picks
         self._handles, self._macs = HandleSet(), dict[Op, int]()
 
     def shares(self, uses: Sequence[Use]) -> dict[int, Fraction]:
@@ -105,6 +104,21 @@ class Routing:
             if weight not in products and len(spec.shape) > 1 and (module, spec.shape[0]) in stacks:
                 shares[weight] = stacks[module, spec.shape[0]]
         return shares
+
+    def _share(self, load: _Load) -> Fraction:
+        tokens, picked, most = 0, Fraction(0), Fraction(0)
+        for choice in load.choices.values():
+            tokens += choice.tokens
+            picked += Fraction(choice.tokens * choice.picks, choice.width)
+            most += Fraction(choice.tokens * self._picks.get((choice.call, choice.width), choice.width), choice.width)
+        if not tokens:
+            return Fraction(1)
+        if picked == load.items:
+            return picked / tokens
+        if most == load.calls:
+            return most / tokens
+        # Rows beyond those that were picked only pad each expert to a fixed capacity.
+        return min(load.rows, most) / tokens if load.rows < tokens else Fraction(1)
 
     def _macs_of(self, op: Op) -> int:
         if op not in self._macs:
@@ -151,8 +165,9 @@ class Routing:
                 shape = use.node.op.outputs[0].shape
                 load.rows += Fraction(self._macs_of(use.node.op), self._weights[weight].spec.numel * count)
                 load.items += Fraction(shape[0] if len(shape) > 2 else 0, count)
-                load.choices[choice.position] = choice.tokens, Fraction(choice.picks, count)
-        return load.share()
+                load.calls += Fraction(1, count)
+                load.choices[choice.position] = choice
+        return self._share(load)
 
     def _share_of_stack(self, weight: Weight, uses: list[Use], products: Mapping[int, Use]) -> Fraction:
         load, (module, spec) = _Load(), weight
@@ -179,8 +194,8 @@ class Routing:
             if choice is None:
                 return Fraction(1)
             load.rows += rows
-            load.choices[choice.position] = choice.tokens, Fraction(choice.picks, choice.width)
-        return load.share()
+            load.choices[choice.position] = choice
+        return self._share(load)
 
     def _router(self, width: int, use: Use, holder: int) -> _Choice | None:
         """The latest choice among that many, if it was made near the module that holds the experts."""
@@ -241,7 +256,8 @@ def _choice(position: int, node: Node, module: int) -> _Choice | None:
     if not scores.shape or not scores.numel or (width := scores.numel if dim is None else scores.shape[dim]) < 2:
         return None
     tokens = scores.numel // width
-    return _Choice(position, module, tokens, width, op.outputs[-1].numel // tokens, op.name == "aten::topk")
+    picks = op.outputs[-1].numel // tokens
+    return _Choice(position, module, tokens, width, picks, op.name == "aten::topk", node.call)
 
 
 def _rows(vectors: TensorSpec) -> int:

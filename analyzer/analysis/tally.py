@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import replace
 from fractions import Fraction
 
@@ -96,18 +97,15 @@ def _calls_by_module(graph: Graph) -> Counter[int]:
     return calls
 
 
-def active_params(graph: Graph) -> tuple[int, ...]:
+def active_params(graph: Graph, rows: Sequence[ModuleRow]) -> tuple[int, ...]:
     """Each module's own parameters that one token uses."""
-    shares, active = graph.lifetimes.active, []
+    shares, active = graph.lifetimes.active, [row.params for row in rows]
     partly_used, remainder = {module for module, _ in shares}, Fraction(0)
-    for module in graph.modules:
+    for index, module in enumerate(graph.modules if shares else ()):
         if module.name in partly_used:
             for name, spec, _ in module.parameters:
                 remainder += spec.numel * shares.get((module.name, name), Fraction(1))
-            whole, remainder = divmod(remainder, 1)  # carried on, so that the experts' shares add up exactly
-            active.append(whole)
-        else:
-            active.append(sum([parameter[1].numel for parameter in module.parameters]) if module.parameters else 0)
+            active[index], remainder = divmod(remainder, 1)  # carried on, so that the experts' shares add up exactly
     return tuple(active)
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from analyzer.analysis.changes import compared
+from analyzer.analysis.changes import COMPARED
 from analyzer.analysis.counts import OPERATOR_METRICS, Counts, figures_that_differ
 from analyzer.analysis.quantities import SIZES, cache_if_any, measured
 from analyzer.render.changes import NAMES, amount_cell
@@ -34,16 +34,18 @@ def as_markdown(points: Points, reports: Sequence[Counts], view: View) -> str:
 
 
 def as_csv(points: Points, reports: Sequence[Counts]) -> str:
-    metrics = (*compared(*reports), "peak_memory", *cache_if_any(*reports))
+    metrics = (*COMPARED, "peak_memory")
+    last = (*figures_that_differ(*reports), *cache_if_any(*reports))  # after the notes, so that no column moves
     rows = (
         [
             *(size if type(size) in (int, float) else str(size) for size in point.values()),
             *(measured(report, metric) for metric in metrics),
             " ".join(caveats(report)),
+            *(measured(report, metric) for metric in last),
         ]
         for point, report in zip(points, reports)
     )
-    return csv_text([*(printable(name) for name in points[0]), *metrics, "notes"], rows)
+    return csv_text([*(printable(name) for name in points[0]), *metrics, "notes", *last], rows)
 
 
 def as_figure(

@@ -7,8 +7,9 @@ import io
 import unicodedata
 from collections.abc import Iterable, Sequence
 
-from analyzer.analysis.counts import OPERATOR_METRICS, Counts, figures_that_differ
+from analyzer.analysis.counts import MODULE_METRICS, OPERATOR_METRICS, Counts, figures_that_differ
 from analyzer.analysis.rollup import roll_up
+from analyzer.graph import STAGES
 from analyzer.render.rows import Measure, module_rows, split_rows
 from analyzer.render.summary import cache_sentences, caveats, memory_sentences, parts_of, title
 from analyzer.render.table import View, shapes_cell
@@ -37,8 +38,11 @@ def _as_text(cell: str) -> str:
 def as_csv(counts: Counts, view: View) -> str:
     """Every metric, unfolded. The first row is the whole model's, and carries the notes."""
     measures: dict[str, Measure] = {metric: (metric, None) for metric in OPERATOR_METRICS}
-    measures |= {metric: (metric, None) for metric in figures_that_differ(counts) if metric == "effective_macs"}
     measures |= {f"{phase}_{view.convention}": (view.convention, phase) for phase in parts_of(counts)}
+    # A script may read columns by their places, so these come after all that a released version wrote.
+    last = [metric for metric in figures_that_differ(counts) if view.by == "module" or metric not in MODULE_METRICS]
+    measures |= {metric: (metric, None) for metric in last}
+    last += [name for name, (_, phase) in measures.items() if phase in STAGES]
     columns: dict[str, Sequence[Cell]]
     if view.by == "module":
         columns = _module_columns(counts, view, measures)
@@ -48,13 +52,13 @@ def as_csv(counts: Counts, view: View) -> str:
     memory = memory_sentences(counts) if view.shows_memory(counts) else cache_sentences(counts)
     notes = [title(counts), *memory, *caveats(counts)]
     columns["notes"] = [" | ".join(notes), *[""] * (len(columns[view.by]) - 1)]
+    for name in last:
+        columns[name] = columns.pop(name)
     return csv_text(list(columns), zip(*columns.values()))
 
 
 def _module_columns(counts: Counts, view: View, work: dict[str, Measure]) -> dict[str, Sequence[Cell]]:
-    measures: dict[str, Measure] = {"params": ("params", None), "trainable_params": ("trainable_params", None)}
-    measures |= {metric: (metric, None) for metric in figures_that_differ(counts) if metric == "active_params"}
-    measures |= work
+    measures: dict[str, Measure] = {"params": ("params", None), "trainable_params": ("trainable_params", None), **work}
     if view.shows_memory(counts):
         measures["saved_bytes"] = ("saved_bytes", None)
     tree = module_rows(counts, list(measures.values()), max_depth=view.max_depth, fold=False)

@@ -146,7 +146,7 @@ def _legend(rows: Sequence[Row], columns: dict[str, list[str]], label: str, phas
     if "Effective" in columns:
         legend.append("Effective: MACs with attention charged only for the pairs that its mask allows.")
     if "Active" in columns:
-        legend.append("Active: parameters that one token uses; routed experts by their share, unread ones not at all.")
+        legend.append("Active: parameters that the call reads, with routed experts by the share that one token uses.")
     if any(row.repeat > 1 for row in rows):
         legend.append("xN: N blocks with identical figures. The row and those under it are totals of N.")
         legend += ["Output shapes and sizes are for one call of one block."] if "Output" in columns else []

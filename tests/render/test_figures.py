@@ -61,6 +61,18 @@ def test_csv_and_the_pages_data():
     assert [drawn[key] for key in ("effective_macs", "active_params", "prefill", "decode")] == [*expected.values()]
 
 
+def test_they_move_no_column_of_a_csv():
+    plain = replace(generated(masked=0, active=1000), generation=None)
+    plain = replace(plain, memory=replace(plain.memory, cache=0))
+    for write in (
+        lambda report: FORMATS[".csv"](report, View()),
+        lambda report: FORMATS[".csv"](report, View(by="operator")),
+        lambda report: growth.as_csv([{"n": 1}], [report]),
+    ):
+        before, after = (write(report).splitlines()[0] for report in (plain, generated()))
+        assert before.endswith(",notes") and after.startswith(f"{before},effective_macs,")
+
+
 def test_a_figure_that_is_the_plain_one_is_not_shown():
     for extension in (".csv", ".md", ".tex"):
         text = FORMATS[extension](generated(masked=0, active=1000), View()).lower()

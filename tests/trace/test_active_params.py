@@ -74,6 +74,31 @@ def test_the_tracers_agree(tracer):
     assert analyze(Net("indexed"), torch.randint(50, (3, 7)), tracer=tracer).active_params == ACTIVE
 
 
+def _padded_to_capacity(self, x):
+    chosen = self.router(x.flatten(0, 1)).topk(K).indices
+    slots = F.one_hot(chosen, E).sum(1).T.float()[:, None].expand(-1, 9, -1)  # 7 rows each would do
+    return [expert(rows) for expert, rows in zip(self.experts, slots @ x.flatten(0, 1))]
+
+
+def _by_sequence(self, x):
+    chosen = self.router(x.mean(1)).topk(K).indices
+    return [self.experts[e](sequence) for sequence, ids in zip(x, chosen.tolist()) for e in ids]
+
+
+def _one_pick_at_a_time(self, x):
+    x = x.flatten(0, 1)[:E]
+    scores = 100 * torch.eye(E) + 50 * torch.eye(E).roll(1, 1) + self.router(x).tanh()
+    first = scores.argmax(-1, keepdim=True)
+    second = scores.scatter(1, first, -100).argmax(-1, keepdim=True)
+    return [expert(x[((first == e) | (second == e))[:, 0]]) for e, expert in enumerate(self.experts)]
+
+
+@pytest.mark.parametrize("forward", [_padded_to_capacity, _by_sequence, _one_pick_at_a_time])
+def test_the_share_is_that_of_the_picks_whatever_the_rows(forward):
+    report = analyze(type("Routed", (Mixture,), {"forward": forward})("modules"), torch.randn(3, 7, W))
+    assert report.total("active_params", module="experts") == K * (W * F_ + F_)
+
+
 def test_a_routing_that_is_given():
     class Given(nn.Module):
         def __init__(self):

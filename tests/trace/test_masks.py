@@ -118,6 +118,17 @@ def written_out(apply):
     return attend
 
 
+def assigned(scores, where):
+    scores[where] = -INF
+    return scores
+
+
+def with_a_sink(q, k, v):
+    scores = torch.cat([(q @ k.mT).masked_fill(~MASKS["padded causal"](11), -INF), q[..., :1]], -1)
+    weights = (scores - scores.max(-1, keepdim=True).values).softmax(-1)[..., :-1]
+    return F.dropout(weights, 0.0).to(v.dtype) @ v
+
+
 SPELLINGS = {
     "fused": lambda *qkv: F.scaled_dot_product_attention(*qkv, MASKS["padded causal"](11)),
     "dropout": lambda *qkv: F.scaled_dot_product_attention(*qkv, MASKS["padded causal"](11), 0.1),
@@ -125,6 +136,9 @@ SPELLINGS = {
     "in place": written_out(lambda scores, mask: scores.masked_fill_(mask == 0, -1e9)),
     "where": written_out(lambda scores, mask: torch.where(mask, scores, torch.tensor(-1e4))),
     "added": written_out(lambda scores, mask: scores.tanh() + (1 - mask.float()) * -10000),
+    "subtracted": written_out(lambda scores, mask: scores * mask - 1e10 * (1 - mask.float())),
+    "assigned": written_out(lambda scores, mask: assigned(scores, ~mask.expand(scores.shape))),
+    "with a sink": with_a_sink,
     "in two steps": written_out(
         lambda scores, _: scores.masked_fill(~padding(11), -INF) + torch.full((11, 11), -INF).triu(1)
     ),
@@ -218,6 +232,34 @@ def test_a_mask_without_values_is_dense_with_a_note(attend):
 def test_a_mask_that_cannot_be_counted_is_dense_with_a_note(mask, n, reason):
     report = analyze(Attend(lambda *qkv: F.scaled_dot_product_attention(*qkv, mask(n)), n))
     assert report.total("effective_macs") == report.macs and reason in " ".join(report.notes)
+
+
+@pytest.mark.parametrize(
+    "apply",
+    [
+        lambda scores: scores[..., 3:].masked_fill_(~MASKS["tril"](5)[:, 3:], -INF),
+        lambda scores: scores[..., 3:].add_(torch.full((5, 2), -INF).triu()),
+        lambda scores: assigned(scores, (..., slice(3, None))),
+        lambda scores: assigned(scores, (slice(None), slice(None), torch.arange(5) > 3)),
+    ],
+)
+def test_a_mask_on_a_part_of_the_scores_is_dense_with_a_note(apply):
+    def attend(q, k, v):
+        apply(scores := q @ k.mT)
+        return scores.softmax(-1) @ v
+
+    report = analyze(Attend(attend, 5))
+    assert report.total("effective_macs") == report.macs and "a part of the scores" in " ".join(report.notes)
+
+
+@pytest.mark.parametrize(("queries", "keys"), [(300, 900), (900, 300)])
+def test_a_large_band_that_is_not_square(queries, keys):
+    def band():
+        distance = torch.arange(queries)[:, None] - torch.arange(keys)
+        return (distance < 700) & (distance > -650) & (distance != 40)
+
+    model = Attend(lambda *qkv: F.scaled_dot_product_attention(*qkv, band()), queries, keys)
+    assert effective(model) == macs(band(), queries, keys)
 
 
 def test_a_learned_bias_is_no_mask():

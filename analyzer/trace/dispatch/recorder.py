@@ -84,7 +84,7 @@ class Recorder:
         self.masks = MaskWatch(recording, self._weights, self._twin_of)
         self._observers: dict[Operator, Observer | None] = {}
         self._watch = watch(self)
-        self._routes: dict[int, tuple[Route | None, Operator]] = {}
+        self._routes: dict[int, tuple[Route | None, Operator, Observer | None]] = {}
         # The generators that were passed to operators, each with a copy of how it was.
         self._generators: dict[int, tuple[torch.Generator, torch.Generator]] = {}
         self._custom = CustomOperators(
@@ -121,12 +121,14 @@ class Recorder:
         found = self._routes.get(id(func))
         if found is None:
             found = self._routes[id(func)] = self._route_for(operator_of(func))
-        route, operator = found
+        route, operator, observer = found
         try:
             if route is None:  # the commonest case, kept short
                 result, work = self.executor.run(operator, args, kwargs or {})
                 self.recording.add(*work)
                 self._weights.see(operator, (*args, *kwargs.values()) if kwargs else args, result)
+                if observer:
+                    observer(operator, args, kwargs or {}, result)
                 return result
             if self._locates:
                 return self._run_in_its_place(route, operator, args, kwargs or {})
@@ -171,12 +173,11 @@ class Recorder:
             return ()
         return own_kernel(op, inputs, result, self.recording.storages)
 
-    def _route_for(self, operator: Operator) -> tuple[Route | None, Operator]:
+    def _route_for(self, operator: Operator) -> tuple[Route | None, Operator, Observer | None]:
         route = self._choose_route(operator)
         observer = self._note_write if operator.name in _WRITES_A_PART else self.masks.observer_for(operator)
         self._observers[operator] = observer
-        is_plain = route == self._run and observer is None
-        return None if self._is_simple and is_plain else route, operator
+        return None if self._is_simple and route == self._run else route, operator, observer
 
     def _choose_route(self, operator: Operator) -> Route:
         if operator.name == ATTENTION or (operator.name == "aten::_safe_softmax" and self.recording.autograd):
@@ -205,9 +206,11 @@ class Recorder:
         return executor.adopt(tensor) if not executor.is_real and executor.tensors.has_twin(tensor) else tensor
 
     def _note_write(self, operator: Operator, args: tuple, kwargs: dict[str, Any], result: Any) -> None:
-        """A static cache shows itself so."""
+        """A static cache shows itself so, and so does a mask that is assigned to the scores."""
         if (storage := storage_of(self._twin_of(args[0]))) not in self.recording.storages:
             self.recording.overwritten.add(id(storage))
+        if observer := self.masks.observer_for(operator):
+            observer(operator, args, kwargs, result)
 
     def _run_random(self, operator: Operator, args: tuple, kwargs: dict[str, Any]) -> Any:
         for value in (*args, *kwargs.values()):

@@ -37,7 +37,8 @@ class Counter:
             return Fraction(_count_by_rows(term, sizes), elements)
         found = next((known for known in self._recent if known[1] == sizes and known[0].equals(term)), None)
         if found is None:
-            count = _count_by_diagonals if term.drift() == 0 else _count_by_tiles
+            edge = elements // min(sizes[-2:])
+            count = _count_by_diagonals if edge <= 16 * _AT_ONCE and term.drift() == 0 else _count_by_tiles
             self._recent.append(found := (term, sizes, count(term, sizes)))
         if found[2] is None:
             raise Unknowable(TOO_LARGE)
@@ -53,12 +54,15 @@ def _count_by_rows(term: Term, sizes: tuple[int, ...]) -> int:
 
 
 def _count_by_diagonals(term: Term, sizes: tuple[int, ...]) -> int:
+    """Each diagonal starts in the first row, or below it in the first column."""
     queries, keys = sizes[-2:]
-    offsets = torch.arange(1 - queries, keys, device=CPU)
-    rows, columns = (-offsets).clamp(min=0), offsets.clamp(min=0)  # where each diagonal starts
-    lengths = torch.minimum(queries - rows, keys - columns)
-    planes = _planes(sizes)[..., None].split(max(1, _AT_ONCE // len(offsets)), dim=1)
-    return sum(int((lengths * term.at((*outer[:-2], rows, columns))).sum()) for outer in planes)
+    top = term.in_rows(slice(1)).expand(*sizes[:-2], 1, keys).reshape(-1, keys)
+    left = term.in_rows(slice(1, None), slice(1)).expand(*sizes[:-2], queries - 1, 1).reshape(-1, queries - 1)
+    count = 0
+    for starts, longest in ((top, queries), (left, keys)):
+        room = starts.shape[1] - starts.nonzero()[:, 1]  # from each start that is set to the end of its edge
+        count += int(room.clamp_(max=longest).sum())
+    return count
 
 
 def _planes(sizes: tuple[int, ...]) -> Tensor:

@@ -11,17 +11,27 @@ from torch import Tensor
 
 from analyzer.trace.dispatch.masks.counting import Counter
 from analyzer.trace.dispatch.masks.recipes import SMALL, real_value, term_of
-from analyzer.trace.dispatch.masks.terms import Table, Term, Unknowable, at_most, cast, either, indices, negated
+from analyzer.trace.dispatch.masks.terms import (
+    Pointwise,
+    Table,
+    Term,
+    Unknowable,
+    at_most,
+    cast,
+    either,
+    indices,
+    negated,
+)
 from analyzer.trace.standins.tensor import StandIn
 from analyzer.trace.torch_internals.modes import unrecorded
 
 RULED_OUT = -9984.0  # a score this low takes its pair out: the -10,000 of older models, as bfloat16 rounds it
 
-Effect = Literal["keeps", "drops", "adds"]
+Effect = Literal["keeps", "drops", "adds", "subtracts"]
 
 
 class Mask(NamedTuple):
-    """A tensor that ``keeps`` or ``drops`` the scores where it is true, or that ``adds`` to them.
+    """A tensor that ``keeps`` or ``drops`` the scores where it is true, or ``adds`` to or ``subtracts`` from them.
 
     It does not hold a tensor of the pass, whose memory would then not be freed.
     """
@@ -60,6 +70,8 @@ def rules_out(fill: Any) -> bool:
 def _dropped(term: Term, effect: Effect) -> Term:
     if effect == "adds":
         return at_most(term, RULED_OUT)
+    if effect == "subtracts":
+        return at_most(Pointwise("neg", torch.neg, [term]), RULED_OUT)
     return negated(term) if effect == "keeps" else cast(term, torch.bool)
 
 

@@ -18,6 +18,7 @@ from analyzer.trace.operators import Operator
 from analyzer.trace.tensors import CPU, swap
 
 Index = Sequence[Tensor]  # a tensor for each dimension; they broadcast together
+ALL = slice(None)
 
 CASTS = frozenset(f"aten::{name}" for name in "to _to_copy type_as clone contiguous detach alias".split())
 # These only rise or only fall with each operand, so they are extreme where their operands are.
@@ -55,8 +56,8 @@ class Term:
     def at(self, index: Index) -> Tensor:
         raise NotImplementedError
 
-    def in_rows(self, rows: slice) -> Tensor:
-        """All its values for these queries, with a size of 1 where they do not vary."""
+    def in_rows(self, rows: slice, columns: slice = ALL) -> Tensor:
+        """All its values for these queries and keys, with a size of 1 where they do not vary."""
         raise NotImplementedError
 
     def within(self, first: Index, last: Index) -> Bounds:
@@ -81,8 +82,8 @@ class Table(Term):
     def at(self, index: Index) -> Tensor:
         return _look_up(self.values, index)
 
-    def in_rows(self, rows: slice) -> Tensor:
-        return self.values[..., rows, :] if self.varies[-2] else self.values
+    def in_rows(self, rows: slice, columns: slice = ALL) -> Tensor:
+        return self.values[..., rows if self.varies[-2] else ALL, columns if self.varies[-1] else ALL]
 
     def within(self, first: Index, last: Index) -> Bounds:
         """For a table that depends on the query or on the key, and not on both."""
@@ -107,10 +108,8 @@ class Table(Term):
         if not any(self.varies[-2:]):
             return 0
         line = self.values.squeeze(-2 if self.varies[-1] else -1)
-        if bool((line == line[..., :1]).all()):
-            return 0
         if line.dtype is not torch.int64:
-            return None
+            return 0 if bool((line == line[..., :1]).all()) else None
         least, most = map(int, torch.aminmax(line.diff()))
         return least if least == most else None
 
@@ -131,9 +130,11 @@ class Blocks(Term):
     def at(self, index: Index) -> Tensor:
         return _look_up(self.flags, self._block(index))
 
-    def in_rows(self, rows: slice) -> Tensor:
+    def in_rows(self, rows: slice, columns: slice = ALL) -> Tensor:
         queries, keys = (torch.arange(n, device=CPU) // size for n, size in zip(self._shape, self.size))
-        return self.flags[..., queries[rows] if self.varies[-2] else queries, :][..., keys]
+        return self.flags[..., queries[rows] if self.varies[-2] else queries, :][
+            ..., keys[columns] if self.varies[-1] else keys
+        ]
 
     def within(self, first: Index, last: Index) -> Bounds:
         *outer, top, left = self._block(first)
@@ -171,8 +172,8 @@ class Pointwise(Term):
     def at(self, index: Index) -> Tensor:
         return self._apply([operand.at(index) for operand in self.operands])
 
-    def in_rows(self, rows: slice) -> Tensor:
-        return self._apply([operand.in_rows(rows) for operand in self.operands])
+    def in_rows(self, rows: slice, columns: slice = ALL) -> Tensor:
+        return self._apply([operand.in_rows(rows, columns) for operand in self.operands])
 
     def within(self, first: Index, last: Index) -> Bounds:
         ranges = [operand.within(first, last) for operand in self.operands]

@@ -41,14 +41,15 @@ def _names(text: str) -> frozenset[str]:
 
 _PRODUCTS = _names("matmul bmm baddbmm mm einsum")
 _SOFTMAXES = _names("softmax _softmax _safe_softmax special_softmax")
-_SUMS, _FILLS, _SCATTERS = _names("add"), _names("masked_fill"), _names("scatter")
+_DIFFERENCES, _SCALINGS = _names("sub"), _names("mul")
+_SUMS, _FILLS, _SCATTERS = _names("add") | _DIFFERENCES, _names("masked_fill"), _names("scatter")
+_ASSIGNMENTS = _names("index_put fill")  # scores[where] = value
 _CASTS = _names("to _to_copy type_as")
 # What else may be done to scores or to a mask on the way, and leaves each pair in its place.
 _PASS_ON = _names("""
-    sub rsub mul div tanh clamp clamp_min max maximum nan_to_num clone contiguous reshape repeat cat dropout
-    native_dropout
+    rsub mul div tanh clamp clamp_min max maximum nan_to_num clone contiguous reshape repeat cat dropout native_dropout
 """)
-_FOLLOWED = _PRODUCTS | _SOFTMAXES | _SUMS | _FILLS | _SCATTERS | _CASTS | _PASS_ON | {"aten::where"}
+_FOLLOWED = _SOFTMAXES | _SUMS | _FILLS | _SCATTERS | _ASSIGNMENTS | _CASTS | _PASS_ON | {"aten::where"}
 _FAST_PATHS = _names("_native_multi_head_attention _transformer_encoder_layer_fwd")
 _MASK_ARGUMENTS = ("attn_mask", "attn_bias", "bias")
 _MOST_PRODUCTS = 3  # whose sum is the scores
@@ -77,11 +78,12 @@ class _Trail(NamedTuple):
 
     products: tuple[_Place, ...] = ()
     masks: tuple[Mask, ...] = ()
-    has_unknown_mask: bool = False
+    unknown: str = ""  # why one more mask cannot be counted
     is_normalised: bool = False
 
 
-_NO_TRAIL, _UNKNOWN = _Trail(), _Trail(has_unknown_mask=True)
+_NO_TRAIL, _UNKNOWN = _Trail(), _Trail(unknown=NO_VALUES)
+_IN_PARTS = "is applied to a part of the scores"
 
 
 class MaskWatch:
@@ -128,7 +130,7 @@ class MaskWatch:
             shape = (*(1,) * (2 - mask.dim()), *spec_of(mask).shape)  # type: ignore[union-attr, arg-type]
             is_causal = bool(named.get("is_causal"))
             trail = self._as_mask(mask, (*shape[:-2], query[-2], key[-2]) if is_causal else shape)
-            if not (trail.masks or trail.has_unknown_mask):
+            if not (trail.masks or trail.unknown):
                 return
             share = self._share(trail, is_causal=is_causal)
         self._mark(self._last_place(args), share)
@@ -160,20 +162,24 @@ class MaskWatch:
             self._leave(result, bias._replace(products=(self._last_place(operands),)))
 
     def _see_step(self, operator: Operator, args: tuple, kwargs: dict[str, Any], result: Any) -> None:
-        name = operator.name
-        if type(result) is StandIn:
-            # A tensor with a value needs no trail as a mask, since that value says it all.
-            may_start = result.standin_storage.value is None and self._may_start(name, args)
-        elif made := tensors_in(result):
-            result, may_start = made[0], False
-        else:
-            return
-        trail = _NO_TRAIL
-        for operand in (args[0] if type(args[0]) is list else args) if self._trails else ():
-            if isinstance(operand, Tensor) and (found := self._trail(operand)) is not _NO_TRAIL:
+        """Most calls are arithmetic on activations, which is to be let through quickly."""
+        name, trails, trail = operator.name, self._trails, _NO_TRAIL
+        for operand in (args[0] if type(args[0]) is list else args) if trails else ():
+            cls = type(operand)
+            may_have = id(operand.standin_storage) in trails if cls is StandIn else issubclass(cls, Tensor)
+            if may_have and (found := self._trail(operand)) is not _NO_TRAIL:
                 trail = found if trail is _NO_TRAIL else _joined(trail, found)
-        if trail is _NO_TRAIL and not may_start:
-            return
+        if trail is _NO_TRAIL:
+            # A tensor with a value needs no trail as a mask, since that value says it all.
+            if type(result) is not StandIn or result.standin_storage.value is not None:
+                return
+            if name in _PASS_ON:
+                if name not in _SCALINGS or type(args[1]) is StandIn:
+                    return
+            elif not self._may_start(name, args):
+                return
+        if not isinstance(result, Tensor):
+            result = result[0]
         if name in _SOFTMAXES:
             trail = trail._replace(is_normalised=True) if trail.products else _NO_TRAIL
             if trail.products and self._recording.scopes.phase == "recompute":  # it may stop before the next product
@@ -184,9 +190,7 @@ class MaskWatch:
             self._leave(result, trail)
 
     def _may_start(self, name: str, args: tuple) -> bool:
-        """False for most arithmetic on activations, which is to be let through quickly."""
-        if name in _PASS_ON:
-            return len(args) > 1 and type(args[1]) is not StandIn
+        """Whether a call that is given no trail may apply a mask."""
         if name in _SUMS or name in _CASTS:
             made = self._recording.storages
             for arg in args[:2]:
@@ -196,12 +200,12 @@ class MaskWatch:
                 elif isinstance(arg, Tensor):
                     return True
             return False
-        return True
+        return name not in _ASSIGNMENTS
 
     def _added_by(self, name: str, args: tuple, kwargs: dict[str, Any], result: Tensor) -> _Trail:
         """The mask that this call applies, if any."""
         if name in _PASS_ON:  # as in (1 - padding) * -10000
-            is_scaled = name.startswith("aten::mul") and type(args[1]) in (int, float) and rules_out(args[1])
+            is_scaled = name in _SCALINGS and type(args[1]) in (int, float) and rules_out(-abs(args[1]))
             return _UNKNOWN if is_scaled else _NO_TRAIL
         if name in _CASTS:
             return _UNKNOWN if self._is_meta_input(args[0]) else _NO_TRAIL
@@ -210,16 +214,30 @@ class MaskWatch:
         shape = spec_of(result).shape
         if name in _SUMS:
             trail = _NO_TRAIL
-            for term in args[:2] if kwargs.get("alpha", 1) == 1 else ():
+            effects: tuple[Effect, Effect] = ("adds", "subtracts" if name in _DIFFERENCES else "adds")
+            for term, effect in zip(args, effects) if kwargs.get("alpha", 1) == 1 else ():
                 is_new = isinstance(term, Tensor) and self._trail(term) is _NO_TRAIL
-                if is_new and (found := self._as_mask(term, shape, "adds")) is not _NO_TRAIL:
+                if is_new and (found := self._as_mask(term, shape, effect)) is not _NO_TRAIL:
                     trail = _joined(trail, found)
             return trail
+        if name in _ASSIGNMENTS:
+            return self._assigned(args, shape)
         if name in _FILLS:
             return self._as_mask(args[1], shape, "drops") if rules_out(args[2]) else _NO_TRAIL
         if len(args) == 3 and rules_out(args[2]):
             return self._as_mask(args[0], shape, "keeps")
         return self._as_mask(args[0], shape, "drops") if len(args) == 3 and rules_out(args[1]) else _NO_TRAIL
+
+    def _assigned(self, args: tuple, shape: Sequence[int]) -> _Trail:
+        """For ``scores[where] = value``. It is counted if ``where`` is a boolean tensor over the last dimensions."""
+        indices, value = (args[1], args[2]) if len(args) > 2 else ([None], args[1])
+        if not rules_out(value):
+            return _NO_TRAIL
+        *skipped, last = indices
+        is_mask = last is not None and last.dtype is torch.bool and len(skipped) + last.dim() == len(shape)
+        if is_mask and all(index is None for index in skipped):
+            return self._as_mask(last, shape, "drops")
+        return _Trail(unknown=_IN_PARTS)
 
     def _as_mask(self, tensor: Any, scores: Sequence[int], effect: Effect | None = None) -> _Trail:
         """Nothing for a bias that is all learned. ``effect`` is by default what fused attention does with it."""
@@ -228,11 +246,12 @@ class MaskWatch:
                 if not is_dense(tensor := self._twin_of(tensor)):
                     return _NO_TRAIL
         effect = effect or ("keeps" if tensor.dtype is torch.bool else "adds")
-        if effect == "adds" and not tensor.dtype.is_floating_point:
+        is_term = effect in ("adds", "subtracts")
+        if is_term and not tensor.dtype.is_floating_point:
             return _NO_TRAIL
         if type(tensor) is not StandIn or tensor.standin_storage.value is not None:
             return _Trail(masks=(mask_of(tensor, effect, scores),))
-        if effect != "adds" or self._is_meta_input(tensor):
+        if not is_term or self._is_meta_input(tensor):
             return _UNKNOWN
         return self._trail(tensor)
 
@@ -246,30 +265,36 @@ class MaskWatch:
         storage = storage_of(tensor)
         found = self._trails.get(id(storage))
         if found is None or found[0]() is not storage:
+            self._trails.pop(id(storage), None)
             return _NO_TRAIL
         _, elements, trail = found
         if trail.masks and not trail.is_normalised and spec_of(tensor).numel < elements:
-            return trail._replace(has_unknown_mask=True)  # its masks are for the whole, and this is a slice
+            return trail._replace(unknown=_IN_PARTS)  # its masks are for the whole, and this is a slice
         return trail
 
     def _leave(self, result: Tensor, trail: _Trail) -> None:
-        if (storage := storage_of(result)) is not None:
-            self._trails[id(storage)] = weakref.ref(storage), spec_of(result).numel, trail
+        if (storage := storage_of(result)) is None:
+            return
+        elements, earlier = spec_of(result).numel, self._trails.get(id(storage))
+        # A slice of the scores may have been written in place.
+        if earlier and earlier[0]() is storage and elements < earlier[1] and not trail.is_normalised:
+            elements, trail = earlier[1], trail._replace(unknown=_IN_PARTS) if trail.masks else trail
+        self._trails[id(storage)] = weakref.ref(storage), elements, trail
 
     def _settle(self, trail: _Trail, weights: Tensor, *later: _Place) -> None:
         """The softmax of the trail's products gave ``weights``, which have a column more where there is a sink."""
         shape, band = spec_of(weights).shape, _declared.get()
         sizes = (math.prod(shape), math.prod(shape[:-1]) * (shape[-1] - 1))
         products = [place for place in trail.products if place.op.outputs[0].numel in sizes]
-        if products and (band or trail.masks or trail.has_unknown_mask):
+        if products and (band or trail.masks or trail.unknown):
             share = band.masked([(shape[-2], shape[-1])]) if band else self._share(trail)
             for place in (*products, *later) if share else ():
                 self._mark(place, share)
 
     def _share(self, trail: _Trail, *, is_causal: bool = False) -> Fraction:
         try:
-            if trail.has_unknown_mask:
-                raise Unknowable(NO_VALUES)
+            if trail.unknown:
+                raise Unknowable(trail.unknown)
             return self._shares.of(trail.masks, is_causal=is_causal)
         except Unknowable as reason:
             return self._give_up(reason)
@@ -304,4 +329,4 @@ def with_share(op: Op, share: Fraction) -> Op:
 def _joined(a: _Trail, b: _Trail) -> _Trail:
     products = (*a.products, *(place for place in b.products if place not in a.products))[-_MOST_PRODUCTS:]
     masks = a.masks if a.masks is b.masks else a.masks + b.masks
-    return _Trail(products, masks, a.has_unknown_mask or b.has_unknown_mask, a.is_normalised or b.is_normalised)
+    return _Trail(products, masks, a.unknown or b.unknown, a.is_normalised or b.is_normalised)
