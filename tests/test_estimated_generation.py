@@ -71,13 +71,13 @@ def test_compiled_decoding_has_a_static_cache_and_does_not_wait_for_the_host(eag
 
 
 def test_a_static_cache_is_compiled_without_asking_unless_that_is_turned_off():
-    static = {"cache_implementation": "static"}
-    assert predicted(wide(), options=static).ms == predicted(wide(), compiled=True).ms
-    assert not predicted(wide(), options={**static, "disable_compile": True}).compiled
+    model, static = wide(num_hidden_layers=1), {"cache_implementation": "static"}
+    assert predicted(model, new=4, options=static).ms == predicted(model, new=4, compiled=True).ms
+    assert not predicted(model, new=4, options={**static, "disable_compile": True}).compiled
 
 
 def test_generate_inside_a_function_is_compiled_too():
-    model = wide()
+    model = wide(num_hidden_layers=1)
     found = estimate(lambda ids: model.generate(ids, max_new_tokens=40), prompt(2, 7), gpu="a100-80gb", compiled=True)
     assert found.ms == pytest.approx(predicted(model, compiled=True).ms, rel=0.01)
 
