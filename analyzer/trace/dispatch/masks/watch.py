@@ -256,10 +256,13 @@ class MaskWatch:
         return self._trail(tensor)
 
     def _is_meta_input(self, tensor: Any) -> bool:
-        """Or a buffer on the meta device."""
+        """Or a buffer on the meta device. One that requires a gradient is learned, like a weight, and is no mask."""
         if type(tensor) is not StandIn or tensor.standin_storage.value is not None:
             return False
-        return tensor.standin_storage not in self._recording.storages and not self._weights.is_weight(tensor)
+        if tensor.standin_storage in self._recording.storages or self._weights.is_weight(tensor):
+            return False
+        with no_function_modes():
+            return not tensor.requires_grad
 
     def _trail(self, tensor: Tensor) -> _Trail:
         storage = storage_of(tensor)
