@@ -108,6 +108,11 @@ class NoteKind(Enum):
         "params leaves out {detail} parameters of modules that the call builds for itself, and they have no rows. "
         "Their work counts toward the caller, with that of making their weights. Build them before the call."
     )
+    FIRST_OPTIMIZER_STEP = (
+        "The call takes its optimizer's first step, which makes the optimizer's state. Later calls begin with that "
+        "state, and may need more memory. To count it, pass a function that returns the loss, with optimizer= or "
+        "training=."
+    )
     SHARED_STORAGE = "params counts {detail} elements twice, since separate Parameters share their memory."
     COMPLEX_WEIGHTS = "params counts a complex number as one, though it is two real ones."
     FROZEN_WEIGHTS = (

@@ -9,6 +9,9 @@ from benchmarks.oracle import reference_macs
 
 diffusers = pytest.importorskip("diffusers")
 transformers = pytest.importorskip("transformers")
+pytest.importorskip(
+    "tqdm"
+).tqdm.monitor_interval = 0  # or a real run's progress bar leaves a thread for all later tests
 
 
 def real_pipeline(folder):

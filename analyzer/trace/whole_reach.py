@@ -24,5 +24,7 @@ def with_whole_reach(job: Job, run: Callable[[], Graph]) -> Graph:
             if not job.take_in_strays():
                 if job.subject and job.subject.built_parameters:
                     graph.add_note(Note(NoteKind.BUILT_IN_THE_CALL, detail=f"{job.subject.built_parameters:,}"))
+                if job.subject and job.subject.made_optimizer_state:
+                    graph.add_note(Note(NoteKind.FIRST_OPTIMIZER_STEP))
                 return graph
     raise AnalysisError("the function runs other modules on each call; pass the ones to count as inputs")

@@ -92,7 +92,8 @@ def test_modules_have_the_users_names(spelling, device):
 @pytest.mark.parametrize("tracer", ["fx", "jit"])
 @pytest.mark.parametrize("spelling", ["closure", "partial", "object"])
 def test_the_other_tracers_agree(spelling, tracer):
-    assert rows(analyze(SPELLINGS[spelling]("cpu"), X, tracer=tracer)) == BOTH
+    report = analyze(SPELLINGS[spelling]("cpu"), X, tracer=tracer)
+    assert (rows(report), report.notes) == (BOTH, ())
 
 
 def by_globals(x):
@@ -155,6 +156,34 @@ def test_a_dict_of_models_gives_the_one_that_is_named():
     assert analyze(lambda x: ZOO["small"](x), X).params == 7 * 2 + 2
     report = analyze(lambda x: ZOO["small"](x) + ZOO["LARGE".lower()](x).sum(), X)
     assert (rows(report)["ZOO.large"], report.params, report.notes) == (3 * 7 * 11, 8 * 2 + 8 * 11, ())
+
+
+def test_other_models_that_lie_beside_the_one_in_use_are_left_out():
+    models, name, config = [*layers(), nn.Linear(7, 99)], "small", {"scale": 2, "teacher": nn.Linear(7, 99)}
+    optimizer = torch.optim.SGD([weight for model in models for weight in model.parameters()], lr=1)
+
+    def forward(x):
+        optimizer.zero_grad()
+        return models[-2](models[0](x)) * config["scale"]
+
+    report = analyze(forward, X)
+    assert rows(report) == {"models": 135, "models.0": 105, "models.1": 30}
+    assert (report.params, report.memory.buffers, report.notes) == (52, 0, ())
+    assert analyze(lambda x: ZOO[name](x), X).params == analyze(lambda x, key: ZOO[key](x), (X, name)).params == 16
+
+    def count():
+        return len(models)
+
+    assert analyze(lambda x: models[0](x) * count(), X).params == 52 + 8 * 99
+
+
+@pytest.mark.parametrize("options", [{}, {"device": "cuda"}, {"backward": True}, {"tracer": "jit"}])
+def test_only_what_is_read_of_a_data_set_is_in_the_memory(options):
+    data, mean = torch.utils.data.TensorDataset(torch.ones(1000, 7), torch.ones(1000)), torch.ones(7)
+    model = nn.Linear(7, 5)
+    model.register_buffer("unread", torch.ones(11))
+    report = analyze(lambda: model(data[2:5][0] - mean - mean), **options)
+    assert report.memory.buffers == 4 * (3 * 7 + 7 + 11)
 
 
 def test_modules_as_inputs():
@@ -265,6 +294,23 @@ def test_training_and_estimates_equal_those_of_a_module():
     for training in (None, Training("adamw", checkpoint=True)):
         ours, plain = (estimate(each, X, gpu="t4", training=training) for each in (lambda x: model(x), model))
         assert (ours.memory.peak, ours.ms) == (plain.memory.peak, pytest.approx(plain.ms, rel=0.2))
+
+
+def test_a_function_that_takes_a_training_step_itself():
+    model = nn.Linear(7, 5)
+    optimizer, weight = torch.optim.Adam(model.parameters()), model.weight.clone()
+
+    def step(x):
+        optimizer.zero_grad()
+        model(x).sum().backward()
+        optimizer.step()
+
+    report = analyze(step, X)
+    assert report.macs == 2 * 105 and "first step" in report.notes[-1]
+    assert not optimizer.state and model.weight.grad is None and torch.equal(model.weight, weight)
+    step(X)
+    report = analyze(step, X)
+    assert report.memory.buffers == 4 * (2 * 40 + 2) and "first step" not in report.notes[-1]  # with two step counts
 
 
 def test_the_title_names_the_callable():

@@ -51,6 +51,12 @@ def test_real_weights_are_not_run_for_the_picture_and_all_is_as_before(build, ca
     assert estimate(lambda: pipe("a cat", **CALL).images[0], gpu="t4").report.total(module="pipe") == report.macs
 
 
+def test_one_part_of_a_pipeline_does_not_bring_the_others(build):
+    pipe, _ = build("dit")
+    report = analyze(lambda latents: pipe.vae.decode(latents / pipe.vae.config.scaling_factor), torch.ones(1, 4, 2, 2))
+    assert report.params == sum(weight.numel() for weight in pipe.vae.parameters())
+
+
 def traced(pipe, kwargs):
     """All of the graph. Storages without events are numbered as they are met, since only their identity matters."""
     graph = trace(job_for(pipe, "a cat", {**CALL, "output_type": "latent", **kwargs}, gpu=as_gpu("h100")))

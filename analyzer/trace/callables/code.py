@@ -7,10 +7,12 @@ import functools
 import site
 import sys
 import sysconfig
+from collections import defaultdict
 from types import CodeType
 from typing import Any, NamedTuple
 
 _LOADS, _STORES = ("LOAD_GLOBAL", "LOAD_NAME"), ("STORE_GLOBAL", "DELETE_GLOBAL")
+_CONSTANT_LOADS, _ATTRIBUTE_LOADS = ("LOAD_CONST", "LOAD_SMALL_INT"), ("LOAD_ATTR", "LOAD_METHOD")
 _LIBRARY_FOLDERS = (sysconfig.get_path("stdlib"), site.getusersitepackages(), *site.getsitepackages())
 _OURS = ("analyzer", "handles")
 
@@ -21,6 +23,7 @@ class Names(NamedTuple):
     variables: tuple[str, ...]  # the globals and closure variables that it reads, in the order of the code
     stored: frozenset[str]  # the globals that it assigns to
     words: frozenset[str]  # all that may name an attribute or a key
+    picks: dict[str, set[int | str]]  # what it takes from the names that it uses only as ``models[1]`` or ``pipe.vae``
 
 
 @functools.lru_cache(maxsize=1024)
@@ -36,7 +39,17 @@ def names_in(code: CodeType) -> Names:
     )
     stored = (step.argval for step in steps if step.opname in _STORES)
     words = (word for each in codes for word in (*each.co_names, *each.co_consts) if isinstance(word, str))
-    return Names(tuple(dict.fromkeys((*read, *code.co_freevars))), frozenset(stored), frozenset(words))
+    return Names(tuple(dict.fromkeys((*read, *code.co_freevars))), frozenset(stored), frozenset(words), _picks(steps))
+
+
+def _picks(steps: list[dis.Instruction]) -> dict[str, set[int | str]]:
+    found: dict[str, set[Any]] = defaultdict(set)
+    for load, second, third in zip(steps, steps[1:], (*steps[2:], steps[-1])):
+        if load.opname in (*_LOADS, "LOAD_DEREF", *_ATTRIBUTE_LOADS):
+            is_number = second.opname in _CONSTANT_LOADS and type(second.argval) is int
+            is_index = is_number and (third.opname == "BINARY_SUBSCR" or third.argrepr == "[]")
+            found[load.argval].add(second.argval if is_index or second.opname in _ATTRIBUTE_LOADS else None)
+    return {name: picks for name, picks in found.items() if None not in picks}
 
 
 def home_of(item: Any) -> str:

@@ -10,7 +10,7 @@ import inspect
 import random
 import sys
 from collections import defaultdict, deque
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
 from types import CellType, FunctionType, MethodType, ModuleType
 from typing import Any, NamedTuple
@@ -53,8 +53,10 @@ class Reach:
     """
 
     def __init__(self, function: Any, args: tuple, kwargs: Mapping[str, Any], *, thorough: bool = False) -> None:
+        self.function = function
         self.paths: dict[int, Path] = {}  # of each module and each free parameter, by its id, the nearest first
         self.functions: dict[int, FunctionType] = {}  # the user's
+        self.optimizers: list[torch.optim.Optimizer] = []
         self.fixed: dict[int, Any] = {}  # what is reached by a fixed route
         self.variables: list[Any] = []  # the values of the variables that the user's code names, and its closure cells
         self.skipped: dict[int, set[Any]] = defaultdict(set)  # by an object's id, its attributes or keys not taken
@@ -63,12 +65,18 @@ class Reach:
         self._seen: dict[tuple[int, bool], Any] = {}
         self._holders: dict[int, list[int]] = defaultdict(list)  # by a value's id, those of what refers to it
         self._words = set(_ALWAYS_RUN)
+        self._learn_keys((*args, *kwargs.values()))
         self._pending: deque[tuple[Any, _Route]] = deque([(function, _Route())])
-        self._unnamed: list[tuple[Any, str, Any, _Route]] = []  # (holder, name, value) that no code has named yet
+        # What no code has named yet, to be tried again when more is read: (how to follow, holder, name, value, route).
+        self._unnamed: list[tuple[Callable[..., None], Any, Any, Any, _Route]] = []
         for name, value in _named_arguments(function, args, kwargs):
             self._pending.append((value, _Route((Step(name, value),), is_input=True)))
         self._search()
         self.leading = self._leading()
+
+    def _learn_keys(self, values: Iterable[Any]) -> None:
+        """A variable or an argument may hold the key, as in ``MODELS[name]``."""
+        self._words.update(value for value in values if type(value) is str)
 
     def _search(self) -> None:
         while self._pending:
@@ -78,9 +86,9 @@ class Reach:
                     self._seen[key] = value
                     self._visit(value, route)
             unnamed, self._unnamed = self._unnamed, []
-            for holder, name, value, route in unnamed:
-                self._follow_if_named(holder, name, value, route)
-        for holder, name, _, _ in self._unnamed:
+            for follow, *arguments in unnamed:
+                follow(*arguments)
+        for _, holder, name, _, _ in self._unnamed:
             self.skipped[id(holder)].add(name)
 
     def _leading(self) -> set[int]:
@@ -105,7 +113,21 @@ class Reach:
                 self.variables.append(value)
             self._follow(holder, value, route, name)
         elif type(value) not in _NO_PARTS:
-            self._unnamed.append((holder, name, value, route))
+            self._unnamed.append((self._follow_if_named, holder, name, value, route))
+
+    def _follow_if_picked(self, holder: Any, key: Any, module: nn.Module, route: _Route) -> None:
+        """Code that uses a list only as ``models[1]``, or a pipeline only as ``pipe.vae``, reaches no other part."""
+        name = route.path[-1].name if route.path else ""
+        codes = (names_in(function.__code__) for function in self.functions.values())
+        uses = [names.picks.get(name, {None}) for names in codes if name in names.words or name in names.variables]
+        picks: set[Any] = set().union(*uses)
+        if isinstance(holder, list):
+            picks = {pick % len(holder) if type(pick) is int else None for pick in picks}
+        parts = range(len(holder)) if isinstance(holder, list) else vars(holder)  # a method may use all of them
+        if self._thorough or not picks or key in picks or any(pick not in parts for pick in picks):
+            self._follow(holder, module, route, key)
+        else:
+            self._unnamed.append((self._follow_if_picked, holder, key, module, route))
 
     def _visit(self, value: Any, route: _Route) -> None:
         cls = type(value)
@@ -116,6 +138,8 @@ class Reach:
             self._visit_module(value)
         elif issubclass(cls, nn.Parameter) and not route.is_input:
             self.paths.setdefault(id(value), route.path)
+        elif issubclass(cls, torch.optim.Optimizer):
+            self.optimizers.append(value)  # and not its parameters, which may be of models that the code does not name
         elif cls is FunctionType:
             self._visit_function(value, route)
         elif cls is MethodType:
@@ -167,6 +191,7 @@ class Reach:
         parameters = code.co_varnames[: code.co_argcount]
         found.update(zip(reversed(parameters), reversed(function.__defaults__ or ())), **function.__kwdefaults__ or {})
         self.variables += (*found.values(), *cells.values())
+        self._learn_keys(found.values())
         for name, value in found.items():
             self._follow(function, value, route._replace(path=()), name)
 
@@ -181,8 +206,8 @@ class Reach:
         cls = type(value)
         if issubclass(cls, dict):
             items = list(dict.items(value))
-            # MODELS["small"] does not reach the other models.
-            is_picked_from = any(key in self._words for key, item in items if isinstance(item, nn.Module))
+            # MODELS["small"] does not reach the other models, and CONFIG["lr"] reaches none.
+            is_picked_from = any(key in self._words for key, _ in items)
             for key, item in items:
                 if is_picked_from and isinstance(item, nn.Module):
                     self._follow_if_named(value, key, item, route)
@@ -190,7 +215,10 @@ class Reach:
                     self._follow(value, item, route, key)
         elif issubclass(cls, (list, tuple, deque, set)) and not _NO_PARTS.issuperset(map(type, value)):
             for name, item in zip(getattr(cls, "_fields", range(len(value))), value):
-                self._follow(value, item, route, name)
+                if cls is list and isinstance(item, nn.Module):
+                    self._follow_if_picked(value, name, item, route)
+                else:
+                    self._follow(value, item, route, name)
 
     def _visit_attributes(self, value: Any, route: _Route) -> None:
         cls = type(value)
@@ -200,6 +228,8 @@ class Reach:
         for name, item in list(getattr(value, "__dict__", {}).items()):
             if is_read:
                 self._follow_if_named(value, name, item, route)
+            elif isinstance(item, nn.Module):
+                self._follow_if_picked(value, name, item, route)
             else:
                 self._follow(value, item, route, name)
         for slot in slots_of(cls):
@@ -222,7 +252,9 @@ def _needs_copy(value: Any) -> bool:
     cls = type(value)
     if cls is CACHED_FUNCTION:  # or the run would leave its own modules and tensors in the cache
         return not value.cache_info().currsize and not is_library(home_of(value))
-    return issubclass(cls, (nn.Module, Tensor, *_USED_UP)) or cls.__module__.startswith("numpy.random")
+    return issubclass(cls, (nn.Module, Tensor, torch.optim.Optimizer, *_USED_UP)) or cls.__module__.startswith(
+        "numpy.random"
+    )
 
 
 def _named_arguments(function: Any, args: tuple, kwargs: Mapping[str, Any]) -> list[tuple[str, Any]]:

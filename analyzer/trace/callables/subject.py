@@ -21,6 +21,7 @@ class Subject:
         self.root = root_for(function, self.reach)
         self.strays: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
         self.built_parameters = 0  # elements, in the modules that the last pass built and ran
+        self.made_optimizer_state = False  # whether the last pass took an optimizer's first step
 
     def take_in_strays(self) -> bool:
         """Make a new root that holds them too. Gives whether there were any."""

@@ -17,6 +17,7 @@ from analyzer.trace.dispatch import triton
 from analyzer.trace.dispatch.fast_path import FastPath, has_fast_path
 from analyzer.trace.dispatch.functions import Watch
 from analyzer.trace.dispatch.holdings import Holdings
+from analyzer.trace.dispatch.loose_tensors import LooseReads
 from analyzer.trace.dispatch.loss import scalar_loss
 from analyzer.trace.dispatch.module_handles import ModuleHandles
 from analyzer.trace.dispatch.on_cuda import as_on_cuda, until_cuda_is_asked_for
@@ -174,11 +175,15 @@ class _Pass:
             if scripted.has_children:
                 recording.note(NoteKind.SCRIPTED_CHILDREN)
         executor = reading_packed(self.executor, recording, sandbox.held)
+        if sandbox.loose:
+            executor = LooseReads(executor, sandbox.loose)
         recorder = Recorder(recording, executor, job.handles, Watch, owners, scripted)
         launches = triton.recording_launches(recorder)
         steps = self.generation.watching(self._generating_models(sandbox))
         with unfused() if scripted else nullcontext(), self._device(), launches, steps, recorder.active():
             self._call_model(sandbox, owners if self._backward else None)
+        if sandbox.loose:
+            sandbox.held = executor.in_use(sandbox.held)
         if scripted:
             scripted.assume_called()
 

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from analyzer.trace.callables.code import names_in
 from analyzer.trace.callables.reach import Reach
-from analyzer.trace.isolation.copying import Copier
+from analyzer.trace.isolation.copying import Copier, entries_of
 from analyzer.trace.plain_objects import is_plain_object
 
 _UNSET = object()
@@ -29,6 +29,15 @@ class CallableCopier(Copier):
         # A method and the callable may both use one global, say a dict of features, and have to see the same object.
         self._shared = {key: value for key, value in reach.fixed.items() if _is_mutable_data(type(value))}
         self._memo.update(self._shared)
+        self._in_modules: int | None = None  # how many tensors those hold; they are copied before the callable is
+
+    def __call__(self, value: Any) -> Any:
+        if value is self._reach.function and self._in_modules is None:
+            self._in_modules = len(self.tensors)
+        return super().__call__(value)
+
+    def loose_tensors(self) -> list[Tensor]:
+        return [] if self._in_modules is None else self.tensors[self._in_modules :]
 
     def copy_inputs(self, inputs: Any) -> Any:
         twin = super().copy_inputs(inputs)
@@ -53,10 +62,10 @@ class CallableCopier(Copier):
             return self.copy_of(value) is not value
         return super()._leads_to_copy(value, depth)
 
-    def _fill_later(self, original: Any, holder: dict) -> None:
-        skipped = self._reach.skipped.get(id(original), ())
-        self._if_copied += [(holder, key) for key in skipped if key in holder]
-        self._unfilled.append((holder, [item for item in holder.items() if item[0] not in skipped]))
+    def _fill_later(self, original: Any, holder: Any) -> None:
+        skipped, entries = self._reach.skipped.get(id(original), ()), entries_of(holder)
+        self._if_copied += [(holder, key) for key, _ in entries if key in skipped]
+        self._unfilled.append((holder, [entry for entry in entries if entry[0] not in skipped]))
 
     def _globals_for(self, function: FunctionType) -> dict[str, Any]:
         if id(function) not in self._rebound:

@@ -73,6 +73,10 @@ class Copier:
         self._finish()
         return twin
 
+    def loose_tensors(self) -> list[Tensor]:
+        """After ``copy_model``, the copies of the tensors that a callable leads to and that no module holds."""
+        return []
+
     def originals(self) -> tuple[list[nn.Module], list[Tensor], list[Any]]:
         """All that the copy was made from."""
         return self._original_modules, self._original_tensors, self._original_others
@@ -114,9 +118,9 @@ class Copier:
             else:
                 holder[key] = self(value)
 
-    def _fill_later(self, original: Any, holder: dict) -> None:
+    def _fill_later(self, original: Any, holder: Any) -> None:
         """``holder`` is a shallow copy of the items or the attributes of ``original``."""
-        self._unfilled.append((holder, list(holder.items())))
+        self._unfilled.append((holder, entries_of(holder)))
 
     def _module(self, module: nn.Module) -> nn.Module:
         twin = object.__new__(type(module))
@@ -181,7 +185,7 @@ class Copier:
 
     def _list(self, value: Any) -> Any:
         twin = value.copy()
-        self._unfilled.append((twin, list(enumerate(twin))))
+        self._fill_later(value, twin)
         return twin
 
     def _set(self, value: set) -> set:
@@ -303,6 +307,10 @@ class Copier:
         if issubclass(cls, nn.Module) or self._memo.get(id(value), value) is not value:
             return True
         return depth > 0 and any(self._leads_to_copy(part, depth - 1) for part in _parts(value))
+
+
+def entries_of(holder: Any) -> list[tuple[Any, Any]]:
+    return list(holder.items() if isinstance(holder, dict) else enumerate(holder))
 
 
 def _parts(value: Any) -> list[Any]:

@@ -17,7 +17,8 @@ from torch import nn
 
 from analyzer.trace.plain_objects import CONSTANTS
 
-_KEEP_NO_MODELS = ("torch", "analyzer", "diffusers", "transformers")  # and to read all their code would take seconds
+# To read all their code would take seconds. The fake tensors of torch.export lead to the last three.
+_KEEP_NO_MODELS = ("torch", "analyzer", "diffusers", "transformers", "sympy", "mpmath", "networkx")
 _REGISTRIES = (list, set, deque, dict, weakref.WeakSet, weakref.WeakValueDictionary, weakref.WeakKeyDictionary)
 
 

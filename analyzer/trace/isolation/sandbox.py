@@ -82,7 +82,7 @@ class Sandbox:
     def __init__(self, job: Job, copier: Copier) -> None:
         try:
             self.modules: list[nn.Module] = copier.copy_model(job.tree.objects)
-            self.held = copier.tensors[:]
+            self.held, self.loose = copier.tensors[:], copier.loose_tensors()
             self.args, self.kwargs = copier.copy_inputs((job.args, job.kwargs))
         except AnalysisError:
             raise

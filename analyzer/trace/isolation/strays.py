@@ -32,6 +32,8 @@ class Strays:
         self._entries = {id(module): _entries_of(module) for module in modules}
         self._built: set[int] = set()  # the modules that the pass made
         self._built_parameters: dict[int, Tensor] = {}
+        unused = [optimizer for optimizer in subject.reach.optimizers if not optimizer.state]
+        self._unused_optimizers = [*unused, *map(copier.copy_of, unused)]
         self._cleanup = ExitStack()
 
     @contextmanager
@@ -42,6 +44,7 @@ class Strays:
                 yield
         finally:
             self._subject.built_parameters = sum(spec_of(item).numel for item in self._built_parameters.values())
+            self._subject.made_optimizer_state = any(optimizer.state for optimizer in self._unused_optimizers)
             for tensor in used_tensors():  # as by a stray's forward, when that is called directly
                 is_known = id(tensor) in self._ours or id(tensor) in self._built_parameters
                 if not is_known and isinstance(tensor, nn.Parameter):
@@ -50,9 +53,9 @@ class Strays:
     def _call(self, call: Callable[..., Any], module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         key = id(module)
         if key in self._built:
-            self._built_parameters.update(
-                {id(item): item for item in module.parameters() if id(item) not in self._ours}
-            )
+            # It may wrap the user's modules, as torch.export does with them while their parameters are its fakes.
+            own = (part.parameters(recurse=False) for part in module.modules() if id(part) in self._built)
+            self._built_parameters |= {id(item): item for items in own for item in items if id(item) not in self._ours}
         elif key in self._copies:
             self._carry_over_changes(module)
             return self._copies[key](*args, **kwargs)
