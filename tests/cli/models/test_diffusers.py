@@ -80,6 +80,20 @@ def test_a_part_can_be_left_out(cli, small):
     assert {name for name in report.by_module() if "." not in name} == {"", "vae", "text_encoder", "unet"}
 
 
+def test_advice_on_what_the_pipelines_own_code_needs(cli, small):
+    cli.report(f"{small('flux')} --steps 1 --resolution 16 --seq 9 --arg true_cfg_scale=4")
+    assert "true_cfg_scale has no effect" in cli.last.err
+    assert "text_encoder_2 that was left out" in cli.error("flux --arg text_encoder_2=None")
+    advice = re.search(r"--arg \S+\]", cli.error(f"{small('pixart')} --steps 1"))[0]
+    assert cli(f"pixart --steps 1 {advice}").status == 0
+
+
+def test_the_resolution_holds_for_a_pipeline_that_would_choose_its_own(cli, small):
+    index = cli.folder / small("flux") / "model_index.json"
+    index.write_text(index.read_text().replace("FluxPipeline", "FluxKontextPipeline"))
+    assert "Output: 1x3x16x32" in cli("flux --steps 1 --seq 9 --resolution 16x32").out
+
+
 def test_a_pipeline_that_takes_an_image(cli, small):
     index = cli.folder / small("sdxl") / "model_index.json"
     index.write_text(index.read_text().replace("XLPipeline", "XLImg2ImgPipeline"))
@@ -152,6 +166,7 @@ def test_a_hub_id_is_asked_for_configs_only(cli, small, monkeypatch):
         ("sdxl --arg unte.sample_size=1", "no component named 'unte'"),
         ("sdxl --arg unet.sample_sise=1", "did you mean 'sample_size'"),
         ("sdxl --steps 2 --arg num_inference_steps=3", "keep one"),
+        ("sdxl --batch 2 --arg prompt=cat", "--arg prompt sets the batch"),
         ("sdxl --arg num_inference_steps=1000000", "over the limit"),
         ("sdxl --arg unet=[my_unet,Net]", "never run"),
         ("sdxl --arg image_encoder=[transformers,CLIPVisionModel]", "no image_encoder/config.json"),
@@ -167,7 +182,13 @@ def test_refusals(cli, small, line, cause):
 
 
 @pytest.mark.parametrize(
-    ("text", "cause"), [("{", "not JSON"), ("[]", "no fields"), ('{"_class_name": ["own", "Pipe"]}', "never run")]
+    ("text", "cause"),
+    [
+        ("{", "not JSON"),
+        ("{}", "names no class"),
+        ("[]", "no fields"),
+        ('{"_class_name": ["own", "Pipe"]}', "never run"),
+    ],
 )
 def test_a_bad_index(cli, text, cause):
     cli.write("bad/model_index.json", text)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import importlib
+import math
 import sys
 from collections.abc import Mapping
 from typing import Any
@@ -28,7 +29,12 @@ _LACKS = {
 }
 _SHOWN = ("height", "width", "guidance_scale", "true_cfg_scale", "strength")  # other defaults that change the cost
 _PICTURES = ("image", "mask_image", "control_image")
+_BATCHES = ("prompt", "class_labels", "batch_size")
 _PROMPT = "a photo"
+_ONE_STEP = (
+    "PixArt's own code takes a single step only with a scheduler that also gives the clean sample; add "
+    "--arg scheduler=[diffusers,DDPMScheduler], or take more steps"
+)
 
 
 def is_pipeline(value: Any) -> bool:
@@ -48,11 +54,13 @@ def call_arguments(
         if name not in accepted:
             raise unknown_name(f"argument of {type(pipeline).__name__}", name, accepted)
     asked = _from_options(source, request, accepted)
-    if twice := [name for name in asked if name in settings]:
+    if twice := [name for name in asked if name in settings and _option_for(name)]:
         raise AnalysisError(f"--arg {twice[0]} and {flag(_option_for(twice[0]))} set the same thing; keep one")
     for name, value in settings.items():
         if isinstance(value, (int, float)) and (option := _option_for(name)):
             check_size(option, value)
+    if given := [name for name in _BATCHES if name in settings]:
+        source.refuse(request, "batch", why=f"--arg {given[0]} sets the batch")
     if examples is not None:
         source.refuse(request, "batch", why="it gives the pipeline's prompts itself")
         return Arguments((), {**dict(zip(accepted, examples.args)), **examples.kwargs, **asked})
@@ -61,6 +69,13 @@ def call_arguments(
     kwargs = {**_batch(source, request, accepted), **defaults, **asked, **settings}
     if "output_type" in accepted:
         kwargs.setdefault("output_type", "pt")  # so that the report has the result's shape
+    if (kwargs.get("true_cfg_scale") or 1) > 1 and kwargs.get("negative_prompt") is None:
+        source.note(
+            "is given no negative prompt, so true_cfg_scale has no effect; --arg negative_prompt=blurry turns it on, "
+            "which runs the denoiser twice a step"
+        )
+    if kwargs.get("num_inference_steps") == 1 and "PixArt" in type(pipeline).__name__:
+        source.advice = _ONE_STEP
     for name in _PICTURES:
         if name in accepted and name not in kwargs:
             source.note(f"is given a blank {name} of the size that it makes")
@@ -96,8 +111,9 @@ def _from_options(source: Source, request: Request, accepted: Mapping[str, Any])
             kwargs[name] = getattr(request, option)
     if request.resolution and "height" in accepted:
         kwargs["height"], kwargs["width"] = request.resolution
-        if "use_resolution_binning" in accepted:  # or it would work at the nearest size that it was trained on
-            kwargs["use_resolution_binning"] = False
+        # Without these, some pipelines work at the nearest size that they were trained on.
+        exact = {"use_resolution_binning": False, "_auto_resize": False, "max_area": math.prod(request.resolution)}
+        kwargs |= {name: value for name, value in exact.items() if name in accepted}
     elif "image" not in accepted:
         source.refuse(request, "resolution", why="it makes only the size in its denoiser's config (sample_size)")
     return kwargs

@@ -32,6 +32,8 @@ class Component(NamedTuple):
 
 
 def diffusers_class(name: Any, what: str) -> Any:
+    if not name:
+        raise AnalysisError(f"the config of {what} names no class; add its {CLASS}")
     found = getattr(importlib.import_module("diffusers"), name, None) if isinstance(name, str) else None
     if not isinstance(found, type):
         raise AnalysisError(f"the class {name!r} of {what} {REMOTE.format(library='diffusers')}")

@@ -100,6 +100,8 @@ class Pipeline(_Diffusers):
             self._components[key] = read_component(self, checkpoint, key, entry, settings)
         # An index from before a part was added to its pipeline does not list it.
         self._plain |= {key: None for key, p in accepted.items() if p.default is p.empty and key not in listed}
+        if left_out := [key for key in changes if self._plain.get(key, "") is None]:
+            self.advice = f"Its code may need the {left_out[0]} that was left out"
         if any("tokenizer" in key for key in entries):
             self.note("is given prompts of the greatest length that it takes, in place of a tokenizer's")
 
