@@ -33,6 +33,7 @@ if TYPE_CHECKING:
     from analyzer.largest import largest_batch
     from analyzer.measure import dump_activations, filter_modules, profile
     from analyzer.predict.gpu import Gpu
+    from analyzer.predict.parallel import Parallel
     from analyzer.predict.training import Training
     from analyzer.report import Report
     from analyzer.scaling import scale
@@ -46,6 +47,7 @@ __all__ = [
     "FlopCountAnalysis",
     "Gpu",
     "JitModelAnalysis",
+    "Parallel",
     "Report",
     "Training",
     "activation_count",
@@ -71,6 +73,7 @@ _HOMES = {
     "AnalysisError": "errors",
     "Estimate": "estimates",
     "Gpu": "predict.gpu",
+    "Parallel": "predict.parallel",
     "Report": "report",
     "Training": "predict.training",
     "analyze": "api",

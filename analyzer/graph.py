@@ -107,6 +107,15 @@ class Gradient(NamedTuple):
     stored_at: int  # how many of ``Lifetimes.events`` came before that
 
 
+class Weight(NamedTuple):
+    """A parameter as this GPU holds it. Under tensor parallelism that is its own part."""
+
+    modules: tuple[int, ...]  # that hold it; several if it is tied
+    spec: TensorSpec
+    nbytes: int  # as it is stored
+    gradient: int | None  # its place in ``Lifetimes.stored``, if it got one
+
+
 class Span(NamedTuple):
     """A stretch of a pass, such as one step of decoding. It counts ``times`` times, for the steps left out."""
 
@@ -153,6 +162,7 @@ class Lifetimes:
     resident: list[tuple[str, int]] = field(default_factory=list)  # ("parameters", "buffers" or "inputs", bytes)
     overwrites: dict[int, int] = field(default_factory=dict)  # a storage -> the one that ends to make room for it
     stored: list[Gradient] = field(default_factory=list)  # in the order of ``trained``, which is the model's
+    weights: list[Weight] = field(default_factory=list)  # likewise
 
 
 @dataclass

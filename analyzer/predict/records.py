@@ -15,7 +15,7 @@ from analyzer.predict.gpu import Gpu
 from analyzer.predict.times import BOUNDS, Time, TimeEntry
 from analyzer.predict.training import Training
 
-LOOP_PHASES = ("forward", *STAGES, "backward", "recompute", "optimizer")
+LOOP_PHASES = ("forward", *STAGES, "backward", "recompute", "optimizer", "communication", "bubble")
 # All that is allocated at any moment is of one of these kinds.
 HOLDERS = ("parameters", "buffers", "inputs", "activations", "gradients", "optimizer state", "temporaries", "workspace")
 
