@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from handles import collectives
 from handles.records import Cost
 from handles.table import Table
 
@@ -151,18 +152,7 @@ def quantization() -> Cost:
     return FREE
 
 
-@HANDLES.add("""
-    c10d::allreduce c10d::allreduce_coalesced c10d::allgather c10d::_allgather_base c10d::allgather_coalesced
-    c10d::allgather_into_tensor_coalesced c10d::reduce c10d::reduce_scatter c10d::_reduce_scatter_base
-    c10d::reduce_scatter_tensor_coalesced c10d::alltoall c10d::alltoall_base c10d::broadcast c10d::gather
-    c10d::gather_into_tensor c10d::scatter c10d::send c10d::recv c10d::recv_any_source
-    _c10d_functional::all_reduce _c10d_functional::all_reduce_coalesced _c10d_functional::all_gather_into_tensor
-    _c10d_functional::all_gather_into_tensor_coalesced _c10d_functional::reduce_scatter_tensor
-    _c10d_functional::reduce_scatter_tensor_coalesced _c10d_functional::all_to_all_single _c10d_functional::broadcast
-    _c10d_functional::isend _c10d_functional::irecv _c10d_functional::batch_p2p_ops
-    _c10d_functional_autograd::all_gather_into_tensor _c10d_functional_autograd::reduce_scatter_tensor
-    _c10d_functional_autograd::all_to_all_single _dtensor::shard_dim_alltoall
-""")
+@HANDLES.add(" ".join(collectives.NAMES))
 def communication() -> Cost:
     """Communication between processes."""
     return FREE

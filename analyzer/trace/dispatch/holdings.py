@@ -26,6 +26,7 @@ from analyzer.trace.tensors import (
 )
 from analyzer.trace.torch_internals.modes import no_function_modes
 from analyzer.trace.torch_internals.objects import PARAMETER_FLAG
+from analyzer.trace.weights.listing import list_weights
 from analyzer.trace.weights.packed import hidden_weights
 from analyzer.trace.weights.quantized import stored_sizes
 from analyzer.trace.weights.survey import notes_on_parameters
@@ -112,6 +113,9 @@ class Holdings:
             lifetimes.trained = [spec_of(p) for p in trained]
             lifetimes.gradients = footprint([p.grad for p in trained])
             lifetimes.stored = self._gradients.of(trained) if self._gradients else []
+        if lifetimes.device == "cuda":
+            places = self._gradients.places(trained) if self._gradients else {}
+            lifetimes.weights = list_weights(modules, held, named_hidden, places)
 
 
 def _is_parameter(tensor: Tensor) -> bool:
@@ -140,3 +144,7 @@ class GradientLog:
 
     def of(self, trained: list[Tensor]) -> list[Gradient]:
         return [self._found[id(parameter)] for parameter in trained if id(parameter) in self._found]
+
+    def places(self, trained: list[Tensor]) -> dict[int, int]:
+        """By the id of a parameter, its place in what ``of`` gives."""
+        return {key: place for place, key in enumerate(key for key in map(id, trained) if key in self._found)}
