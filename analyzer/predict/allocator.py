@@ -1,12 +1,14 @@
-"""torch's caching allocator for CUDA, with its default settings and one stream.
+"""torch's caching allocator for CUDA, with its default settings.
 
 The allocator takes *segments* from the driver and cuts them into *blocks*. A block that is freed merges with its free
-neighbours and waits for another request. A segment goes back only when the driver has no room for a new one.
+neighbours and waits for another request. A segment goes back only when the driver has no room for a new one. Each
+stream has segments of its own, and cannot use the free blocks of another.
 """
 
 from __future__ import annotations
 
 from bisect import bisect_left, insort
+from collections import defaultdict
 from collections.abc import Hashable, Iterable
 
 _MIB = 2**20
@@ -57,17 +59,18 @@ class Allocator:
         self.reserved = 0  # torch.cuda.memory_reserved()
         self.most_reserved = 0  # torch.cuda.max_memory_reserved()
         self.segments_taken = 0
-        self._small, self._large = _Pool(largest_unsplit=0), _Pool(largest_unsplit=_LARGEST_SMALL)
-        self._in_use: dict[Hashable, tuple[int, int, _Pool]] = {}  # the size, the start and the pool of each block
+        self._pools: dict[str, tuple[_Pool, _Pool]] = defaultdict(lambda: (_Pool(0), _Pool(_LARGEST_SMALL)))
+        # By scope and name: the size, the start and the pool of each block.
+        self._in_use: dict[int, dict[Hashable, tuple[int, int, _Pool]]] = defaultdict(dict)
         self._next_start = 0
 
-    def run(self, requests: Iterable[tuple[Hashable, int]]) -> list[int]:
-        """Serve each (name, bytes), where 0 bytes frees the block of that name.
+    def run(self, requests: Iterable[tuple[Hashable, int]], *, stream: str = "", scope: int = 0) -> list[int]:
+        """Serve each (name, bytes), where 0 bytes frees the block of that name. Each ``scope`` has its own names.
 
         The result is what each request adds to ``torch.cuda.memory_allocated()``. An estimate serves some hundred
         thousand requests, so the work on a pool is written out here; method calls would double the time.
         """
-        in_use, small, large = self._in_use, self._small, self._large
+        in_use, (small, large) = self._in_use[scope], self._pools[stream]
         changes = []
         for name, nbytes in requests:
             if nbytes:
@@ -106,7 +109,7 @@ class Allocator:
     def _take_segment(self, request: int, pool: _Pool) -> tuple[int, int]:
         size = _segment_size(request)
         if self.reserved + size > self.capacity:
-            self.reserved -= self._small.release_unused() + self._large.release_unused()
+            self.reserved -= sum(each.release_unused() for pools in self._pools.values() for each in pools)
         self.reserved += size
         self.most_reserved = max(self.most_reserved, self.reserved)
         self.segments_taken += 1
@@ -114,6 +117,11 @@ class Allocator:
         start, self._next_start = self._next_start, self._next_start + size + _UNIT
         pool.segments[start] = size
         return size, start
+
+
+def block_size(nbytes: int) -> int:
+    """The least that a request adds to the allocated bytes."""
+    return (nbytes + _UNIT - 1) & -_UNIT
 
 
 def _segment_size(request: int) -> int:

@@ -15,6 +15,7 @@ from collections import Counter
 from collections.abc import Iterable
 from dataclasses import replace
 from itertools import accumulate
+from typing import NamedTuple
 
 from analyzer.analysis.memory import timeline_of
 from analyzer.errors import AnalysisError
@@ -28,20 +29,36 @@ from analyzer.predict.training import Training
 
 # Later micro-batches have the second's peak and reuse its blocks. Those past the third are not replayed.
 _MICRO_BATCHES_REPLAYED = 3
-_OPTIMIZER: Place = (0, "optimizer")
+IN_OPTIMIZER: Place = (0, "optimizer")
 
 
-def loop_memory(graph: Graph, gpu: Gpu, training: Training | None) -> GpuMemory:
+def loop_memory(graph: Graph, gpu: Gpu, training: Training | None, context: int | None = None) -> GpuMemory:
     """``graph`` is one pass as on CUDA, with its backward if there is ``training``.
 
     The peak and the timeline are those of the second step. The run fits if ``reserved`` is at most ``gpu.memory``.
+    ``context`` is what lies outside torch's allocator, where that is more than ``gpu.context``.
     """
-    lifetimes = graph.lifetimes
-    loop = _Loop(TracedPass(_with_stages(graph), gpu, training is not None), gpu, training)
-    settled = loop.settled
-    levels = list(accumulate(loop.changes))
-    rises = [(level, *place) for level, place in zip(levels[settled:], loop.places[settled:]) if place]
-    timeline = timeline_of(graph, [(sum(loop.changes[:settled]), *START), *rises])
+    context = context or gpu.context
+    loop = _Loop(TracedPass(with_stages(graph), gpu, training is not None), gpu.memory - context, training)
+    reserved = loop.allocator.most_reserved + context
+    history = History(loop.changes, loop.holders, loop.places, loop.settled)
+    return memory_from(graph, history, reserved, context, _optimizer_bytes(graph.lifetimes, training))
+
+
+class History(NamedTuple):
+    """For each request of a loop: the change in allocated bytes, its holder, and the place where a block is taken."""
+
+    changes: list[int]
+    holders: list[str]
+    places: list[Place | None]
+    settled: int  # the requests before the second step
+
+
+def memory_from(graph: Graph, history: History, reserved: int, context: int, optimizer: int) -> GpuMemory:
+    lifetimes, (changes, holders, places, settled) = graph.lifetimes, history
+    levels = list(accumulate(changes))
+    rises = [(level, *place) for level, place in zip(levels[settled:], places[settled:]) if place]
+    timeline = timeline_of(graph, [(sum(changes[:settled]), *START), *rises])
     peak = max(timeline, key=lambda moment: moment.bytes)
     until_peak = levels.index(peak.bytes, max(settled - 1, 0)) + 1 if peak.bytes else 0
     return GpuMemory(
@@ -51,21 +68,21 @@ def loop_memory(graph: Graph, gpu: Gpu, training: Training | None) -> GpuMemory:
         outputs=lifetimes.outputs,
         saved=sum(lifetimes.saved.values()),
         gradients=lifetimes.gradients,
-        optimizer=_optimizer_bytes(lifetimes, training),
+        optimizer=optimizer,
         peak=peak.bytes,
         peak_module=graph.modules[peak.module].name,
         device="cuda",
         timeline=timeline,
         cache=lifetimes.cache,
         cache_overlap=lifetimes.cache_overlap,
-        reserved=loop.allocator.most_reserved + gpu.context,
-        context=gpu.context,
+        reserved=reserved,
+        context=context,
         peak_phase=peak.phase,
-        at_peak=_by_holder(zip(loop.holders, loop.changes[:until_peak])),
+        at_peak=_by_holder(zip(holders, changes[:until_peak])),
     )
 
 
-def _with_stages(graph: Graph) -> Lifetimes:
+def with_stages(graph: Graph) -> Lifetimes:
     """Its lifetimes, with prefill and decoding as the phases of a generation."""
     if graph.generation is None:
         return graph.lifetimes
@@ -74,11 +91,14 @@ def _with_stages(graph: Graph) -> Lifetimes:
     return replace(graph.lifetimes, nodes=staged)
 
 
-def peak_and_reserved(traced: TracedPass, gpu: Gpu, training: Training | None) -> tuple[int, int]:
+def peak_and_reserved(
+    traced: TracedPass, gpu: Gpu, training: Training | None, context: int | None = None
+) -> tuple[int, int]:
     """Those two figures of ``loop_memory`` alone. Loops that differ only in their ``training`` can share a pass."""
-    loop = _Loop(traced, gpu, training)
+    context = context or gpu.context
+    loop = _Loop(traced, gpu.memory - context, training)
     levels = list(accumulate(loop.changes, initial=0))
-    return max(levels[loop.settled :]), loop.allocator.most_reserved + gpu.context
+    return max(levels[loop.settled :]), loop.allocator.most_reserved + context
 
 
 def least_memory(graph: Graph, training: Training | None) -> int:
@@ -88,7 +108,7 @@ def least_memory(graph: Graph, training: Training | None) -> int:
     return lifetimes.params + lifetimes.buffers + gradients + _optimizer_bytes(lifetimes, training)
 
 
-def _check(lifetimes: Lifetimes, training: Training | None) -> None:
+def check_loop(lifetimes: Lifetimes, training: Training | None) -> None:
     lacks_storages = lifetimes.params + lifetimes.buffers + lifetimes.inputs and not lifetimes.resident
     if lacks_storages or len(lifetimes.stored) != len(lifetimes.trained):
         raise AnalysisError("the GPU's memory can only be told from a graph that was traced as on CUDA")
@@ -116,10 +136,10 @@ def _by_holder(changes: Iterable[tuple[str, int]]) -> tuple[tuple[str, int], ...
 class _Loop:
     """Two steps on an allocator. For each request it lists the change in allocated bytes, the holder and the place."""
 
-    def __init__(self, traced: TracedPass, gpu: Gpu, training: Training | None) -> None:
+    def __init__(self, traced: TracedPass, capacity: int, training: Training | None) -> None:
         lifetimes = traced.lifetimes
-        _check(lifetimes, training)
-        self.allocator = Allocator(gpu.memory - gpu.context)
+        check_loop(lifetimes, training)
+        self.allocator = Allocator(capacity)
         self.changes: list[int] = []
         self.holders: list[str] = []
         self.places: list[Place | None] = []
@@ -154,9 +174,9 @@ class _Loop:
             needs_workspace = first and MAIN_THREAD not in self._pass.products
             for position, (tensor, nbytes, holder) in enumerate(step.changes):
                 if needs_workspace and position == step.first_product:
-                    script.take(MAIN_THREAD, self._pass.workspace, "workspace", _OPTIMIZER)
+                    script.take(MAIN_THREAD, self._pass.workspace, "workspace", IN_OPTIMIZER)
                 if nbytes > 0:
-                    script.take(("step", first, tensor), nbytes, holder, _OPTIMIZER)
+                    script.take(("step", first, tensor), nbytes, holder, IN_OPTIMIZER)
                 elif nbytes < 0 and tensor >= len(trained):
                     script.free(("step", first, tensor), holder)
                 elif nbytes < 0 and (storage := stored[tensor].storage) in users:

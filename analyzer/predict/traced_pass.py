@@ -72,14 +72,15 @@ class TracedPass:
         # Several gradients can be views of one storage, which is needed until the last of them is stored.
         stored = sorted(lifetimes.stored, key=lambda gradient: gradient.stored_at)
         self.gradients = {storage: stored_at for _, storage, stored_at in stored if storage in survivors}
-        self._replaced = _replaced_inputs(lifetimes)
+        self.replaced = _replaced_inputs(lifetimes)
         others = [event for storage, event in survivors.items() if storage not in self.gradients]
-        if self._replaced:  # the old inputs come back for the next pass, in place of the new ones
+        if self.replaced:  # the old inputs come back for the next pass, in place of the new ones
             self._dropped = others
         else:
             self._dropped = _loss_among(others, lifetimes) if is_training else _outputs_among(others, lifetimes)
         self._events = _in_place(lifetimes, survivors)
-        self._kept = {event.storage for event in others} - {event.storage for event in self._dropped}
+        # What the model holds on to until its next call.
+        self.kept = {event.storage for event in others} - {event.storage for event in self._dropped}
 
     @cached_property
     def first(self) -> Script:
@@ -93,7 +94,7 @@ class TracedPass:
 
     @cached_property
     def later(self) -> Script:
-        return self._script({}, self._kept, accumulates=False)
+        return self._script({}, self.kept, accumulates=False)
 
     @cached_property
     def accumulating(self) -> Script:
@@ -101,12 +102,12 @@ class TracedPass:
         detours: dict[int, Script] = defaultdict(Script)
         for storage, stored_at in self.gradients.items():
             detours[stored_at].free(("to add", storage), "temporaries")
-        return self._script(detours, self._kept, accumulates=True)
+        return self._script(detours, self.kept, accumulates=True)
 
     def _script(self, detours: dict[int, Script], kept: Container[int], accumulates: bool) -> Script:
         """A detour comes before the event at its position. What the model ``kept`` from the last pass, it replaces."""
         script, nodes, events = Script(), self.lifetimes.nodes, self._events
-        alive = dict.fromkeys(self._replaced, "inputs")  # the holder of each
+        alive = dict.fromkeys(self.replaced, "inputs")  # the holder of each
         for position, (nbytes, storage, node) in enumerate(events):
             if position in detours:
                 script.extend(detours[position])
@@ -124,12 +125,12 @@ class TracedPass:
                 else:
                     script.take(storage, nbytes, "gradients", place)
             elif nbytes < 0 and storage in alive:
-                script.free(storage if storage >= 0 else self._replaced[storage][0], alive.pop(storage))
+                script.free(storage if storage >= 0 else self.replaced[storage][0], alive.pop(storage))
         if len(events) in detours:
             script.extend(detours[len(events)])
         for event in self._dropped:
             script.free(event.storage, alive[event.storage])
-        for name, nbytes in self._replaced.values():
+        for name, nbytes in self.replaced.values():
             script.take(name, nbytes, "inputs")
         return script
 
