@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -12,7 +13,7 @@ from analyzer.graph import Node
 from analyzer.predict.loop_time import Batch
 from analyzer.trace import Job
 from analyzer.trace.standins.shape_rules import RECURRENT
-from analyzer.trace.tensors import tensors_in
+from analyzer.trace.tensors import swap, tensors_in
 
 _SEQUENCES = ("input_ids", "inputs_embeds")
 # These often come before the ids, and a cache has more tokens than the call works on.
@@ -48,6 +49,19 @@ def is_batch_first(job: Job, nodes: Sequence[Node]) -> bool:
     """Whether cutting the inputs along their first dimension gives fewer samples."""
     are_images = any(_is_one_image(x, _first_layer(job)) for x in _tensors(job)[:1])
     return not are_images and not _is_time_first(job, nodes)
+
+
+def with_batch(job: Job, size: int) -> tuple[tuple, dict[str, Any]]:
+    """The job's arguments, with their first sample so many times."""
+    batch = batch_of(job).samples
+
+    def resized(tensor: Tensor) -> Tensor:
+        if not (tensor.dim() and tensor.layout is torch.strided and not tensor.is_nested and len(tensor) == batch):
+            return tensor
+        first = tensor.detach()[:1]
+        return (first if size == 1 else torch.cat([first] * size)).requires_grad_(tensor.requires_grad)
+
+    return (job.args, job.kwargs) if size == batch else swap((job.args, job.kwargs), Tensor, resized)
 
 
 def _is_time_first(job: Job, nodes: Sequence[Node] = ()) -> bool:

@@ -9,9 +9,9 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
-from analyzer.batches import batch_of, is_batch_first
+from analyzer.batches import batch_of, is_batch_first, with_batch
 from analyzer.errors import AnalysisError
 from analyzer.graph import Graph, Lifetimes
 from analyzer.predict.fusion import compiled_pass
@@ -25,7 +25,7 @@ from analyzer.progress import progress_stage
 from analyzer.trace import Job
 from analyzer.trace.dispatch.tracer import trace_memory
 from analyzer.trace.scopes.blocks import repeated_blocks
-from analyzer.trace.tensors import swap, tensors_in, torch_name
+from analyzer.trace.tensors import tensors_in, torch_name
 
 _searching = ContextVar("searching", default=False)
 
@@ -126,7 +126,7 @@ def _changes_to_pass(job: Job, graph: Graph, gpu: Gpu) -> Iterator[_Change]:
     if job.backward and not is_checkpointed and (blocks := repeated_blocks(job.tree)):
         yield _Change("activation checkpointing", {"checkpointed": blocks}, {})
     if (batch := batch_of(job).samples or 1) > 1 and is_batch_first(job, graph.nodes):
-        args, kwargs = swap((job.args, job.kwargs), Tensor, lambda tensor: _first_sample(tensor, batch))
+        args, kwargs = with_batch(job, 1)
         # The shape is shown, since the first dimension is not the batch in every model.
         shape = "x".join(map(str, next(x.shape for x in tensors_in((args, kwargs)) if x.dim() > 1)))
         words = f"micro-batches of 1 ({shape})" if job.backward else f"batch of 1 ({shape})"
@@ -143,11 +143,6 @@ def _changes_to_pass(job: Job, graph: Graph, gpu: Gpu) -> Iterator[_Change]:
 def _is_weight_bound(graph: Graph) -> bool:
     """Autocast shrinks only the activations, and adds a copy of the weights."""
     return sum(graph.lifetimes.saved.values()) < 2 * graph.lifetimes.params
-
-
-def _first_sample(tensor: Tensor, batch: int) -> Tensor:
-    is_batched = tensor.dim() and tensor.layout is torch.strided and not tensor.is_nested and len(tensor) == batch
-    return tensor.detach()[:1].requires_grad_(tensor.requires_grad) if is_batched else tensor
 
 
 def _changes_to_optimizer(training: Training | None) -> Iterator[_Change]:

@@ -11,9 +11,12 @@ import pytest
 ROOT = Path(__file__).parent.parent
 # A part may import from those before it.
 WITHOUT_TORCH = """
-    handles errors notes progress graph analysis predict render files report estimates comparison scaling testing
+    handles errors notes progress graph analysis predict render files report estimates plans comparison scaling testing
 """.split()
-ORDER = [*WITHOUT_TORCH, *"trace api batches caveats remedies estimator largest measure compat cli".split()]
+WITH_TORCH = """
+    trace api batches caveats remedies tensor_parallel spreading estimator largest planner measure compat cli
+""".split()
+ORDER = [*WITHOUT_TORCH, *WITH_TORCH]
 FILES = {
     ".".join(path.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__"): path
     for package in ("analyzer", "handles")

@@ -19,6 +19,7 @@ from analyzer.errors import AnalysisError, AnalysisWarning
 
 _COMMANDS = {
     "estimate": "whether a model fits on a GPU, how fast it runs there, and at what cost",
+    "plan": "the ways to train a model on many GPUs that fit, fastest first",
     "gpus": "the GPUs that estimate knows by name",
     "calibrate": "measure the GPU at hand into a file for estimate",
     "diff": "what changed between two models or saved reports",
@@ -30,6 +31,7 @@ _COMMANDS = {
 _SPELLINGS = {
     r"""\btracer=["'](\w+)["']""": r"--tracer \1",
     r"\bbackward=True": "--train",
+    r"\btensor_plan=": "--tp-plan",
     "pass peak_flops= and bandwidth=": "pass --peak-flops and --bandwidth",
     "pass device= ": "pass --device ",
     r"""\bdevice=["'](\w+)["'] was given""": r"--device \1 was given",
@@ -89,6 +91,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 def _run(words: list[str], args: argparse.Namespace) -> int:
     words = [*words[1:], "--help"] if words[:1] == ["help"] else words
     name = words.pop(0) if words and words[0] in _COMMANDS else None
+    args.words = words  # as they were typed
     command = importlib.import_module(f"analyzer.cli.{name or 'count'}")
     others = "".join(f"\n  {PROGRAM} {other:9} {purpose}" for other, purpose in _COMMANDS.items())
     parser = _Parser(

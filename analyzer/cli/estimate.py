@@ -4,6 +4,7 @@ flop-analyzer estimate resnet50 --gpu rtx4090 --train --autocast float16 --batch
 flop-analyzer estimate hf:openai-community/gpt2 --gpu a100-80gb,h100 --seq 1024 --batch 8 --train --tokens 10B --price 2
 flop-analyzer estimate hf:mistralai/Mistral-7B-v0.1 --gpu a100-40gb --seq 4096 --lora 16 -o estimate.html
 flop-analyzer estimate hf:mistralai/Mistral-7B-v0.1 --gpu l4 --seq 2048 --generate 256 --batch max
+flop-analyzer estimate hf:mistralai/Mistral-7B-v0.1 --gpu h100 --seq 4096 --train --dp 16 --shard full --tp 2
 """
 
 from __future__ import annotations
@@ -13,7 +14,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
-from analyzer.cli import loop, options, questions, terminal
+from analyzer.cli import loop, options, questions, ranks, terminal
 from analyzer.cli.gpu_list import gpu_words, read_gpus
 from analyzer.cli.names import public_name
 from analyzer.cli.outputs import check_outputs
@@ -41,6 +42,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     options.add_train_argument(analysis)
     options.add_real_weights_argument(analysis)
     loop.add_arguments(parser, several_gpus=True)
+    ranks.add_arguments(parser)
     questions.add_arguments(parser)
     view = parser.add_argument_group("the result")
     options.add_depth_argument(view, "as many as give a short table")

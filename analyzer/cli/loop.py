@@ -6,6 +6,7 @@ import argparse
 import contextlib
 from typing import NamedTuple
 
+from analyzer.cli import ranks
 from analyzer.cli.gpu_list import ALL
 from analyzer.cli.options import Request, flag, reader
 from analyzer.cli.shapes import parse_dtype, parse_whole
@@ -13,6 +14,7 @@ from analyzer.cli.terminal import PROGRAM, tell
 from analyzer.errors import AnalysisError
 from analyzer.predict.gpu import Gpu
 from analyzer.predict.optimizers import OPTIMIZERS, optimizer_name
+from analyzer.predict.parallel import Parallel
 from analyzer.predict.training import Training
 
 _NO_OPTIMIZER, _DEFAULT_OPTIMIZER = "none", "adamw"
@@ -31,6 +33,7 @@ class Loop(NamedTuple):
     compiled: bool
     tf32: bool
     channels_last: bool
+    parallel: Parallel | None = None
 
 
 def add_arguments(parser: argparse.ArgumentParser, *, several_gpus: bool = False) -> None:
@@ -73,7 +76,8 @@ def add_arguments(parser: argparse.ArgumentParser, *, several_gpus: bool = False
 
 def given(args: argparse.Namespace) -> list[str]:
     """Those options that mean nothing without --gpu."""
-    return [option for option in ("autocast", *_SPEEDUPS, *_TRAINING_OPTIONS) if getattr(args, option) is not None]
+    known = ("autocast", *_SPEEDUPS, *_TRAINING_OPTIONS, *ranks.OPTIONS)
+    return [option for option in known if getattr(args, option, None) is not None]
 
 
 def read(args: argparse.Namespace, gpu: Gpu) -> tuple[Request, Loop]:
@@ -84,12 +88,14 @@ def read(args: argparse.Namespace, gpu: Gpu) -> tuple[Request, Loop]:
     if args.master_weights and args.optimizer == _NO_OPTIMIZER:
         raise AnalysisError("--master-weights are the optimizer's; name one with --optimizer")
     implying = [option for option in ("optimizer", *_TRAINING_OPTIONS) if getattr(args, option) is not None]
+    implying += ["shard"] if getattr(args, "shard", None) == "optimizer" else []
     trains = args.train or bool(implying)
     for option, what in (("past", "a step of decoding"), ("generate", "inference")):
         if trains and getattr(args, option) is not None:
             raise AnalysisError(f"--{option} is {what}, and {flag([*implying, 'train'][0])} is for training; keep one")
     request = Request.of(argparse.Namespace(**{**vars(args), "train": trains, "optimizer": None, "gpu": gpu}))
-    loop = Loop(gpu, args.autocast, None, bool(args.compile), bool(args.tf32), bool(args.channels_last))
+    speedups = bool(args.compile), bool(args.tf32), bool(args.channels_last)
+    loop = Loop(gpu, args.autocast, None, *speedups, ranks.parallel_of(args))
     if not trains:
         return request, loop
     optimizer = args.optimizer or _DEFAULT_OPTIMIZER

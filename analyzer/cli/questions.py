@@ -8,7 +8,7 @@ import os
 import re
 from collections.abc import Sequence
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from analyzer.analysis.quantities import parse_quantity
 from analyzer.cli.options import LARGEST, flag, reader, searched
@@ -21,7 +21,7 @@ from analyzer.render.time_rows import AUTO
 
 _DECIMAL = r"([0-9]{1,12}(?:\.[0-9]{0,12})?|\.[0-9]{1,12})"
 _MS_PER_UNIT = {"us": 1e-3, "μs": 1e-3, "ms": 1.0, "s": 1e3, "sec": 1e3, "min": 6e4}
-_NO_TOKENS = "--tokens does not apply to {}, whose input is not a batch of sequences of tokens; use --samples"
+NO_TOKENS = "--tokens does not apply to {}, whose input is not a batch of sequences of tokens; use --samples"
 
 
 class Price(NamedTuple):
@@ -31,10 +31,7 @@ class Price(NamedTuple):
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group("a whole job, and a real run")
-    add = group.add_mutually_exclusive_group().add_argument
-    for unit, example in (("tokens", "2T"), ("samples", "1.28M")):
-        described = f"give the GPU-hours for so many {unit}, such as {example}"
-        add(f"--{unit}", type=reader(partial(_parse_amount, unit=unit)), metavar="N", help=described)
+    add_job_arguments(group, "the GPU-hours")
     group.add_argument(
         "--price",
         action="extend",
@@ -46,9 +43,20 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     group.add_argument("--measured", type=reader(_parse_duration), metavar="TIME", help=described)
 
 
+def add_job_arguments(group: Any, answer: str) -> None:
+    add = group.add_mutually_exclusive_group().add_argument
+    for unit, example in (("tokens", "2T"), ("samples", "1.28M")):
+        described = f"give {answer} for so many {unit}, such as {example}"
+        add(f"--{unit}", type=reader(partial(_parse_amount, unit=unit)), metavar="N", help=described)
+
+
+def work_of(args: argparse.Namespace) -> Work | None:
+    return next((Work(getattr(args, unit), unit) for unit in ("tokens", "samples") if getattr(args, unit)), None)
+
+
 def read(args: argparse.Namespace, gpus: Sequence[Gpu]) -> list[EstimateView]:
     """What is asked for each GPU. All that can be refused without the model is refused here."""
-    work = next((Work(getattr(args, unit), unit) for unit in ("tokens", "samples") if getattr(args, unit)), None)
+    work = work_of(args)
     if args.price and work is None:
         raise AnalysisError("--price is that of a GPU-hour, and needs the size of the job; add --tokens or --samples")
     if args.measured and len(gpus) > 1:
@@ -59,7 +67,7 @@ def read(args: argparse.Namespace, gpus: Sequence[Gpu]) -> list[EstimateView]:
     if "depth" in args and len(gpus) > 1:
         raise AnalysisError("--depth is for the time by module, which is shown for one GPU; give --gpu only one")
     if args.tokens and _is_vision_model(args.model):
-        raise AnalysisError(_NO_TOKENS.format(args.model))
+        raise AnalysisError(NO_TOKENS.format(args.model))
     if (option := _asking(args)) and not any(gpu.peak_flops and gpu.bandwidth for gpu in gpus):
         raise AnalysisError(f"{option} needs a predicted time, and so the peak_flops and bandwidth of {gpus[0].name}")
     depth = getattr(args, "depth", AUTO)
@@ -72,7 +80,7 @@ def check_answers(args: argparse.Namespace, prediction: Prediction, *, needs_tim
         if needs_time and (option := _asking(args)):
             raise AnalysisError(f"{option} needs a predicted time, and the estimate for {prediction.gpu.name} has none")
     elif args.tokens and not time.tokens:
-        raise AnalysisError(_NO_TOKENS.format(args.model))
+        raise AnalysisError(NO_TOKENS.format(args.model))
     elif args.samples and not time.samples:
         raise AnalysisError(f"--samples does not apply to {args.model}, whose input shows no batch")
 

@@ -12,6 +12,7 @@ from analyzer.errors import AnalysisError
 from analyzer.files import gpu_json, report_json, time_json
 from analyzer.files.document import Field, open_document
 from analyzer.predict.gpu import Gpu
+from analyzer.predict.parallel import Parallel
 from analyzer.predict.records import HOLDERS, LOOP_PHASES, GpuMemory, Prediction, Remedy
 from analyzer.predict.training import Training
 from analyzer.render.estimate_csv import asked_cells
@@ -19,6 +20,7 @@ from analyzer.render.estimate_view import PLAIN, EstimateView
 
 FORMAT = "flop-analyzer estimate"
 VERSION = 1
+_PARALLEL_SIZES = ("data", "tensor", "pipeline", "gpus_per_node")
 
 
 def encode(prediction: Prediction, view: EstimateView = PLAIN) -> dict[str, Any]:
@@ -34,6 +36,7 @@ def encode(prediction: Prediction, view: EstimateView = PLAIN) -> dict[str, Any]
         "autocast": prediction.autocast,
         "compiled": prediction.compiled,
         "training": None if training is None else _encode_training(training),
+        **({"parallel": _encode_parallel(prediction.parallel)} if prediction.parallel else {}),
         "remedies": [
             {"change": remedy.change, "peak": remedy.peak, "reserved": remedy.reserved, "fits": remedy.fits}
             for remedy in prediction.remedies
@@ -62,6 +65,10 @@ def _encode_training(training: Training) -> dict[str, Any]:
     }
 
 
+def _encode_parallel(parallel: Parallel) -> dict[str, Any]:
+    return {name: getattr(parallel, name) for name in (*_PARALLEL_SIZES, "shard", "network")}
+
+
 def decode(data: Any) -> Prediction:
     """The inverse of ``encode``. Any other input gives an AnalysisError that names the field at fault."""
     document = open_document(data, FORMAT, VERSION)
@@ -82,8 +89,11 @@ def decode(data: Any) -> Prediction:
         remedies=tuple(map(_remedy, document["remedies"])),
         notes=tuple(note.text() for note in document["notes"]),
         compiled=compiled is not None and compiled.boolean(),
+        parallel=_parallel(parallel) if (parallel := document.get("parallel")) else None,
         time=None if time is None else time_json.decode(time, index),
     )
+    if prediction.time and prediction.time.gpus != (prediction.parallel or Parallel()).gpus:
+        raise document["time"].damaged("is for another number of GPUs than parallel gives")
     _check_verdict(document["fits"], prediction.memory.reserved, gpu)
     for item, remedy in zip(document["remedies"], prediction.remedies):
         _check_verdict(item["fits"], remedy.reserved, gpu)
@@ -117,6 +127,18 @@ def _training(item: Field) -> Training:
     }
     try:
         return Training(**options)
+    except AnalysisError as error:
+        raise item.damaged(f"is not valid: {error}") from None
+
+
+def _parallel(item: Field) -> Parallel:
+    options: dict[str, Any] = {name: item[name].integer() for name in _PARALLEL_SIZES}
+    options |= {
+        "shard": None if item["shard"].value is None else item["shard"].text(),
+        "network": item["network"].number(),
+    }
+    try:
+        return Parallel(**options)
     except AnalysisError as error:
         raise item.damaged(f"is not valid: {error}") from None
 

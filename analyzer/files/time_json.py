@@ -29,6 +29,7 @@ def encode(time: Time, names: Sequence[str]) -> dict[str, Any]:
         "samples": time.samples,
         "tokens": time.tokens,
         **({} if time.first_token_ms is None else {"first_token_ms": time.first_token_ms}),
+        **({"gpus": time.gpus} if time.gpus > 1 else {}),
         "extrapolated": list(time.extrapolated),
         "untimed": list(time.untimed),
         "operators": [entry._asdict() | {"module": names[entry.module]} for entry in time.entries],
@@ -48,6 +49,7 @@ def decode(item: Field, index: dict[str, int]) -> Time:
         extrapolated=tuple(reason.text() for reason in item["extrapolated"]),
         untimed=tuple(operator.text() for operator in item["untimed"]),
         first_token_ms=_ms(first) if (first := item.get("first_token_ms")) else None,
+        gpus=gpus.integer() if (gpus := item.get("gpus")) else 1,
     )
     # A lost line leaves valid JSON behind; only the sum shows it.
     if not math.isclose(_ms(item["ms"]), time.ms, rel_tol=_ROUNDING):
@@ -74,6 +76,7 @@ def _entry(item: Field, index: dict[str, int]) -> TimeEntry:
         compute_ms=_ms(item["compute_ms"]),
         memory_ms=_ms(item["memory_ms"]),
         host_ms=_ms(item["host_ms"]),
+        waiting_ms=_ms(waiting) if (waiting := item.get("waiting_ms")) else 0.0,
     )
 
 

@@ -12,12 +12,23 @@ from analyzer.analysis.rollup import roll_up
 from analyzer.errors import AnalysisError, unknown_name
 from analyzer.graph import STAGES
 from analyzer.predict.gpu import Gpu
+from analyzer.predict.parallel import Parallel
 from analyzer.predict.times import BOUNDS, Time, TimeEntry
 from analyzer.predict.training import Training
 
 LOOP_PHASES = ("forward", *STAGES, "backward", "recompute", "optimizer", "communication", "bubble")
 # All that is allocated at any moment is of one of these kinds.
-HOLDERS = ("parameters", "buffers", "inputs", "activations", "gradients", "optimizer state", "temporaries", "workspace")
+HOLDERS: tuple[str, ...] = (
+    "parameters",
+    "buffers",
+    "inputs",
+    "activations",
+    "gradients",
+    "optimizer state",
+    "temporaries",
+    "workspace",
+)
+HOLDERS += ("gathered weights", "communication buffers")
 
 
 @dataclass(frozen=True, repr=False)
@@ -55,6 +66,7 @@ class Prediction:
     remedies: tuple[Remedy, ...] = ()
     notes: tuple[str, ...] = ()  # the report's included
     compiled: bool = False
+    parallel: Parallel | None = None  # without its tensor_plan; ``memory`` is then the worst rank's
     time: Time | None = None  # None for a GPU whose rates are not given, and then a note says so
 
     @property
@@ -103,8 +115,10 @@ class Prediction:
     @property
     def ms_per_token(self) -> float | None:
         """For a generation, the mean time from one token of a sequence to its next."""
-        generation, ms = self.report.generation, self.time and self.by_phase().get("decode")
-        return ms / (generation.new_tokens - 1) if generation and generation.new_tokens > 1 and ms else None
+        generation, time = self.report.generation, self.time
+        if generation is None or generation.new_tokens < 2 or time is None or time.first_token_ms is None:
+            return None
+        return (time.ms - time.first_token_ms) / (generation.new_tokens - 1)
 
     def by_module(self, *, phase: str | None = None) -> dict[str, float]:
         """Every module's predicted ms, its children included; ``""`` is the root, which also has the optimizer."""
@@ -117,11 +131,14 @@ class Prediction:
         return _sum_by((entry.operator, entry.ms) for entry in self._entries(module, phase))
 
     def by_phase(self, *, module: str = "") -> dict[str, float]:
-        """A module's predicted ms, split into forward (or prefill and decode), backward, recompute and optimizer."""
+        """A module's predicted ms, split into forward (or prefill and decode), backward, recompute and optimizer.
+
+        On many GPUs there are also the communication that nothing overlaps, and a pipeline's bubble.
+        """
         return _sum_by((entry.phase, entry.ms) for entry in self._entries(module, None))
 
     def by_bound(self, *, module: str = "", phase: str | None = None) -> dict[str, float]:
-        """A module's predicted ms, split by what bounds each kernel: compute, memory or host, zeros left out."""
+        """A module's predicted ms, split by what bounds each kernel: compute, memory, host or waiting."""
         entries = self._entries(module, phase)
         return _sum_by((bound, getattr(entry, f"{bound}_ms")) for bound in BOUNDS for entry in entries)
 

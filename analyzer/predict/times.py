@@ -6,8 +6,9 @@ import math
 from dataclasses import dataclass
 from typing import NamedTuple
 
-# What sets a kernel's time: the GPU's arithmetic, its memory, or the rate at which the host launches kernels.
-BOUNDS = ("compute", "memory", "host")
+# What sets a kernel's time: the GPU's arithmetic, its memory, or the rate at which the host launches kernels. The
+# last is for the time in which the GPU waits for others.
+BOUNDS = ("compute", "memory", "host", "waiting")
 
 
 class TimeEntry(NamedTuple):
@@ -22,10 +23,11 @@ class TimeEntry(NamedTuple):
     compute_ms: float
     memory_ms: float
     host_ms: float
+    waiting_ms: float = 0.0
 
     @property
     def ms(self) -> float:
-        return self.compute_ms + self.memory_ms + self.host_ms
+        return self.compute_ms + self.memory_ms + self.host_ms + self.waiting_ms
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -43,6 +45,7 @@ class Time:
     extrapolated: tuple[str, ...] = ()  # why no measurement stands behind this time, each as a clause; empty if some do
     untimed: tuple[str, ...] = ()  # the unknown operators, which are charged only for their operands' bytes
     first_token_ms: float | None = None  # of a generation
+    gpus: int = 1  # the FLOPs are one GPU's mean share, and the samples and tokens those of all
 
     @property
     def ms(self) -> float:

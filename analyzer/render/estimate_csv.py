@@ -22,7 +22,7 @@ def _with_range(name: str) -> tuple[str, str, str]:
 
 _HOLDER_COLUMNS = {kind: f"predicted_{kind.replace(' ', '_')}" for kind in HOLDERS}
 _COLUMNS = (
-    *("model", "gpu", "gpu_memory", "remedy", "predicted_fits", "predicted_reserved", "predicted_peak"),
+    *("model", "gpu", "gpu_memory", "gpus", "remedy", "predicted_fits", "predicted_reserved", "predicted_peak"),
     *("predicted_cache", "predicted_context", *_HOLDER_COLUMNS.values(), "peak_phase", "peak_module"),
     *("predicted_largest_batch", "predicted_most_tokens", "compiled", *_with_range("predicted_ms")),
     *("predicted_first_token_ms", "predicted_ms_per_token"),
@@ -46,8 +46,13 @@ def csv_of(rows: Iterable[Mapping[str, Cell | None]]) -> str:
 
 
 def subject_cells(prediction: Prediction, gpu: Gpu) -> Cells:
-    report = prediction.report
-    return {"model": report.model_name or report.modules[0].kind, "gpu": gpu.name, "gpu_memory": gpu.memory}
+    report, gpus = prediction.report, prediction.parallel.gpus if prediction.parallel else 1
+    return {
+        "model": report.model_name or report.modules[0].kind,
+        "gpu": gpu.name,
+        "gpu_memory": gpu.memory,
+        "gpus": gpus,
+    }
 
 
 def run_cells(prediction: Prediction, view: EstimateView) -> Cells:

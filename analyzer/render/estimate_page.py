@@ -22,6 +22,8 @@ _COLOURS = {
     "optimizer state": "matmul",
     "temporaries": "recurrent",
     "workspace": "activation",
+    "gathered weights": "conv",
+    "communication buffers": "context",
     verdict.CACHE: "other",
     verdict.CONTEXT: "context",
 }

@@ -32,6 +32,9 @@ def _blocks(prediction: Prediction, view: EstimateView) -> list[Block]:
     rows = [["  " * depth + name, format_bytes(n), share_cell(n, reserved)] for name, depth, n in parts(prediction)]
     counts = ", ".join(f"{name} {count_cell(n)}" for name, n in headline(prediction.report, "macs"))
     extent = " for one pass" if prediction.report.generation is None else ""
+    extent += (
+        " of one replica through all its stages" if prediction.parallel and prediction.parallel.pipeline > 1 else ""
+    )
     blocks: list[Block] = [
         [verdict(prediction), *findings(prediction)],
         speed_sentences(prediction),

@@ -50,7 +50,7 @@ class EstimateView:
             return None
         if not (in_a_step := getattr(time, self.work.unit)):
             raise AnalysisError(f"the model's inputs have no {self.work.unit} to count")
-        return self.work.amount / in_a_step / _MS_PER_HOUR
+        return self.work.amount / in_a_step * time.gpus / _MS_PER_HOUR
 
     def gpu_hours(self, time: Time) -> Span | None:
         factor = self.hours_per_ms(time)

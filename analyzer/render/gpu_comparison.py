@@ -86,7 +86,7 @@ def _blocks(outcomes: Outcomes) -> list[Block]:
     blocks: list[Block] = [opening, sheet]
     jobs = [_job_row(run, time) for run in runs if view.work and (time := run.prediction.time)]
     if view.work and jobs:
-        blocks.append([f"Predicted for {speed.work_text(*view.work)}. {speed.ONE_GPU}"])
+        blocks.append([f"Predicted for {speed.work_text(*view.work)}. {speed.job_proviso(first)}"])
         blocks.append(_sheet([_GPU, "GPU-hours", "Range", "Price", "Cost", "Cost's range"], jobs))
     return blocks
 

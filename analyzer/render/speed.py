@@ -8,7 +8,7 @@ from analyzer.render.estimate_view import EstimateView, Span
 from analyzer.render.profile_table import figure, rate
 from analyzer.render.units import format_count
 
-ONE_GPU = "That is at one GPU's rate, without communication, data loading or restarts."
+_HOURS_PER_DAY = 24
 
 
 def rough(value: float) -> str:
@@ -73,6 +73,7 @@ def speed_sentences(prediction: Prediction) -> list[str]:
     return [
         _time_sentence(prediction, time),
         *(_generation_sentences(prediction, time) or _batch_sentences(prediction, time)),
+        *_waiting_sentences(prediction, time),
         *_qualifications(prediction, time),
         *_utilization_sentences(prediction, time),
         basis_sentence(time),
@@ -122,6 +123,22 @@ def _batch_sentences(prediction: Prediction, time: Time) -> list[str]:
     ]
 
 
+def _waiting_sentences(prediction: Prediction, time: Time) -> list[str]:
+    """On many GPUs, the time in which one has nothing to do."""
+    phases, parallel = prediction.by_phase(), prediction.parallel
+    waits = {"communication": "communication that nothing overlaps"} if parallel or "communication" in phases else {}
+    waits |= {"bubble": "the pipeline's bubble"} if parallel and parallel.pipeline > 1 else {}
+    times = {what: phases.get(phase, 0.0) for phase, what in waits.items() if time.ms}
+    shares = [f"{duration(ms)} ({percent(ms / time.ms)}) is {what}" for what, ms in times.items()]
+    return [f"Of that time, {', and '.join(shares)}."] if shares else []
+
+
+def job_proviso(prediction: Prediction) -> str:
+    if prediction.parallel is None:
+        return "That is at one GPU's rate, without communication, data loading or restarts."
+    return "That is without data loading or restarts."
+
+
 def _qualifications(prediction: Prediction, time: Time) -> list[str]:
     misfit = f"The run does not fit, so this is the time that it would take if {prediction.gpu.name} had the memory."
     return [*([] if prediction.fits else [misfit]), *([untimed_sentence(time.untimed)] if time.untimed else [])]
@@ -163,7 +180,9 @@ def _job_sentences(prediction: Prediction, time: Time, view: EstimateView) -> li
     if cost is not None and view.price is not None:
         figures = f"{least}{rough(cost.value)} (range {span_range(cost)})"
         sentences.append(f"Predicted cost at {price_text(view.price)} a GPU-hour: {figures}.")
-    return [*sentences, ONE_GPU]
+    if time.gpus > 1:
+        sentences.insert(1, f"On {time.gpus:,} GPUs they take {rough(hours.value / time.gpus / _HOURS_PER_DAY)} days.")
+    return [*sentences, job_proviso(prediction)]
 
 
 def _measured_sentences(prediction: Prediction, time: Time, view: EstimateView) -> list[str]:

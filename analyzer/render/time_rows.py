@@ -25,7 +25,9 @@ _ALIKE_IN: list[Measure] = [("flops", "forward"), ("flops", "recompute"), ("para
 
 def ticks(entry: TimeEntry) -> Amounts:
     """Its time under each of BOUNDS."""
-    return tuple(round(ms * _TICKS_PER_MS) for ms in (entry.compute_ms, entry.memory_ms, entry.host_ms))
+    return tuple(
+        round(ms * _TICKS_PER_MS) for ms in (entry.compute_ms, entry.memory_ms, entry.host_ms, entry.waiting_ms)
+    )
 
 
 def milliseconds(amounts: Amounts) -> float:
@@ -150,6 +152,8 @@ def time_tables(counts: Counts, time: Time, max_depth: int | str | None) -> list
         return []
     tables = {"phase": phases if len(phases) > 2 else [], "operator": operator_rows(time), "module": modules}
     legend = ["Bound by: the GPU's arithmetic (compute), its bandwidth (memory), or kernel launches (host)."]
+    if any(entry.waiting_ms for entry in time.entries):
+        legend.append("waiting: for other GPUs, or for the links to them.")
     if any(row.repeat > 1 for row in modules):
         legend.append("xN: N blocks that are alike. The row and those under it are totals of N.")
     if any(row.label == OWN and row.module is None for row in modules):

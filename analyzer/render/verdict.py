@@ -7,6 +7,7 @@ from typing import NamedTuple
 from analyzer.predict.gpu import Gpu
 from analyzer.predict.records import Prediction
 from analyzer.predict.training import Training
+from analyzer.render.ranks import cluster_words, layout_words
 from analyzer.render.sheet import Sheet
 from analyzer.render.summary import unknown_sentence
 from analyzer.render.units import format_bytes
@@ -45,9 +46,11 @@ def verdict(prediction: Prediction) -> str:
         needed, capacity = (format_bytes(size, decimals=decimals) for size in (reserved, gpu.memory))
         if needed != capacity:
             break
+    parallel = prediction.parallel
+    where, who = (f"{parallel.gpus:,} x {gpu.name}", "the fullest") if parallel else (gpu.name, "it")
     if prediction.fits:
-        return f"Predicted to fit on {gpu.name}, with {margin} to spare: it needs {needed} of {capacity}."
-    return f"Predicted not to fit on {gpu.name}, by {margin}: it needs {needed}, and there is {capacity}."
+        return f"Predicted to fit on {where}, with {margin} to spare: {who} needs {needed} of {capacity}."
+    return f"Predicted not to fit on {where}, by {margin}: {who} needs {needed}, and there is {capacity}."
 
 
 def findings(prediction: Prediction) -> list[str]:
@@ -78,6 +81,8 @@ def setting(prediction: Prediction) -> str:
         choices.append(f"autocast to {prediction.autocast}")
     if prediction.compiled:
         choices.append("compiled with torch.compile")
+    if parallel := prediction.parallel:
+        choices += [layout_words(parallel, trains=prediction.training is not None), cluster_words(parallel)]
     return f"Setting: {'; '.join(choices)}."
 
 
@@ -111,6 +116,8 @@ def no_remedy_sentence(prediction: Prediction) -> str:
     gpu = prediction.gpu
     if prediction.fits or any(remedy.reserved <= gpu.memory for remedy in prediction.remedies):
         return ""
+    if prediction.parallel and prediction.training:
+        return "For the ways to train on these GPUs that do fit, or the fewest GPUs that would do, use plan."
     if prediction.remedies:
         return f"None of these remedies would make it fit on {gpu.name}."
     return "No remedy was found for this run."

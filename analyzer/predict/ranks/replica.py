@@ -19,8 +19,8 @@ from handles import Cost, Op
 class Replica:
     """One micro-batch of the whole model, or of one rank of its tensor-parallel group, as on CUDA and with kernels.
 
-    Its *units* are in the order of the forward pass: 0 is all before the first repeated block, then come the blocks, and
-    the last is all after them. Work between two blocks goes with the earlier one. Only ``graph.lifetimes`` has the
+    Its *units* are in the order of the forward pass: 0 is all before the first repeated block, then come the blocks,
+    and the last is all after them. Work between two blocks goes with the earlier one. Only ``graph.lifetimes`` has the
     nodes; a search for plans traces nothing else.
     """
 
@@ -30,6 +30,8 @@ class Replica:
     compiled: bool  # the lifetimes are then fused already
     batch: Batch
     cost_of: Callable[[Op], Cost | None]
+    # Places in ``lifetimes.weights`` of float32 weights that FSDP gathers in half precision, as which they were traced.
+    narrowed: frozenset[int] = frozenset()
 
     @cached_property
     def called_blocks(self) -> list[int]:

@@ -1,0 +1,54 @@
+"""The result of a search for plans."""
+
+from __future__ import annotations
+
+import html
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from analyzer.analysis.quantities import parse_quantity
+from analyzer.errors import AnalysisError
+from analyzer.files.atomic import write_atomically
+from analyzer.predict.plans import Plan, Search
+from analyzer.render.estimate_view import Work
+from analyzer.render.formats import format_among
+from analyzer.render.plan_table import FORMATS, PlanView, plans_text
+from analyzer.render.table import limit
+
+
+@dataclass(frozen=True, kw_only=True, repr=False)
+class Plans(Search, Sequence[Plan]):
+    """The plans that fit, fastest first. It is a sequence of plain data, and prints as its table."""
+
+    @property
+    def fewest_gpus(self) -> int | None:
+        """If no plan fits, the fewest GPUs on which one would, if any number would do. ``smallest`` is that plan."""
+        return None if self.smallest is None else self.smallest.parallel.gpus
+
+    def table(self, *, top: int | None = 10, tokens: float | str | None = None, width: int | None = 100) -> str:
+        """The ``top`` plans, or all for None. With the ``tokens`` of a whole job, such as ``"2T"``, it has the days."""
+        return plans_text(self, self._view(top, tokens), limit("width", width, 1))
+
+    def save(self, path: str | os.PathLike[str], *, top: int | None = 10, tokens: float | str | None = None) -> None:
+        """Write a .csv, .md or .tex file, by the extension. The options are those of ``table``; CSV has every plan."""
+        write_atomically(path, FORMATS[format_among(path, FORMATS)](self, self._view(top, tokens)))
+
+    def _view(self, top: int | None, tokens: float | str | None) -> PlanView:
+        if tokens is not None and any(plan.tokens_per_second is None for plan in self.plans):
+            raise AnalysisError("tokens= does not apply, since the model's input is not a batch of sequences of tokens")
+        work = None if tokens is None else Work(parse_quantity(tokens, "fvcore"), "tokens")  # a count without a unit
+        return PlanView(limit("top", top, 1), work)
+
+    def __getitem__(self, index: Any) -> Any:
+        return self.plans[index]
+
+    def __len__(self) -> int:
+        return len(self.plans)
+
+    def __repr__(self) -> str:
+        return self.table()
+
+    def _repr_html_(self) -> str:
+        return f"<pre>{html.escape(self.table(width=None))}</pre>"

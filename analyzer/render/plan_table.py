@@ -1,0 +1,116 @@
+"""The plans that a search found, as text, Markdown, LaTeX or CSV."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+from analyzer.predict.plans import Plan, Search
+from analyzer.render import speed
+from analyzer.render.estimate_table import Block, blocks_as_latex, blocks_as_markdown, blocks_as_text
+from analyzer.render.estimate_view import Work
+from analyzer.render.ranks import cluster_words, layout_words
+from analyzer.render.sheet import Sheet
+from analyzer.render.spreadsheet import Cell, csv_text
+from analyzer.render.units import format_bytes
+from analyzer.render.verdict import CLOSE_PERCENT, is_close
+
+
+class PlanView(NamedTuple):
+    top: int | None = 10  # rows
+    work: Work | None = None
+    command: str = ""  # an estimate's, up to the options that a row adds
+
+
+def options_of(plan: Plan) -> str:
+    """What ``flop-analyzer estimate`` needs, beside the search's own options, to give this plan."""
+    parallel = plan.parallel
+    sizes = {"dp": parallel.data, "tp": parallel.tensor, "pp": parallel.pipeline}
+    words = [f"--{name} {size}" for name, size in sizes.items() if size > 1]
+    words += [f"--shard {parallel.shard}"] if parallel.shard else []
+    words += [f"--batch {plan.micro_batch} --accumulate {plan.training.accumulate}"]
+    return " ".join([*words, *(["--checkpoint"] if plan.training.checkpoint is True else [])])
+
+
+def plans_text(search: Search, view: PlanView, width: int | None) -> str:
+    """The command is one line however long it is, so that it can be copied."""
+    best = search.plans[0] if search.plans else search.smallest
+    rerun = f"\n\nFor that plan in full:\n  {view.command} {options_of(best)}" if view.command and best else ""
+    rerun = rerun.replace("that plan", "the first plan") if search.plans else rerun
+    return f"{blocks_as_text(_blocks(search, view), width)}{rerun}\n\n{blocks_as_text([_remarks(search, view)], width)}"
+
+
+def _blocks(search: Search, view: PlanView) -> list[Block]:
+    where = f"{search.cluster.gpus:,} x {search.gpu.name}"
+    choices = [search.training.optimizer or "no optimizer", f"a global batch of {search.global_batch:,}"]
+    choices += ["master weights"] * search.training.master_weights + ["compiled"] * search.compiled
+    choices += [f"autocast to {search.autocast}"] if search.autocast else []
+    setting = f"Setting: {'; '.join([*choices, cluster_words(search.cluster)])}."
+    if not search.plans:
+        opening = [f"No plan for {search.model_name} is predicted to fit on {where}.", _fewest(search), setting]
+        return [opening, *([_sheet(search, [search.smallest], view)] if search.smallest else [])]
+    count, shown = len(search.plans), search.plans[: view.top]
+    found = f"{count:,} plan{'s' * (count > 1)} for {search.model_name} {'are' if count > 1 else 'is'}"
+    cut = f"; these are the fastest {len(shown)}" if len(shown) < count else ", fastest first" * (count > 1)
+    return [[f"{found} predicted to fit on {where}{cut}.", setting], _sheet(search, shown, view)]
+
+
+def _fewest(search: Search) -> str:
+    if (plan := search.smallest) is None:
+        return "No number of these GPUs would do at this global batch. A shorter input, or a larger GPU, may."
+    return f"The fewest that would do are {plan.parallel.gpus:,}: {layout_words(plan.parallel)}."
+
+
+def _sheet(search: Search, plans: tuple[Plan, ...] | list[Plan], view: PlanView) -> Sheet:
+    has_tokens = plans[0].tokens_per_second is not None
+    header = ["DP", "Shard", "TP", "PP", "Batch", "Accumulate", "Checkpoint", "Need", "Step"]
+    header += ["Tokens/s" if has_tokens else "Samples/s", "MFU", *(["Days"] if view.work else [])]
+    rows = []
+    for plan in plans:
+        parallel, training, reserved = plan.parallel, plan.training, plan.memory.reserved
+        row = [str(parallel.data), parallel.shard or "none", str(parallel.tensor), str(parallel.pipeline)]
+        row += [str(plan.micro_batch), str(training.accumulate), "yes" if training.checkpoint else "no"]
+        row += ["*" * is_close(reserved, search.gpu) + format_bytes(reserved), speed.duration(plan.ms)]
+        row += [speed.rough(plan.tokens_per_second or plan.samples_per_second), speed.percent(plan.mfu)]
+        rows.append([*row, *([speed.rough(_days(plan, view) or 0)] if view.work else [])])
+    return Sheet(header, rows, "llrrrrl" + "r" * (len(header) - 7))
+
+
+def _days(plan: Plan, view: PlanView) -> float | None:
+    return view.work and plan.days(**{view.work.unit: view.work.amount})
+
+
+def _remarks(search: Search, view: PlanView) -> list[str]:
+    shown = search.plans[: view.top] or tuple(filter(None, [search.smallest]))
+    remarks = ["All figures are predicted. Need is the fullest GPU's, and Batch one replica's micro-batch."] * bool(
+        shown
+    )
+    if shown and view.work:
+        remarks.append(f"Days are for {speed.work_text(*view.work)}, without data loading or restarts.")
+    if any(is_close(plan.memory.reserved, search.gpu) for plan in shown):
+        remarks.append(f"A need within {CLOSE_PERCENT}% of the GPU's memory (*) may go either way in a real run.")
+    return [*remarks, "Not tried: expert and context parallelism.", *(f"Note: {note}" for note in search.notes)]
+
+
+def _csv(search: Search, view: PlanView) -> str:
+    """Every plan that fits, or the smallest one that would."""
+    header = """model gpu gpus data shard tensor pipeline micro_batch accumulate checkpoint predicted_peak
+        predicted_reserved predicted_ms predicted_samples_per_second predicted_tokens_per_second predicted_mfu
+        predicted_days options notes""".split()
+    rows: list[list[Cell]] = []
+    for plan in search.plans or filter(None, [search.smallest]):
+        parallel, training = plan.parallel, plan.training
+        row: list[Cell] = [search.model_name, search.gpu.name, parallel.gpus, parallel.data, parallel.shard or "none"]
+        row += [parallel.tensor, parallel.pipeline, plan.micro_batch, training.accumulate]
+        row += [int(bool(training.checkpoint)), *plan.memory, plan.ms, plan.samples_per_second]
+        row += [plan.tokens_per_second or "", plan.mfu, _days(plan, view) or "", options_of(plan)]
+        said = [*_blocks(search, view._replace(top=None))[0], *_remarks(search, view)] if not rows else []
+        rows.append([*row, " | ".join(map(str, said))])
+    return csv_text(header, rows)
+
+
+FORMATS: dict[str, Callable[[Search, PlanView], str]] = {
+    ".csv": _csv,
+    ".md": lambda search, view: blocks_as_markdown([*_blocks(search, view), _remarks(search, view)]),
+    ".tex": lambda search, view: blocks_as_latex(_blocks(search, view), _remarks(search, view)),
+}
