@@ -182,6 +182,7 @@ class Graph:
     spans: tuple[Span, ...] = WHOLE_PASS  # in order; each node and each call is in exactly one
     generation: Generation | None = None
     compiles_decoding: bool = False  # transformers does, for a static cache on a GPU
+    rank: tuple[int, int] | None = None  # this process's and how many there are, if the model is spread over several
 
     def add_note(self, note: Note) -> None:
         """A graph has one note of each kind."""

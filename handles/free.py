@@ -81,6 +81,7 @@ def bookkeeping() -> Cost:
 @HANDLES.add("""
     clone copy _copy_from _copy_from_and_resize _reshape_copy lift_fresh_copy _pin_memory cat concat concatenate
     stack _stack hstack vstack dstack _chunk_cat block_diag repeat tile repeat_interleave roll flip rot90 tril triu
+    split_with_sizes_copy
     diag_embed fill_diagonal complex pixel_shuffle pixel_unshuffle channel_shuffle native_channel_shuffle im2col
     pad constant_pad_nd reflection_pad1d reflection_pad2d reflection_pad3d replication_pad1d replication_pad2d
     replication_pad3d where masked_fill masked_scatter masked_scatter_backward index_copy index_fill nan_to_num

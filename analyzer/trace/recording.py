@@ -31,6 +31,7 @@ class Recording:
         self.notes: dict[NoteKind, Note] = {}
         self.escapes: list[tuple[int, str | None]] = []  # (call, autograd.Function) where memory left torch's hands
         self.obstacle: Obstacle | None = None
+        self.communicates = False  # a collective had another rank in its group
         self.tf32 = Tf32Watch()
         self.weights: dict[int, Any] = {}  # the parameters' storages by their ids, which stand for the weights
         self.weight_uses: list[Use] = []

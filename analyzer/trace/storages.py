@@ -43,6 +43,13 @@ class StorageTracker:
         life.number = len(log)
         log.append(life)
 
+    def end(self, storage: Any) -> None:
+        """The storage gives up its memory and lives on, as when it is resized to nothing. It may begin again."""
+        life, spent = self._lives.pop(id(storage)), _Life(_Temporary())
+        spent.nbytes, spent.number = life.nbytes, life.number
+        self.log[life.number] = spent  # the first one goes, and with it the callback for the storage's real end
+        self.log.append(spent)
+
     def begin_unless_known(self, storages: list[Any], given: list[Any]) -> None:
         """Track the storages behind an operator's result, but for those that it was ``given``."""
         for storage in storages:

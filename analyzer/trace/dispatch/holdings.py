@@ -24,6 +24,7 @@ from analyzer.trace.tensors import (
     storages_of,
     tensors_in,
 )
+from analyzer.trace.torch_internals.dtensor import local_part
 from analyzer.trace.torch_internals.modes import no_function_modes
 from analyzer.trace.torch_internals.objects import PARAMETER_FLAG
 from analyzer.trace.weights.listing import list_weights
@@ -39,14 +40,15 @@ class Holdings:
         self._job, self._recording, self._executor = job, recording, executor
         self._lifetimes, self._backward = lifetimes, backward
         self._gradients: GradientLog | None = None
+        self.buckets: list[int] = []  # the bytes of those that DDP keeps for the gradients
         self._caches = CacheMeter(recording, lifetimes)
 
     def measure_inputs(self, sandbox: Sandbox) -> None:
-        self._lifetimes.inputs = footprint(sandbox.given)
+        self._lifetimes.inputs = footprint(map(local_part, sandbox.given))
         weights = map(storage_of, [tensor for tensor in sandbox.held if _is_parameter(tensor)])
         self._recording.weights = {id(storage): storage for storage in weights if storage is not None}
         self._caches.before(sandbox)
-        devices = (tensor.device.type for tensor in (*sandbox.held[:1], *sandbox.held[-1:], *sandbox.given))
+        devices = (local_part(tensor).device.type for tensor in (*sandbox.held[:1], *sandbox.held[-1:], *sandbox.given))
         self._lifetimes.device = next((device for device in devices if device not in ("cpu", "meta")), "cpu")
         if self._executor.is_on_gpu or self._lifetimes.device == "cuda":
             self._lifetimes.device, self._lifetimes.resident = "cuda", _resident("inputs", sandbox.given)
@@ -103,15 +105,16 @@ class Holdings:
         # A layer may also hold its weight under another name, as bitsandbytes' do.
         buffers = [tensor for tensor in (*others, *outsiders) if weights.isdisjoint(storages_of(tensor))]
         sizes = stored_sizes([*twins, *hidden])
-        lifetimes.params, lifetimes.buffers = sum(sizes), footprint(buffers)
+        lifetimes.params, lifetimes.buffers = sum(sizes), footprint(buffers) + sum(self.buckets)
         if lifetimes.device == "cuda":
             lifetimes.resident[:0] = (*(("parameters", nbytes) for nbytes in sizes), *_resident("buffers", buffers))
+            lifetimes.resident += [("buffers", nbytes) for nbytes in self.buckets]
         for note in notes_on_parameters(modules, twins, others):
             self._recording.notes.setdefault(note.kind, note)
         if self._backward:
             trained = [p for p in twins if p.is_leaf and p.grad is not None]
-            lifetimes.trained = [spec_of(p) for p in trained]
-            lifetimes.gradients = footprint([p.grad for p in trained])
+            lifetimes.trained = [spec_of(local_part(p)) for p in trained]
+            lifetimes.gradients = footprint([local_part(p.grad) for p in trained])
             lifetimes.stored = self._gradients.of(trained) if self._gradients else []
         if lifetimes.device == "cuda":
             places = self._gradients.places(trained) if self._gradients else {}
@@ -140,7 +143,7 @@ class GradientLog:
     def _note(self, parameter: Any) -> None:
         if id(parameter) not in self._found:
             number = self._storages.number(storages_of(parameter.grad)[0])
-            self._found[id(parameter)] = Gradient(spec_of(parameter), number, len(self._storages.log))
+            self._found[id(parameter)] = Gradient(spec_of(local_part(parameter)), number, len(self._storages.log))
 
     def of(self, trained: list[Tensor]) -> list[Gradient]:
         return [self._found[id(parameter)] for parameter in trained if id(parameter) in self._found]

@@ -14,7 +14,9 @@ from analyzer.graph import Graph, Kernel, Lifetimes, Node
 from analyzer.notes import Note, NoteKind
 from analyzer.trace.devices.assumed import AssumedGpu
 from analyzer.trace.dispatch import triton
+from analyzer.trace.dispatch.dtensors import DTensorRecorder
 from analyzer.trace.dispatch.fast_path import FastPath, has_fast_path
+from analyzer.trace.dispatch.fully_sharded import fully_sharded
 from analyzer.trace.dispatch.functions import Watch
 from analyzer.trace.dispatch.holdings import Holdings
 from analyzer.trace.dispatch.loss import scalar_loss
@@ -24,6 +26,7 @@ from analyzer.trace.dispatch.packed import reading_packed
 from analyzer.trace.dispatch.real import RealExecutor
 from analyzer.trace.dispatch.recorder import Recorder
 from analyzer.trace.dispatch.repeats import replay_repeated_calls
+from analyzer.trace.dispatch.replicated import follow_replicas
 from analyzer.trace.generation.checking import close_fatal_gap, close_unsound_gaps
 from analyzer.trace.generation.schedule import Schedule
 from analyzer.trace.generation.watch import GenerationWatch, generating_models
@@ -44,8 +47,10 @@ from analyzer.trace.tensors import (
     torch_name,
 )
 from analyzer.trace.torch_internals.dispatcher import run_backward
+from analyzer.trace.torch_internals.dtensor import dtensor_class
 from analyzer.trace.torch_internals.modes import no_autocast, no_function_modes
 from analyzer.trace.torch_internals.objects import compiler
+from analyzer.trace.torch_internals.process_groups import is_in_a_job, rank_and_world
 from analyzer.trace.torch_internals.script_graphs import expose_hidden_work
 from analyzer.trace.torch_internals.torchscript import any_scripted, is_scripted, unfused
 from analyzer.trace.weights.offloaded import skip_loading
@@ -124,9 +129,11 @@ class _Pass:
 
     def run(self) -> Graph:
         job, recording, scopes = self._job, self.recording, self.recording.scopes
-        with isolated(job, self.executor.tensors) as sandbox:
+        with isolated(job, self.executor.tensors, takes_sharded=not self.executor.is_real) as sandbox:
             self._holdings.measure_inputs(sandbox)
             try:
+                if not (self._settings.device or self.executor.is_real) and self.executor.tensors.has_gpu_mesh:
+                    raise NeedsCuda("its device mesh is of GPUs")
                 # With a tensor that is really on a GPU, the pass is to start again as on CUDA.
                 if self._settings.device or self.executor.is_real or self.executor.tensors.real_gpu is None:
                     self._record(sandbox)
@@ -140,6 +147,7 @@ class _Pass:
         graph = Graph(job.tracer, modules, scopes.calls, recording.nodes[:], sandbox.input_specs, scopes.outputs)
         graph.notes, graph.lifetimes, graph.formulas = [*recording.notes.values()], self._lifetimes, recording.formulas
         self._lifetimes.differs_from_cpu = self._pretence is not None and self._pretence.differs_from_cpu
+        graph.rank = rank_and_world() if recording.communicates or self._is_sharded else None
         self._report_escapes(graph)
         self.generation.describe(graph)
         return graph
@@ -174,13 +182,25 @@ class _Pass:
             if scripted.has_children:
                 recording.note(NoteKind.SCRIPTED_CHILDREN)
         executor = reading_packed(self.executor, recording, sandbox.held)
-        recorder = Recorder(recording, executor, job.handles, Watch, owners, scripted)
+        in_a_job = is_in_a_job()
+        kind_of_recorder = DTensorRecorder if dtensor_class() and (in_a_job or self._is_sharded) else Recorder
+        recorder = kind_of_recorder(recording, executor, job.handles, Watch, owners, scripted)
+        if in_a_job:
+            self._holdings.buckets = follow_replicas(
+                job.tree.objects, sandbox.modules, recorder, backward=self._backward
+            )
+        states = sandbox.fsdp_states
+        shards = fully_sharded(states, sandbox.modules, recorder) if states else nullcontext()
         launches = triton.recording_launches(recorder)
         steps = self.generation.watching(self._generating_models(sandbox))
-        with unfused() if scripted else nullcontext(), self._device(), launches, steps, recorder.active():
+        with unfused() if scripted else nullcontext(), self._device(), launches, steps, shards, recorder.active():
             self._call_model(sandbox, owners if self._backward else None)
         if scripted:
             scripted.assume_called()
+
+    @property
+    def _is_sharded(self) -> bool:
+        return not self.executor.is_real and self.executor.tensors.is_sharded
 
     def _generating_models(self, sandbox: Sandbox) -> list[nn.Module]:
         """Spans divide the nodes of one forward pass, so they cannot be had where those are joined or replaced."""

@@ -14,6 +14,7 @@ from torch import Tensor
 from analyzer.graph import Kernel
 from analyzer.notes import NoteKind
 from analyzer.trace.devices import device_named
+from analyzer.trace.dispatch.collectives import Collectives
 from analyzer.trace.dispatch.custom import CustomOperators
 from analyzer.trace.dispatch.masks.watch import MaskWatch
 from analyzer.trace.dispatch.weight_uses import WeightUses, storage_of
@@ -30,6 +31,7 @@ from analyzer.trace.standins.tensor import simulating
 from analyzer.trace.torch_internals.dispatcher import COMPOSITE, call_kernel
 from analyzer.trace.torch_internals.modes import below_autograd, dispatch_mode, no_function_modes
 from analyzer.trace.torch_internals.objects import generator_id
+from analyzer.trace.torch_internals.process_groups import NAMESPACES
 from handles import Op
 from handles.names import category_within
 from handles.registry import HandleSet
@@ -87,6 +89,7 @@ class Recorder:
         self._routes: dict[int, tuple[Route | None, Operator]] = {}
         # The generators that were passed to operators, each with a copy of how it was.
         self._generators: dict[int, tuple[torch.Generator, torch.Generator]] = {}
+        self._collectives = Collectives(recording, executor)
         self._custom = CustomOperators(
             recording, self._run, self._own_kernel, self.modes, recovers=not executor.is_real
         )
@@ -158,6 +161,25 @@ class Recorder:
             self._owners.claim(position[0], position[2])
         return position
 
+    def stands_for(self, gathered: Tensor, shard: Tensor) -> None:
+        self._weights.stands_for(gathered, shard)
+
+    @contextmanager
+    def on_behalf_of(self, module: int | None) -> Iterator[None]:
+        """For work that only moves a module's weights or gradients. It goes to that module's latest call, if any."""
+        scopes, uses = self.recording.scopes, self.recording.weight_uses
+        before, locates, used = scopes.position, self._locates, len(uses)
+        call, phase, _ = self._locate(()) if locates else before
+        own = (index for index in reversed(range(len(scopes.calls))) if scopes.calls[index].module == module)
+        scopes.move_to((next(own, call), "forward" if phase == "forward" else "backward", None))
+        self._locates = False
+        try:
+            yield
+        finally:
+            self._locates = locates
+            scopes.move_to(before)
+            del uses[used:]
+
     def record_whole(self, start: int, op: Op, inputs: Any, result: Any) -> None:
         """Record one kernel that never reaches the dispatcher, in place of what was recorded since node ``start``."""
         recording, before = self.recording, self.recording.scopes.position
@@ -179,6 +201,8 @@ class Recorder:
         return None if self._is_simple and is_plain else route, operator
 
     def _choose_route(self, operator: Operator) -> Route:
+        if operator.name.startswith(NAMESPACES):
+            return self._collectives.run
         if operator.name == ATTENTION or (operator.name == "aten::_safe_softmax" and self.recording.autograd):
             return self._run_attention
         if operator.name.startswith("torch_attn::_varlen_attn"):

@@ -46,6 +46,7 @@ def trace_dispatch(job: Job) -> Graph:
         if counted is not step:
             take_lifetimes(graph, step)
         graph.notes += step.notes
+        graph.rank = graph.rank or step.rank
     found, graph.notes = graph.notes, []
     for note in (*settings.notes, *found):
         graph.add_note(note)
@@ -56,6 +57,18 @@ def trace_memory(job: Job) -> Graph:
     """The one pass that gives the memory, for a variant of a job that was traced whole. Only its totals are right."""
     job, settings = _first_settings(job)
     return _run(job, replace(settings, totals_only=True), backward=job.backward)
+
+
+def trace_lifetimes(job: Job) -> Graph:
+    """That same pass, with each operator's call. Its ``lifetimes`` are those of a whole graph, and its counts not."""
+    job, settings = _first_settings(job)
+    graph = _run(job, settings, backward=job.backward)
+    lifetimes = graph.lifetimes
+    if repeats := lifetimes.repeats:
+        lifetimes.nodes = [Node(node.op, repeats.get(node.call, node.call), *node[2:]) for node in lifetimes.nodes]
+    for note in settings.notes:
+        graph.add_note(note)
+    return graph
 
 
 def _first_settings(job: Job) -> tuple[Job, Settings]:

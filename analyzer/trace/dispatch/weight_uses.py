@@ -45,6 +45,10 @@ class WeightUses:
         form = self._forms.get(id(storage))
         return form is not None and (form[2] is None or form[2]() is storage)
 
+    def stands_for(self, gathered: Tensor, shard: Tensor) -> None:
+        """An operator that reads the one uses the weight that the other is part of."""
+        self._forms[id(storage_of(gathered))] = id(storage_of(shard)), 0, None
+
     def note_read(self, given: Any) -> None:
         for tensor in filter(self.is_weight, map(self._twin_of, tensors_in(given))):
             self._read_aside.add(self._forms[id(storage_of(tensor))][0])

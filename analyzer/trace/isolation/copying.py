@@ -24,7 +24,7 @@ from torch import Tensor, nn
 
 from analyzer.errors import AnalysisError
 from analyzer.trace.isolation.process import collected_warnings
-from analyzer.trace.isolation.sharded import refuse_sharded_class
+from analyzer.trace.isolation.sharded import is_sharded_class, refuse_sharded_class
 from analyzer.trace.plain_objects import (
     CACHED_FUNCTION,
     CONSTANTS,
@@ -35,7 +35,7 @@ from analyzer.trace.plain_objects import (
     slots_of,
 )
 from analyzer.trace.tensors import is_wrapper, swap
-from analyzer.trace.torch_internals import objects, torchscript
+from analyzer.trace.torch_internals import fsdp, objects, torchscript
 from analyzer.trace.weights import bitsandbytes
 
 _LINKS = (types.FunctionType, types.MethodType, functools.partial, weakref.ref, *weakref.ProxyTypes)
@@ -51,6 +51,8 @@ class Copier:
     def __init__(self, twin: Callable[[Tensor, bool], Tensor]) -> None:
         self._twin = twin
         self._in_inputs = False
+        self.takes_sharded = False  # only a pass that sends nothing may
+        self.fsdp_states: list[Any] = []
         self._memo: dict[int, Any] = {}
         self.tensors: list[Tensor] = []
         self.modules: list[nn.Module] = []
@@ -85,7 +87,7 @@ class Copier:
         if twin is None:
             rule = _choose_rule(cls)
             twin = self._memo[id(value)] = rule(self, value)
-            if rule is not Copier._tensor and rule is not Copier._module:
+            if rule is not Copier._tensor and rule is not Copier._module and rule is not Copier._sharded:
                 self._original_others.append(value)
         return twin
 
@@ -151,6 +153,26 @@ class Copier:
                 cls = type(value := state[key])
                 if cls not in CONSTANTS and (cls is not tuple or not CONSTANTS.issuperset(map(type, value))):
                     self._unfilled.append((state, [(key, value)]))
+
+    def _sharded(self, value: Any) -> Any:
+        refuse_sharded_class(type(value), on_stand_ins=self.takes_sharded)
+        if isinstance(value, Tensor):
+            return self._tensor(value)
+        twin, state = self._module(value), fsdp.state_of(value)
+        self._memo[id(value)] = twin
+        if id(state) not in self._memo:
+            self.fsdp_states.append(self(state))
+            for parameter in fsdp.parameters_of_state(state):
+                if fsdp.gathers_another_form(parameter):
+                    raise AnalysisError("a weight with an all-gather of its own, as in float8, cannot be analysed")
+                self._memo[id(fsdp.registered(parameter))] = self(fsdp.shard_of(parameter))
+        return twin
+
+    def _fsdp_state(self, value: Any) -> Any:
+        twin = object.__new__(type(value))
+        twin.__dict__.update(fsdp.lasting_attributes(value))
+        self._fill_later(value, twin.__dict__)
+        return twin
 
     def _scripted(self, module: nn.Module) -> nn.Module:
         def copy_value(value: Any) -> Any:  # TorchScript converts a container when it is set, so it must be whole
@@ -372,14 +394,15 @@ def _choose_rule(cls: type) -> Callable[[Copier, Any], Any]:
         return _BUILT_IN_RULES[cls]
     package = str(cls.__module__).partition(".")[0]
     if issubclass(cls, (nn.Module, Tensor)):
-        refuse_sharded_class(cls)
+        if is_sharded_class(cls):
+            return Copier._sharded
         if issubclass(cls, Tensor):
             return Copier._tensor
         return Copier._scripted if torchscript.is_script_class(cls) else Copier._module
     if issubclass(cls, _LINKS):
         return Copier._link
     if is_irreplaceable(cls):
-        return Copier._share
+        return Copier._fsdp_state if fsdp.kind_of_state(cls) else Copier._share
     if issubclass(cls, tuple):
         return Copier._tuple
     if is_default_dict(cls):

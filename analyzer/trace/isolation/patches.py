@@ -11,10 +11,17 @@ from typing import Any
 
 from analyzer.trace.isolation.process import SharedByThreads
 
-# An owner; the name of a function, method or class of it; and what to call in its place, with the block's context, the
-# original and the arguments.
+# An owner; the name of a function, method, property or class of it; and what to call in its place, with the block's
+# context, the original and the arguments.
 Patch = tuple[Any, str, Callable[..., Any]]
 _INHERITED = object()
+
+
+class _Lifted(threading.local):
+    depth = 0
+
+
+_lifted = _Lifted()
 
 
 class PatchSet:
@@ -33,6 +40,16 @@ class PatchSet:
                 yield
         finally:
             self._thread.context = outer
+
+    @staticmethod
+    @contextmanager
+    def all_lifted() -> Iterator[None]:
+        """This thread gets the originals of every set."""
+        _lifted.depth += 1
+        try:
+            yield
+        finally:
+            _lifted.depth -= 1
 
     @contextmanager
     def _install(self) -> Iterator[None]:
@@ -54,8 +71,11 @@ class PatchSet:
     def _patched(self, original: Any, replacement: Callable[..., Any]) -> Any:
         """Code that imports the name meanwhile keeps this function, which is the original again after the block."""
 
+        if isinstance(original, property):
+            return original.getter(self._patched(original.fget, replacement))
+
         def patched(*args: Any, **kwargs: Any) -> Any:
-            context = getattr(self._thread, "context", None)
+            context = None if _lifted.depth else getattr(self._thread, "context", None)
             return original(*args, **kwargs) if context is None else replacement(context, original, *args, **kwargs)
 
         return _class_calling(patched, original) if isinstance(original, type) else functools.wraps(original)(patched)

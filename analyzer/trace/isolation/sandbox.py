@@ -46,12 +46,13 @@ class Tensors(Protocol):
 
 
 @contextmanager
-def isolated(job: Job, tensors: Tensors, *, compiles: bool = False) -> Iterator[Sandbox]:
+def isolated(job: Job, tensors: Tensors, *, compiles: bool = False, takes_sharded: bool = False) -> Iterator[Sandbox]:
     """Every tracer and every measured pass runs the model inside this. Only torch.export needs the compiler on."""
     with guarded_interrupts(), process_restored(lambda: tensors.used_rng), nullcontext() if compiles else uncompiled():
         with no_function_modes():
             subject = job.subject
             copier = CallableCopier(tensors.twin, subject.reach) if subject else Copier(tensors.twin)
+            copier.takes_sharded = takes_sharded
             sandbox = Sandbox(job, copier)
             # The copy keeps most changes from the originals, but a registry or a global can lead back to them.
             originals = Snapshot(*copier.originals(), backs_up_others=subject is not None)
@@ -93,6 +94,7 @@ class Sandbox:
         self.given, self.functions = copier.tensors[len(self.held) :], copier.functions
         self.input_specs = tuple(map(spec_of, self.given))
         self._method, self._all_modules = job.method, copier.modules
+        self.fsdp_states = copier.fsdp_states
         _unwrap(copier.modules)
 
     def run(self) -> Any:

@@ -21,11 +21,13 @@ from analyzer.trace.isolation.patches import PatchSet
 from analyzer.trace.operators import operator_of
 from analyzer.trace.pretence.autocast import BY_THEIR_PIECES, RULES, Autocast, is_on_gpu
 from analyzer.trace.pretence.fused import CELLS, FUSED
+from analyzer.trace.pretence.local_parts import on_local_parts
 from analyzer.trace.pretence.moves import MOVES, gpu_named, rerouted, without_pinning
 from analyzer.trace.pretence.namespace import answering_for_cuda
 from analyzer.trace.pretence.packed import READ_BATCH_SIZES, run_packed
-from analyzer.trace.tensors import tensors_in
+from analyzer.trace.tensors import swap, tensors_in
 from analyzer.trace.torch_internals.dispatcher import active_transform
+from analyzer.trace.torch_internals.dtensor import dtensor_class, local_part
 from analyzer.trace.torch_internals.interception import Interception
 from analyzer.trace.torch_internals.modes import is_below_autograd, no_function_modes
 
@@ -75,16 +77,20 @@ class Pretence:
         with no_function_modes():
             if name in READ_BATCH_SIZES and not fuses and not is_below_autograd():
                 return run_packed(name, proceed, operator.bind(args, kwargs))
+            if name == _ATTENTION and not (casts or fuses) and isinstance(args[0], dtensor_class()):
+                # DTensor knows CUDA's kernels for attention, and not the CPU's that torch would choose.
+                result = on_local_parts(name, lambda func, named: func(**named), func, operator.bind(args, kwargs))
+                return proceed(*args, **kwargs) if result is None else result
             if not (casts or fuses) or not any(map(is_on_gpu, tensors_in(args))):
                 return proceed(*args, **kwargs)
             if casts:
                 args, kwargs = self._autocast.apply(RULES[name], operator, args, kwargs)
                 with _autocast_off():
                     return func(*args, **kwargs)
-            result = self._fused[name](func, named := operator.bind(args, kwargs))
+            result = on_local_parts(name, self._fused[name], func, named := operator.bind(args, kwargs))
             if result is None:
                 return proceed(*args, **kwargs)
-            self.differs_from_cpu |= name != _ATTENTION or not _is_as_on_cpu(named)
+            self.differs_from_cpu |= name != _ATTENTION or not _is_as_on_cpu(swap(named, Tensor, local_part))
             return result
 
 

@@ -19,6 +19,7 @@ from analyzer.trace.standins.layout import Layout, Storage, dense_layout, layout
 from analyzer.trace.standins.tensor import StandIn, become, stand_in
 from analyzer.trace.standins.values import DATA, known
 from analyzer.trace.tensors import CPU, META, is_dense, is_wrapper, own_copy, storages_of
+from analyzer.trace.torch_internals.dtensor import around, dtensor_class, local_part
 from analyzer.trace.torch_internals.modes import unrecorded
 from analyzer.trace.torch_internals.objects import PARAMETER_FLAG, is_transformed
 from analyzer.trace.weights.bitsandbytes import is_bitsandbytes
@@ -42,6 +43,7 @@ class StandInTensors:
         self.assumptions = Assumptions(recording, settings, job.tree.objects if job else ())
         self.is_for_callable = job is not None and job.subject is not None
         self.has_meta = self.has_meta_integers = self.used_rng = False
+        self.is_sharded = self.has_gpu_mesh = False
         self._recording = recording
         self._twins: dict[int, tuple[Tensor, Tensor]] = {}  # by the id of the user's tensor
         self._storages: dict[Any, Storage] = {}  # by the user's storage
@@ -51,6 +53,8 @@ class StandInTensors:
         is_plain = cls is nn.Parameter or cls is Tensor
         if cls is StandIn:  # left behind by an earlier analysis
             return stand_in(tensor.standin_layout, Storage(tensor.standin_storage.size, tensor.standin_storage.value))
+        if not is_plain and isinstance(tensor, dtensor_class()):
+            return self._twin_of_dtensor(tensor, is_input)
         if (not is_plain and isinstance(tensor, UninitializedTensorMixin)) or not is_dense(tensor):
             return own_copy(tensor)
         layout = layout_of(tensor)
@@ -74,6 +78,19 @@ class StandInTensors:
             setattr(twin, PARAMETER_FLAG, True)
         if id(tensor) in self._offloaded:
             twin = self._loaded.setdefault(self._offloaded[id(tensor)], twin)
+        self._twins[id(tensor)] = tensor, twin
+        return twin
+
+    def _twin_of_dtensor(self, tensor: Any, is_input: bool) -> Tensor:
+        """What follows from the other ranks' parts cannot be known, so a sharded model is taken as one on meta is."""
+        with unrecorded():
+            local: Any = self.twin(local_part(tensor), is_input).requires_grad_(False)
+            twin = around(local, tensor)
+        if isinstance(tensor, nn.Parameter):
+            local.standin_storage.value = None
+            self.has_weights_on_gpu |= tensor.is_cuda
+        self.has_meta = self.is_sharded = True
+        self.has_gpu_mesh |= tensor.device_mesh.device_type == "cuda"
         self._twins[id(tensor)] = tensor, twin
         return twin
 
@@ -122,11 +139,13 @@ class StandInTensors:
             return tensor
         if id(tensor) in self._twins:
             return self._twins[id(tensor)][1]
+        if type(local_part(tensor)) is StandIn:
+            return tensor
         with unrecorded():
             twin: Any = self.twin(tensor, is_new=is_new)
             if twin.is_cuda and not is_new:
                 self.outsiders.append(twin)
-            value = twin.standin_storage.value
+            value = local_part(twin).standin_storage.value
             if value and value[0].results and value[0].results[0].nbytes() <= _SNAPSHOT_LIMIT:
                 value[0].results[0] = value[0].results[0].clone()  # it may be a NumPy array that is about to change
             return twin

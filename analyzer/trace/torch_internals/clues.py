@@ -127,7 +127,10 @@ def decorated_by_autocast() -> Any:
 
 def is_asked_past_function_modes() -> bool:
     """Whether the caller's caller is one of the Python functions inside which torch has the function modes off."""
-    return sys._getframe(2).f_globals.get("__name__") in _OVERRIDABLE_MODULES
+    module = sys._getframe(2).f_globals.get("__name__")
+    # All of DTensor but its public functions runs within an operator's dispatch.
+    is_dtensor = str(module).startswith("torch.distributed.tensor.") and module != "torch.distributed.tensor._api"
+    return is_dtensor or module in _OVERRIDABLE_MODULES
 
 
 def is_flex_device_check(frame: FrameType) -> bool:

@@ -76,3 +76,7 @@ def run_backward(loss: Tensor) -> None:
     torch.autograd.Variable._execution_engine.run_backward(
         (loss,), (torch.ones_like(loss),), False, False, (), allow_unreachable=True, accumulate_grad=True
     )
+
+
+def when_backward_ends(callback: Any) -> None:
+    torch.autograd.Variable._execution_engine.queue_callback(callback)

@@ -38,6 +38,10 @@ class Interception:
             yield
 
 
+def not_intercepted() -> Any:
+    return _C._ExcludeDispatchKeyGuard(_C.DispatchKeySet(KEY))
+
+
 def _intercept(kernel: Callable[..., Any], func: Any, keys: Any, /, *args: Any, **kwargs: Any) -> Any:
     return kernel(func, functools.partial(func.redispatch, keys.remove(KEY)), args, kwargs)
 

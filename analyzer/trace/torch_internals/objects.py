@@ -100,7 +100,7 @@ _REPLICATE = "torch.distributed._composable.replicate"
 _global = nn.modules.module
 # Packages whose objects stand for something outside themselves, so that a copy would not be the same thing.
 UNCOPIED_PACKAGES = ("torch.fx", "torch._", "torch.distributed.", "torch.export", "torch.utils._")
-SHARDING_PACKAGES = ("torch.distributed.fsdp", "torch.distributed.tensor")
+SHARDING_PACKAGES = ("torch.distributed.fsdp", "torch.distributed.tensor", "torch.distributed._shard")
 
 
 def has_hooks(attributes: dict[str, Any]) -> bool:

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from analyzer.graph import Weight
 from analyzer.trace.tensors import spec_of
+from analyzer.trace.torch_internals.dtensor import local_part
 from analyzer.trace.torch_internals.objects import parameters_of
 from analyzer.trace.weights.quantized import stored_sizes
 
@@ -26,6 +27,6 @@ def list_weights(
     held = [(tuple(holders[key]), twin) for key, twin in twins.items()]
     held += [((index,), tensor) for index, _, tensor in hidden]
     return [
-        Weight(owners, spec_of(tensor), sum(stored_sizes([tensor])), gradients.get(id(tensor)))
+        Weight(owners, spec_of(local_part(tensor)), sum(stored_sizes([tensor])), gradients.get(id(tensor)))
         for owners, tensor in held
     ]

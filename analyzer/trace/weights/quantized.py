@@ -8,6 +8,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from analyzer.trace.tensors import footprint, footprints, is_wrapper, storages_of
+from analyzer.trace.torch_internals.dtensor import local_part
 from handles.packing import Packing
 
 _MARK = "_flop_analyzer_packing"  # an attribute, since the copy of a model keeps those of its tensors
@@ -21,7 +22,7 @@ def mark_packed(weight: Tensor, packing: Packing) -> None:
 def packings_of(tensors: Sequence[Any]) -> dict[Any, Packing]:
     """By the storage of each of these tensors that is quantized, which its views share."""
     found = {}
-    for tensor in tensors:
+    for tensor in map(local_part, tensors):
         if packing := tensor.__dict__.get(_MARK) or _packing_of_subclass(tensor):
             found[storages_of(tensor)[0]] = packing
     return found

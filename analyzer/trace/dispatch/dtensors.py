@@ -1,0 +1,49 @@
+"""Record a DTensor's operators as this rank runs them: on its local parts, with the collectives between."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from analyzer.trace.dispatch.recorder import Recorder
+from analyzer.trace.isolation.patches import Patch, PatchSet
+from analyzer.trace.operators import Operator, operator_of
+from analyzer.trace.torch_internals import dtensor
+from analyzer.trace.torch_internals.interception import not_intercepted
+from analyzer.trace.torch_internals.modes import unrecorded
+
+
+class DTensorRecorder(Recorder):
+    """Only a process that is part of a job gets this one, so no other pays for its test of each operator."""
+
+    @contextmanager
+    def active(self) -> Iterator[None]:
+        self._dtensor = dtensor.dtensor_class()
+        device_type = "cuda" if self.executor.is_on_gpu else "" if self.executor.is_real else "cpu"
+        with _PATCHES.applied(device_type), super().active():
+            yield
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: tuple = (), kwargs: Any = None) -> Any:
+        if not any(issubclass(cls, self._dtensor) for cls in types):
+            return super().__torch_dispatch__(func, types, args, kwargs)
+        operator: Operator = operator_of(func)
+        if operator.is_composite:  # in a real run autograd takes it apart first, and DTensor places each piece
+            return self._open_composite(operator, args, kwargs or {})
+        return NotImplemented  # DTensor answers, and the operators that it runs come back here
+
+
+def _patches() -> Iterator[Patch]:
+    yield from ((*place, _as_in_a_real_run) for place in dtensor.planning_functions())
+    yield from ((*place, lambda *_: False) for place in dtensor.shared_randomness())
+    # DTensor moves a tensor to its mesh's device, and has no all-to-all on the CPU.
+    yield from ((*place, lambda kind, original, mesh: kind or original(mesh)) for place in dtensor.mesh_device_types())
+
+
+def _as_in_a_real_run(_: str, original: Any, *args: Any, **kwargs: Any) -> Any:
+    """Planning is no work of the model's. And the job goes on with what it caches, which all ranks must agree on."""
+    with unrecorded(), not_intercepted(), PatchSet.all_lifted():
+        return original(*args, **kwargs)
+
+
+_PATCHES = PatchSet(_patches)

@@ -1,0 +1,73 @@
+"""Run torch's own FSDP2 on a sandbox's stand-ins."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+from torch import Tensor, nn
+
+from analyzer.errors import AnalysisError
+from analyzer.trace.devices.carriers import GPU, carrier_of
+from analyzer.trace.dispatch.recorder import Recorder
+from analyzer.trace.isolation.patches import PatchSet
+from analyzer.trace.standins.layout import dense_layout
+from analyzer.trace.standins.tensor import stand_in
+from analyzer.trace.storages import StorageTracker
+from analyzer.trace.tensors import CPU
+from analyzer.trace.torch_internals import fsdp
+from analyzer.trace.torch_internals.dtensor import local_part
+
+
+@contextmanager
+def fully_sharded(states: Sequence[Any], modules: Sequence[nn.Module], recorder: Recorder) -> Iterator[None]:
+    """``states`` are the copies of FSDP's. Afterwards the modules hold their shards, as they did before."""
+    is_on_gpu, numbers = recorder.executor.is_on_gpu, {id(module): index for index, module in enumerate(modules)}
+    for state in states:
+        if is_on_gpu and any(parameter.offload_to_cpu for parameter in fsdp.parameters_of_state(state)):
+            raise AnalysisError('a model with a CPUOffloadPolicy cannot be analysed as on CUDA; device="cpu" counts it')
+        fsdp.start_afresh(state, carrier_of(GPU) if is_on_gpu else CPU, _padded)
+        for group in fsdp.groups_of(state):
+            for name in fsdp.STEPS:
+                owner = numbers.get(id(group.modules[0]))
+                setattr(group, name, functools.partial(_run_step, recorder, group, owner, getattr(group, name)))
+    try:
+        with _RESIZING.applied(recorder.recording.storages):
+            yield
+    finally:
+        fsdp.register_shards(states)
+        for group in (group for state in states for group in fsdp.groups_of(state)):
+            for name in fsdp.STEPS:  # they would keep the recorder alive until the next collection
+                delattr(group, name)
+
+
+def _padded(shard: Any, numel: int) -> Tensor:
+    """Each rank holds as much as the one with the most rows."""
+    layout, storage = dense_layout((numel,), shard.dtype, shard.standin_layout.device), shard.standin_storage
+    storage.size = max(storage.size, layout.nbytes)
+    return stand_in(layout, storage)
+
+
+def _run_step(recorder: Recorder, group: Any, module: int | None, step: Any, *args: Any, **kwargs: Any) -> Any:
+    """A gather counts toward the module whose weights it brings, even when it is a prefetch during another."""
+    with recorder.on_behalf_of(module):
+        result = step(*args, **kwargs)
+    for parameter in group.fsdp_params:
+        if (gathered := fsdp.gathered(parameter)) is not None:
+            recorder.stands_for(local_part(gathered), local_part(parameter.sharded_param))
+    return result
+
+
+def _resize(allocates: bool, tracker: StorageTracker, original: Any, tensor: Any) -> None:
+    storage = tensor.standin_storage
+    if allocates and storage not in tracker:
+        tracker.begin(storage, storage.size)
+    elif not allocates and storage in tracker:
+        tracker.end(storage)
+
+
+_RESIZING = PatchSet(
+    lambda: [(*place, functools.partial(_resize, allocates)) for *place, allocates in fsdp.resizing_functions()]  # type: ignore[misc]
+)
