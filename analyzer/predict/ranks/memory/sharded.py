@@ -1,7 +1,7 @@
 """A rank under FSDP2: ``fully_shard`` on each repeated block, and then on the root.
 
 A group's weights are gathered into one buffer, and copied out of it into a storage each. The forward pass frees that
-buffer only when the next group's is there. The backward pass frees it at once, and starts on the next group's. A
+buffer only when the next group's is copied out. The backward pass frees it at once, and starts on the next group's. A
 group's gradients are copied into one buffer to be reduced, which is freed just before the next group's is taken.
 
 Under torch's schedules for a pipeline, a backward pass leaves the weights gathered and the gradients whole. Those are
@@ -195,8 +195,8 @@ class ShardedRank:
     def _unshard_forward(self, group: _Group) -> Iterator[Turn]:
         if group not in self._gathered:
             yield from self._start_gathering(group, "forward")
-            yield from ((earlier.drop_buffer, 0) for earlier in self._buffered if earlier is not group)
             yield group.gather["forward"][1], 0
+            yield from ((earlier.drop_buffer, 0) for earlier in self._buffered if earlier is not group)
             self._buffered = [group]
             self._gathered.add(group)
 
