@@ -32,6 +32,7 @@ if TYPE_CHECKING:
     from analyzer.estimator import estimate
     from analyzer.largest import largest_batch
     from analyzer.measure import dump_activations, filter_modules, profile
+    from analyzer.planner import plan
     from analyzer.predict.gpu import Gpu
     from analyzer.predict.parallel import Parallel
     from analyzer.predict.training import Training
@@ -65,6 +66,7 @@ __all__ = [
     "largest_batch",
     "parameter_count",
     "parameter_count_table",
+    "plan",
     "profile",
     "scale",
 ]
@@ -82,6 +84,7 @@ _HOMES = {
     "estimate": "estimator",
     "filter_modules": "measure",
     "largest_batch": "largest",
+    "plan": "planner",
     "profile": "measure",
     "scale": "scaling",
 }

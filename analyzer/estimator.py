@@ -4,15 +4,14 @@ from __future__ import annotations
 
 import os
 from collections.abc import Mapping
+from contextlib import nullcontext
 from dataclasses import replace
-from functools import partial
 from typing import Any
 
 import torch
 from torch import nn
 
 from analyzer.api import report_of, split_handles
-from analyzer.batches import batch_of
 from analyzer.caveats import notes_on_loop, notes_on_time, why_unlike_measured
 from analyzer.errors import AnalysisError
 from analyzer.estimates import Estimate, as_gpu
@@ -23,15 +22,23 @@ from analyzer.predict.gpu import Gpu
 from analyzer.predict.loop import loop_memory
 from analyzer.predict.loop_time import loop_time
 from analyzer.predict.optimizers import plain_name
+from analyzer.predict.parallel import Parallel
+from analyzer.predict.ranks.memory import RankMemory
+from analyzer.predict.ranks.replica import Replica
+from analyzer.predict.ranks.timing import RankTime
+from analyzer.predict.records import GpuMemory
 from analyzer.predict.speed.chip import has_rates
+from analyzer.predict.times import Time
 from analyzer.predict.training import Training
 from analyzer.progress import report_progress
 from analyzer.remedies import remedies_for
+from analyzer.report import Report
+from analyzer.spreading import check_is_on_cuda, one_rank_of, replica_of
+from analyzer.tensor_parallel import notes_on_split
 from analyzer.trace import AssumedGpu, Job, as_arguments, guarded_interrupts, no_collection, trace
 from analyzer.trace.scopes.blocks import chosen_blocks, repeated_blocks
 from analyzer.trace.torch_internals.objects import is_compiled
-from handles import Cost, Op
-from handles.registry import Handle, as_cost
+from handles.registry import Handle
 
 _AUTOCAST_DTYPES = {
     **dict.fromkeys(("bfloat16", "bf16"), torch.bfloat16),
@@ -48,6 +55,7 @@ def estimate(
     autocast: torch.dtype | str | None = None,
     compiled: bool = False,
     training: Training | None = None,
+    parallel: Parallel | None = None,
     method: str | None = None,
     handles: Mapping[Any, Handle] | None = None,
 ) -> Estimate:
@@ -66,39 +74,34 @@ def estimate(
         compiled: as under ``torch.compile``, whose fused kernels change both the time and the memory. A model that
             is compiled already gets this by itself. ``generate`` is given a static cache, and compiles its decoding.
         training: the training loop. Without it, the loop is inference under ``torch.no_grad()``.
+        parallel: how the run is spread over many such GPUs. The inputs are then one replica's micro-batch, and the
+            memory is the worst rank's.
     """
     gpu = as_gpu(gpu)
-    if training is not None and not isinstance(training, Training):
-        raise AnalysisError(f'training= takes a Training, such as Training("adamw"), or None; got {training!r}')
-    if not isinstance(compiled, bool):
-        raise AnalysisError(f"compiled= must be True or False, not {compiled!r}; it is torch.compile's default mode")
+    check_choices(training, compiled)
+    parallel = _many_gpus(parallel, training)
     job = job_for(model, inputs, kwargs, gpu=gpu, autocast=autocast, training=training, method=method, handles=handles)
     compiled = compiled or (job.method is None and isinstance(job.model, nn.Module) and is_compiled(job.model))
     job.static_cache = compiled  # with which transformers compiles the steps of decoding by itself
     if training is not None:
         kinds = dict.fromkeys(type(job.tree.objects[index]).__name__ for index in job.checkpointed)
         training = replace(training, loss=None, checkpoint=tuple(kinds))  # plain data
-    with guarded_interrupts(), no_collection:
+    with guarded_interrupts(), no_collection, one_rank_of(job, parallel) if parallel else nullcontext(job) as job:
         graph = trace(job)
-        if graph.lifetimes.device != "cuda":
-            raise AnalysisError(
-                f"the model cannot be traced as on CUDA without a GPU, since it has to run for real. {_cause(graph)} "
-                "Leave that part out of the model or its loss, or estimate with the model on a GPU"
-            )
+        check_is_on_cuda(graph)
         report = report_of(graph, job.handles, plain_name(training.optimizer) if training else None)
         report_progress("predicting")
         compiled = compiled and not graph.compiles_decoding  # the whole pass, that is
         if compiled:
             graph = replace(graph, lifetimes=compiled_pass(graph.lifetimes))
-        memory = loop_memory(graph, gpu, training)
-        notes, time = list(notes_on_loop(job, graph, gpu, training, compiled)), None
-        notes += _notes_on_generation(graph)
-        if has_rates(gpu):
-            cost_of, batch = partial(_cost_of, job, graph), batch_of(job, graph.nodes)
-            time = loop_time(graph, report, gpu, training, compiled=compiled, batch=batch, cost_of=cost_of)
-            notes += notes_on_time(job, graph, time, cost_of)
+        replica = replica_of(job, graph, gpu, compiled)
+        memory, time = _on_many(replica, training, parallel) if parallel else _on_one(replica, report, training)
+        notes = [*notes_on_loop(job, graph, gpu, training, compiled), *_notes_on_generation(graph)]
+        if time is not None:
+            notes += notes_on_time(job, graph, time, replica.cost_of)
             time = replace(time, extrapolated=(*time.extrapolated, *why_unlike_measured(job, graph, notes)))
-        remedies = remedies_for(job, graph, gpu, training, memory, compiled) if memory.reserved > gpu.memory else ()
+        needs_remedies = memory.reserved > gpu.memory and not parallel
+        remedies = remedies_for(job, graph, gpu, training, memory, compiled) if needs_remedies else ()
     return Estimate(
         report=report,
         gpu=gpu,
@@ -107,18 +110,47 @@ def estimate(
         training=training,
         autocast=graph.lifetimes.autocast,
         compiled=compiled or graph.compiles_decoding,
+        parallel=parallel and replace(parallel, tensor_plan=None),
         remedies=remedies,
-        notes=(*report.notes, *(note.text(graph.modules[note.module].place) for note in notes)),
+        notes=(*report.notes, *notes_on_split(job), *(note.text(graph.modules[note.module].place) for note in notes)),
     )
+
+
+def check_choices(training: Training | None, compiled: bool) -> None:
+    if training is not None and not isinstance(training, Training):
+        raise AnalysisError(f'training= takes a Training, such as Training("adamw"), or None; got {training!r}')
+    if not isinstance(compiled, bool):
+        raise AnalysisError(f"compiled= must be True or False, not {compiled!r}; it is torch.compile's default mode")
+
+
+def _many_gpus(parallel: Parallel | None, training: Training | None) -> Parallel | None:
+    """None for one GPU, however that was said."""
+    if parallel is not None and not isinstance(parallel, Parallel):
+        raise AnalysisError(f"parallel= takes a Parallel, such as Parallel(data=8), or None; got {parallel!r}")
+    if parallel is not None and parallel.shard == "optimizer" and not (training and training.optimizer):
+        raise AnalysisError('shard="optimizer" divides an optimizer\'s state; train with one, or leave that out')
+    return parallel if parallel is not None and parallel.gpus > 1 else None
+
+
+def _on_one(replica: Replica, report: Report, training: Training | None) -> tuple[GpuMemory, Time | None]:
+    graph, gpu = replica.graph, replica.gpu
+    settings: dict[str, Any] = {"compiled": replica.compiled, "batch": replica.batch, "cost_of": replica.cost_of}
+    memory = loop_memory(graph, gpu, training)
+    return memory, loop_time(graph, report, gpu, training, **settings) if has_rates(gpu) else None
+
+
+def _on_many(replica: Replica, training: Training | None, parallel: Parallel) -> tuple[GpuMemory, Time | None]:
+    if replica.graph.generation and (parallel.pipeline > 1 or (parallel.shard and parallel.data > 1)):
+        raise AnalysisError("a generation can have tensor parallelism and plain replicas, but no pipeline or sharding")
+    memory = RankMemory(replica).of(training, parallel)
+    if not has_rates(replica.gpu):
+        return memory, None
+    return memory, replace(RankTime(replica).of(training, parallel), gpus=parallel.gpus)
 
 
 def _notes_on_generation(graph: Graph) -> list[Note]:
     kinds = {NoteKind.NOT_A_SERVING_ENGINE: graph.generation, NoteKind.COMPILED_DECODING: graph.compiles_decoding}
     return [Note(kind) for kind, holds in kinds.items() if holds]
-
-
-def _cost_of(job: Job, graph: Graph, op: Op) -> Cost | None:
-    return as_cost(graph.formulas[op](op)) if op in graph.formulas else job.handles.cost(op)
 
 
 def job_for(
@@ -137,14 +169,8 @@ def job_for(
     job = Job(model, *as_arguments(inputs, kwargs), handle_set, method, module_handles, detail=True)
     job.device, job.gpu, job.autocast = "cuda", AssumedGpu.of(gpu), _autocast_dtype(autocast)
     if training is not None:
-        job.backward, job.loss, job.checkpointed = True, training.loss, _checkpointed(job, training)
+        job.backward, job.loss, job.checkpointed = True, training.loss, checkpointed(job, training)
     return job
-
-
-def _cause(graph: Graph) -> str:
-    kinds = (NoteKind.RAN_FOR_REAL, NoteKind.DEPENDS_ON_DATA)
-    causes = (note for note in graph.notes if note.kind in kinds)
-    return " ".join(f"The cause is in {graph.modules[note.module].place}: {note.detail}." for note in causes)
 
 
 def _autocast_dtype(given: torch.dtype | str | None) -> torch.dtype | None:
@@ -154,7 +180,7 @@ def _autocast_dtype(given: torch.dtype | str | None) -> torch.dtype | None:
     return dtype
 
 
-def _checkpointed(job: Job, training: Training) -> list[int]:
+def checkpointed(job: Job, training: Training) -> list[int]:
     if not training.checkpoint:
         return []
     if not isinstance(job.model, nn.Module) or isinstance(job.model, torch.fx.GraphModule):

@@ -22,7 +22,7 @@ class PlanView(NamedTuple):
     command: str = ""  # an estimate's, up to the options that a row adds
 
 
-def options_of(plan: Plan) -> str:
+def _options_of(plan: Plan) -> str:
     """What ``flop-analyzer estimate`` needs, beside the search's own options, to give this plan."""
     parallel = plan.parallel
     sizes = {"dp": parallel.data, "tp": parallel.tensor, "pp": parallel.pipeline}
@@ -35,8 +35,7 @@ def options_of(plan: Plan) -> str:
 def plans_text(search: Search, view: PlanView, width: int | None) -> str:
     """The command is one line however long it is, so that it can be copied."""
     best = search.plans[0] if search.plans else search.smallest
-    rerun = f"\n\nFor that plan in full:\n  {view.command} {options_of(best)}" if view.command and best else ""
-    rerun = rerun.replace("that plan", "the first plan") if search.plans else rerun
+    rerun = f"\n\nFor the first row in full:\n  {view.command} {_options_of(best)}" if view.command and best else ""
     return f"{blocks_as_text(_blocks(search, view), width)}{rerun}\n\n{blocks_as_text([_remarks(search, view)], width)}"
 
 
@@ -96,14 +95,14 @@ def _csv(search: Search, view: PlanView) -> str:
     """Every plan that fits, or the smallest one that would."""
     header = """model gpu gpus data shard tensor pipeline micro_batch accumulate checkpoint predicted_peak
         predicted_reserved predicted_ms predicted_samples_per_second predicted_tokens_per_second predicted_mfu
-        predicted_days options notes""".split()
+        predicted_days notes""".split()
     rows: list[list[Cell]] = []
     for plan in search.plans or filter(None, [search.smallest]):
         parallel, training = plan.parallel, plan.training
         row: list[Cell] = [search.model_name, search.gpu.name, parallel.gpus, parallel.data, parallel.shard or "none"]
         row += [parallel.tensor, parallel.pipeline, plan.micro_batch, training.accumulate]
         row += [int(bool(training.checkpoint)), *plan.memory, plan.ms, plan.samples_per_second]
-        row += [plan.tokens_per_second or "", plan.mfu, _days(plan, view) or "", options_of(plan)]
+        row += [plan.tokens_per_second or "", plan.mfu, _days(plan, view) or ""]
         said = [*_blocks(search, view._replace(top=None))[0], *_remarks(search, view)] if not rows else []
         rows.append([*row, " | ".join(map(str, said))])
     return csv_text(header, rows)

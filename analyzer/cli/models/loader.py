@@ -7,6 +7,7 @@ import re
 import sys
 from collections.abc import Callable, Iterator
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
@@ -36,6 +37,8 @@ from analyzer.cli.terminal import width
 from analyzer.errors import AnalysisError, ModelError
 from analyzer.estimates import Estimate
 from analyzer.estimator import estimate
+from analyzer.planner import plan
+from analyzer.plans import Plans
 from analyzer.render.sheet import text_paragraph
 from analyzer.render.units import format_bytes
 from analyzer.report import Report
@@ -92,6 +95,14 @@ class Loader:
         """The estimate and its heading."""
         return self._with_weights_if_needed(request, lambda real: self._estimate(request, loop, real=real))
 
+    def plan(self, request: Request, loop: Loop, cluster: dict[str, Any]) -> tuple[Plans, str]:
+        """The plans and their heading. ``cluster`` has the further arguments of ``plan``."""
+        plans, _, heading = self._with_weights_if_needed(
+            request, lambda real: self._in_loop(partial(plan, **cluster), request, loop, real=real)
+        )
+        notes = (*plans.notes, *self._model_notes(), *_speedup_notes(loop))
+        return replace(plans, model_name=self._name, notes=notes), heading
+
     def _with_weights_if_needed(self, request: Request, attempt: Callable[[bool], T]) -> T:
         builder = self._builder
         self._choose_fit(request)
@@ -118,12 +129,14 @@ class Loader:
 
     def annotated(self, report: Report, *, real: bool = True) -> Report:
         """The report with the model's name, and with all that the command has said about it, for any file to keep."""
-        source = self._source
-        notes = [f"The model is built with {self._settings}."] if self._settings else []
-        notes += [f"The model {fact}." for fact in source.notes]
+        source, notes = self._source, self._model_notes()
         if real and (source.needs_values or depends_on_data(report)):
             notes.append(source.values_note)
         return replace(report, model_name=self._name, notes=(*report.notes, *notes))
+
+    def _model_notes(self) -> list[str]:
+        built = [f"The model is built with {self._settings}."] if self._settings else []
+        return [*built, *(f"The model {fact}." for fact in self._source.notes)]
 
     def _choose_fit(self, request: Request) -> None:
         """Only a pass shows whether a model takes another size of image as it is, so each way is tried in turn."""
@@ -200,18 +213,21 @@ class Loader:
         return "cuda"
 
     def _estimate(self, request: Request, loop: Loop, *, real: bool) -> tuple[Estimate, str]:
+        predict = partial(estimate, method=_method(request), parallel=loop.parallel)
+        result, model, heading = self._in_loop(predict, request, loop, real=real)
+        report = self.annotated(result.report, real=real or self._builder.real)
+        added = report.notes[len(result.report.notes) :]
+        notes = (*result.notes, *added, *_speedup_notes(loop))
+        return replace(result, report=report, notes=notes), heading + _output_line(model, report)
+
+    def _in_loop(self, predict: Callable[..., T], request: Request, loop: Loop, *, real: bool) -> tuple[T, Any, str]:
+        """What ``estimate`` or ``plan`` gives, the model, and the heading."""
         model, args, kwargs, heading = self._call(request, real=real)
         if loop.channels_last:
             args, kwargs = to_channels_last(modules_of(model, args, kwargs), Arguments(args, kwargs))
         with self._advised(), self._model_code(), tf32_allowed() if loop.tf32 else contextlib.nullcontext():
             settings: dict[str, Any] = {"autocast": loop.autocast, "compiled": loop.compiled, "training": loop.training}
-            result = estimate(model, args, kwargs, gpu=loop.gpu, method=_method(request), **settings)
-        report = self.annotated(result.report, real=real or self._builder.real)
-        added = report.notes[len(result.report.notes) :]
-        chosen = [note for note, given in ((TF32_NOTE, loop.tf32), (CHANNELS_LAST_NOTE, loop.channels_last)) if given]
-        return replace(result, report=report, notes=(*result.notes, *added, *chosen)), heading + _output_line(
-            model, report
-        )
+            return predict(model, args, kwargs, gpu=loop.gpu, **settings), model, heading
 
     @contextlib.contextmanager
     def _advised(self) -> Iterator[None]:
@@ -259,6 +275,10 @@ def _output_line(model: Any, report: Report) -> str:
     """A pipeline's own code chooses the size of what it makes, and may round the one that was asked for."""
     shapes = report.modules[0].output_shapes
     return f"\nOutput: {'x'.join(map(str, shapes[0]))}" if shapes and is_pipeline(model) else ""
+
+
+def _speedup_notes(loop: Loop) -> list[str]:
+    return [note for note, given in ((TF32_NOTE, loop.tf32), (CHANNELS_LAST_NOTE, loop.channels_last)) if given]
 
 
 def _method(request: Request) -> str | None:

@@ -1,0 +1,73 @@
+"""``plan``, and the options of ``estimate`` for many GPUs."""
+
+import csv
+
+import pytest
+
+from analyzer import Estimate, Parallel
+from tests.decoders import config_of
+
+PLAN = "plan llama --gpu h100 --gpus 2 --global-batch 4 --seq 16"
+
+
+@pytest.fixture(autouse=True)
+def llama(cli):
+    config_of("llama", vocab_size=64).save_pretrained("llama")
+
+
+def test_each_row_can_be_run_as_an_estimate(cli):
+    out = cli(f"{PLAN} --tokens 1T --master-weights --dtype bf16 --top=3 -o plans.csv").out
+    with open("plans.csv", encoding="utf-8-sig") as file:
+        rows = list(csv.DictReader(file))
+    assert "Days" in out and "fastest 3" in out
+    lines = {next(line for line in out.splitlines() if "flop-analyzer estimate" in line).split(maxsplit=1)[1]: rows[0]}
+    for row in {(row["shard"], row["tensor"], row["pipeline"]): row for row in rows}.values():
+        sizes = (
+            "--dp {data} --shard {shard} --tp {tensor} --pp {pipeline} --batch {micro_batch} --accumulate {accumulate}"
+        )
+        line = f"estimate llama --gpu h100 --seq 16 --master-weights --dtype bf16 {sizes.format(**row)}"
+        lines[line + " --checkpoint" * int(row["checkpoint"])] = row
+    for line, row in lines.items():
+        assert cli(f"{line} -o e.json").status == 0
+        found = Estimate.load("e.json")
+        assert (found.ms, found.memory.reserved) == (
+            pytest.approx(float(row["predicted_ms"])),
+            int(row["predicted_reserved"]),
+        )
+
+
+def test_the_options_make_a_parallel_and_gpu_hours_are_of_all(cli):
+    line = "estimate llama --gpu h100 --seq 16 --train --dp 4 --shard FSDP --pp 2 --gpus-per-node 4 --network 100Gb/s"
+    assert cli(f"{line} --tokens 1B -o e.json -o e.csv").status == 0
+    found = Estimate.load("e.json")
+    assert found.parallel == Parallel(data=4, shard="full", pipeline=2, gpus_per_node=4, network=12.5e9)
+    with open("e.csv", encoding="utf-8-sig") as file:
+        [row] = csv.DictReader(file)
+    assert float(row["predicted_gpu_hours"]) == pytest.approx(8 * 1e9 / found.tokens_per_second / 3600)
+
+
+def test_a_plan_for_tensor_parallelism_of_ones_own(cli):
+    line = "estimate models.py:wider --gpu h100 --tp 2 --tp-plan 0=colwise,2=rowwise -o e.json"
+    assert cli(line).status == 0
+    assert Estimate.load("e.json").report.macs == 7 * 3 + 3 * 3 + 3 * 2
+
+
+@pytest.mark.parametrize(
+    ("line", "said"),
+    [
+        (f"{PLAN} --batch 2", "chooses --batch itself"),
+        (f"{PLAN} --accumulate 2", "chooses --accumulate itself"),
+        (f"{PLAN} --generate 2", "--generate is inference"),
+        (f"{PLAN} --gpu l4", "one GPU"),
+        (f"{PLAN} -o plans.json", ".csv"),
+        ("plan llama --gpu h100 --gpus 2", "--global-batch"),
+        ("estimate llama --gpu h100 --shard full", "add --dp"),
+        ("estimate llama --gpu h100 --tp 2 --shard full", "--shard needs --dp"),
+        ("estimate llama --gpu h100 --dp 2 --network 400", "400Gb/s"),
+        ("estimate llama --gpu h100 --tp 3", "3"),
+        ("estimate llama --gpu h100 --pp 2 --generate 3", "no pipeline"),
+        ("estimate models.py:mlp --gpu h100 --tp 2", "--tp-plan"),
+    ],
+)
+def test_refusals(cli, line, said):
+    assert said in cli.error(line)

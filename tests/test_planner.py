@@ -1,0 +1,192 @@
+"""``estimate`` with a Parallel, and ``plan``. The figures are held to torch and to published runs in benchmarks/."""
+
+import csv
+import pickle
+from dataclasses import replace
+
+import pytest
+import torch
+from torch import nn
+
+from analyzer import AnalysisError, Estimate, Gpu, Parallel, Training, estimate, plan
+from analyzer.predict.catalog import GPUS
+from analyzer.predict.gpu import arguments_of
+
+WIDTH, HIDDEN, TOKENS, MIB = 512, 2048, 256, 2**20
+STYLES = {"blocks.*.up": "colwise", "blocks.*.down": "rowwise"}
+
+
+class Block(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.up, self.down = nn.Linear(WIDTH, HIDDEN, bias=False), nn.Linear(HIDDEN, WIDTH, bias=False)
+
+    def forward(self, x):
+        return x + self.down(self.up(x).relu())
+
+
+class Stack(nn.Module):
+    def __init__(self, depth=4):
+        super().__init__()
+        with torch.device("meta"):
+            self.embed, self.blocks = nn.Embedding(100, WIDTH), nn.Sequential(*(Block() for _ in range(depth)))
+
+    def forward(self, ids):
+        return self.blocks(self.embed(ids))
+
+
+def ids(batch=1):
+    return torch.ones(batch, TOKENS, dtype=torch.long)
+
+
+def card(memory):
+    return Gpu(**{**arguments_of(GPUS["a100-80gb"]), "name": "card", "memory": memory, "context": 0})
+
+
+@pytest.fixture(scope="module")
+def plans():
+    return plan(Stack(), ids(3), gpu="h100", gpus=4, global_batch=8, tensor_plan=STYLES)
+
+
+def test_plans_use_every_gpu_and_the_whole_batch_fastest_first(plans):
+    assert [found.ms for found in plans] == sorted(found.ms for found in plans)
+    for found in plans:
+        assert found.parallel.gpus == 4
+        assert found.parallel.data * found.micro_batch * found.training.accumulate == 8
+        assert found.tokens_per_second == pytest.approx(8 * TOKENS / found.ms * 1e3)
+        assert found.days(tokens=1e9) == pytest.approx(1e9 / found.tokens_per_second / 86_400)
+    layouts = {(p.parallel.data, p.parallel.tensor, p.parallel.pipeline) for p in plans}
+    assert layouts == {(4, 1, 1), (2, 2, 1), (2, 1, 2), (1, 4, 1), (1, 2, 2), (1, 1, 4)}
+    assert {p.parallel.shard for p in plans} == {None, "optimizer", "full"}
+    assert {bool(p.training.checkpoint) for p in plans} == {False, True}
+
+
+def assert_same_as_its_estimate(found, **settings):
+    rerun = estimate(Stack(), ids(found.micro_batch), parallel=found.parallel, training=found.training, **settings)
+    assert rerun.fits and (rerun.memory.peak, rerun.memory.reserved) == found.memory
+    assert (rerun.ms, rerun.mfu, rerun.tokens_per_second) == pytest.approx(
+        (found.ms, found.mfu, found.tokens_per_second)
+    )
+
+
+def test_a_plan_is_its_estimate(plans):
+    kinds = {
+        (p.parallel.shard, p.parallel.tensor > 1, p.parallel.pipeline > 1, p.training.checkpoint): p for p in plans
+    }
+    for found in kinds.values():
+        assert_same_as_its_estimate(found, gpu="h100")
+
+
+@pytest.mark.parametrize("settings", [{"autocast": "bfloat16"}, {"compiled": True}], ids=" ".join)
+def test_a_plan_is_its_estimate_in_other_settings(settings):
+    found = plan(Stack(), ids(), gpu="h100", gpus=2, global_batch=2, **settings)
+    for each in {(p.parallel.shard, p.parallel.pipeline): p for p in found}.values():
+        assert_same_as_its_estimate(each, gpu="h100", **settings)
+
+
+def test_a_plan_on_one_gpu_is_the_plain_estimate():
+    assert_same_as_its_estimate(plan(Stack(), ids(), gpu="h100", gpus=1, global_batch=2)[0], gpu="h100")
+
+
+def test_if_none_fits_the_fewest_gpus_are_given():
+    def on(gpus):
+        return plan(Stack(depth=64), ids(), gpu=card(1400 * MIB), gpus=gpus, global_batch=16)
+
+    none = on(1)  # weights, gradients and two moments take 4 x 512 MiB
+    assert not none and len(on(none.fewest_gpus)) > 0
+    assert not on(none.fewest_gpus - 1)
+    assert f"The fewest that would do are {none.fewest_gpus}" in none.table()
+
+
+def test_no_number_of_gpus_helps_a_layer_that_is_too_large():
+    found = plan(Stack(), ids(), gpu=card(16 * MIB), gpus=2, global_batch=4)
+    assert (len(found), found.fewest_gpus) == (0, None) and "No number of these GPUs" in found.table()
+
+
+def test_a_model_without_blocks_has_replicas_alone():
+    model = nn.Sequential(nn.Linear(8, 8), nn.BatchNorm1d(8))  # which cannot train on a batch of 1
+    found = plan(model, torch.ones(2, 8), gpu="h100", gpus=2, global_batch=8)
+    assert {(p.parallel.data, p.micro_batch > 1, p.tokens_per_second) for p in found} == {(2, True, None)}
+    assert "no repeated blocks" in found.table()
+
+
+def test_plans_are_saved_and_pickled(plans, tmp_path):
+    for extension in ("csv", "md", "tex"):
+        plans.save(tmp_path / f"plans.{extension}", tokens="2T")
+    rows = list(csv.DictReader((tmp_path / "plans.csv").read_text(encoding="utf-8-sig").splitlines()))
+    assert [float(row["predicted_ms"]) for row in rows] == [found.ms for found in plans]
+    assert float(rows[0]["predicted_days"]) == plans[0].days(tokens=2e12)
+    assert "Days" in (tmp_path / "plans.md").read_text(encoding="utf-8")
+    assert pickle.loads(pickle.dumps(plans)) == plans
+
+
+@pytest.mark.parametrize(
+    ("options", "said"),
+    [
+        ({"gpus": 0}, "gpus= must be a whole number"),
+        ({"gpus": 2**21}, "over the limit"),
+        ({"global_batch": 2.5}, "global_batch= must be"),
+        ({"training": Training(accumulate=2)}, "follows from the global batch"),
+        ({"gpu": Gpu("bare", "24GiB")}, "ranked by their time"),
+        ({"gpus": 7, "global_batch": 2}, "cannot be shared"),
+    ],
+)
+def test_a_search_that_makes_no_sense(options, said):
+    with pytest.raises(AnalysisError, match=said):
+        plan(Stack(), ids(), **{"gpu": "h100", "gpus": 2, "global_batch": 4, **options})
+
+
+@pytest.fixture(scope="module")
+def spread():
+    parallel = Parallel(data=4, shard="full", tensor=2, pipeline=2, tensor_plan=STYLES)
+    return estimate(Stack(), ids(2), gpu="h100", training=Training(accumulate=3), parallel=parallel)
+
+
+def test_an_estimate_is_of_the_whole_job(spread):
+    assert spread.tokens_per_second == pytest.approx(4 * 3 * 2 * TOKENS / spread.ms * 1e3)
+    flops = 4 * 3 * 2 * TOKENS * 4 * 2 * WIDTH * HIDDEN * 2 * 3  # of all replicas and blocks, forward and backward
+    assert spread.mfu == pytest.approx(flops / 16 / (spread.ms / 1e3) / spread.gpu.peak_flops["float32"], rel=1e-3)
+    assert sum(spread.by_phase().values()) == pytest.approx(spread.ms)
+    assert spread.by_phase()["communication"] > 0 < spread.by_phase()["bubble"]
+    assert "16 x h100" in spread.table() and "pipeline's bubble" in spread.table()
+    assert spread.report.params == 100 * WIDTH + 4 * 2 * WIDTH * HIDDEN
+    assert not torch.distributed.is_initialized()
+
+
+def test_such_an_estimate_is_saved(spread, tmp_path):
+    for extension in ("json", "csv", "html", "md", "tex"):
+        spread.save(tmp_path / f"e.{extension}")
+    assert Estimate.load(tmp_path / "e.json") == spread == pickle.loads(pickle.dumps(spread))
+
+
+def test_one_gpu_is_one_gpu_however_it_is_said():
+    plain = estimate(Stack(), ids(), gpu="h100", training=Training())
+    assert estimate(Stack(), ids(), gpu="h100", training=Training(), parallel=Parallel(shard="full")) == plain
+
+
+@pytest.mark.parametrize(
+    ("parallel", "said"),
+    [
+        (8, "takes a Parallel"),
+        (Parallel(pipeline=5), "the model has 4"),
+        (Parallel(data=2, shard="optimizer"), "train with one"),
+        (Parallel(tensor=2), "plan"),
+    ],
+)
+def test_an_estimate_that_makes_no_sense(parallel, said):
+    with pytest.raises(AnalysisError, match=said):
+        estimate(Stack(), ids(), gpu="h100", parallel=parallel)
+
+
+def test_spellings_of_a_parallel():
+    usual = Parallel(data=2, shard="optimizer", network=50e9)
+    assert usual == Parallel(data=2, shard=" ZeRO-1 ", network="400 Gbps") == replace(usual, network="50GB/s")
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [{"data": 0}, {"tensor": True}, {"shard": "zero2"}, {"network": 400}, {"network": "400G"}, {"tensor_plan": []}],
+)
+def test_a_parallel_that_cannot_be_read(fields):
+    with pytest.raises(AnalysisError, match="whole number|sharding|network|tensor_plan"):
+        Parallel(**fields)
