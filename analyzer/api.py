@@ -86,6 +86,7 @@ def report_of(graph: Graph, handles: HandleSet, optimizer: str | None) -> Report
     counted = modules, entries, unknown, graph.inputs, memory, graph.worded_notes(), graph.tracer
     kinds = frozenset(note.kind for note in graph.notes)
     labels: dict[str, Any] = {"model_name": modules[0].kind, "mode": graph.mode, "generation": graph.generation}
+    labels["rank"], labels["world_size"] = graph.rank or (None, 1)
     return Report(*counted, **labels, _active_params=active_params(graph), _note_kinds=kinds)
 
 

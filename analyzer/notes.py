@@ -143,8 +143,10 @@ class NoteKind(Enum):
         "At each step of decoding, {place} computes again on the whole cache, which is {detail} of the MACs of "
         "decoding. A serving engine avoids that, as by folding the expansion of a latent cache into the query."
     )
-    OWN_VALUES_RECEIVED = (
-        "Nothing was sent, so what {place} gets from other ranks was taken to be this rank's own."
+    OWN_VALUES_RECEIVED = "Nothing was sent, so what {place} gets from other ranks was taken to be this rank's own."
+    OWN_COLLECTIVES = (
+        "The model calls collectives itself. If it also splits its weights among the ranks by hand, params counts "
+        "only this rank's part."
     )
     COMMUNICATION_HOOK = "DDP has a communication hook, which was not run. comm_bytes counts the gradients as they are."
     NO_CACHE = "The model generates without a cache, so each step computes on the whole text again."

@@ -129,4 +129,5 @@ def _values(counts: Counts) -> tuple[Any, ...]:
 
 
 def _keywords(counts: Counts) -> dict[str, Any]:
-    return {name: getattr(counts, name) for name in ("model_name", "mode", "generation", "_active_params")}
+    names = ("model_name", "mode", "generation", "rank", "world_size", "_active_params")
+    return {name: getattr(counts, name) for name in names}

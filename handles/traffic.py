@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable
 from typing import Any
 
+from handles import collectives
 from handles.elementwise import DROPOUTS
 from handles.free import BOOKKEEPING, CASTS, FILLS, GATHERS, VIEWS
 from handles.names import out_of_place
@@ -94,6 +95,7 @@ _RULES: dict[str, Callable[[Op], int]] = {
     for names, rule in (
         (VIEWS, _nothing),
         (BOOKKEEPING, _nothing),
+        (" ".join(collectives.NAMES), _nothing),  # theirs are comm_bytes
         (CASTS, _cast),
         (FILLS, _written),
         (GATHERS, _gather),

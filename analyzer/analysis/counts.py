@@ -18,7 +18,7 @@ from handles.records import CONVENTIONS
 OPERATOR_METRICS = (*CONVENTIONS, "activations", "bytes")
 MODULE_METRICS = ("params", "trainable_params", "active_params", "saved_bytes")
 MODES = ("train", "eval", "mixed", "exported")
-METRICS = (*OPERATOR_METRICS, "effective_macs", *MODULE_METRICS)
+METRICS = (*OPERATOR_METRICS, "effective_macs", "comm_bytes", *MODULE_METRICS)
 PLAIN = {"effective_macs": "macs", "active_params": "params"}  # the count that each of these is a part of
 
 
@@ -52,15 +52,28 @@ class Entry(NamedTuple):
     bytes: int
     masked_macs: int = 0  # the part of ``macs`` that is for pairs which an attention mask rules out
     stage: str = ""  # one of STAGES, where the model generates tokens
+    comm_bytes: int = 0  # for each call of a collective, the bytes of its whole tensor
+    group_size: int = 0  # the ranks in that collective; 0 for any other operator
 
     @property
     def amounts(self) -> tuple[int, ...]:
         """All its numbers, from ``calls`` on."""
-        return self[4:-1]
+        return (*self[4:-3], self.comm_bytes)
 
     @property
     def effective_macs(self) -> int:
         return self.macs - self.masked_macs
+
+
+class Exchange(NamedTuple):
+    """The calls of one kind of collective in one module and phase."""
+
+    module: str
+    phase: str
+    operator: str
+    group_size: int
+    calls: int
+    comm_bytes: int
 
 
 class Unknown(NamedTuple):
@@ -123,6 +136,9 @@ class Counts:
     # These two are labels, so reports that differ only in them are equal. An older file has neither.
     model_name: str = field(default="", compare=False, kw_only=True)
     mode: str = field(default="", compare=False, kw_only=True)  # one of MODES
+    # Set where the model is spread over processes. All but the parameters is then this rank's alone.
+    rank: int | None = field(default=None, compare=False, kw_only=True)
+    world_size: int = field(default=1, compare=False, kw_only=True)
     # Each module's own. None in an older file, which does not know the masks either.
     _active_params: tuple[int, ...] | None = field(default=None, compare=False, kw_only=True)
     _note_kinds: frozenset[NoteKind] = field(default=frozenset(), compare=False, kw_only=True)  # not saved
@@ -156,6 +172,17 @@ class Counts:
     def active_params(self) -> int:
         """Parameter elements that one token uses: routed experts by their share, and none that the call never reads."""
         return self.total("active_params")
+
+    @property
+    def collectives(self) -> tuple[Exchange, ...]:
+        """What this rank exchanges with others, summed by module, phase, kind of collective and size of its group."""
+        sums: dict[tuple[str, str, str, int], tuple[int, int]] = {}
+        for entry in self.entries:
+            if entry.comm_bytes:
+                key = self.modules[entry.module].name, entry.stage or entry.phase, entry.operator, entry.group_size
+                calls, nbytes = sums.get(key, (0, 0))
+                sums[key] = calls + entry.calls, nbytes + entry.comm_bytes
+        return tuple(Exchange(*key, *amounts) for key, amounts in sums.items())
 
     @property
     def unknown_ops(self) -> dict[str, int]:

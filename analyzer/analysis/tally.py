@@ -6,11 +6,13 @@ from collections import Counter
 from dataclasses import replace
 from fractions import Fraction
 
+from analyzer.analysis.communication import collective_entries
 from analyzer.analysis.counts import Entry, ModuleRow, Unknown
 from analyzer.analysis.pricing import price
 from analyzer.analysis.rollup import charged_modules
 from analyzer.graph import WHOLE_PASS, Graph, Lifetimes
 from handles import Op
+from handles.collectives import collective_of
 from handles.names import operator_key
 from handles.pairs import masked_share
 from handles.registry import HandleSet
@@ -67,7 +69,9 @@ def tally(graph: Graph, handles: HandleSet) -> tuple[tuple[Entry, ...], tuple[Un
                 sums[key] = tuple(map(int.__add__, sums[key], amounts)) if key in sums else amounts
     if has_other_bytes:
         _add_bytes_that_ran(graph, handles, sums)
-    entries = tuple([tuple.__new__(Entry, key[:4] + amounts + key[4:]) for key, amounts in sums.items()])
+    entries = tuple([tuple.__new__(Entry, key[:4] + amounts + key[4:] + (0, 0)) for key, amounts in sums.items()])
+    if any(map(collective_of, priced)):
+        entries += collective_entries(graph, modules)
     return entries, tuple(Unknown(module, name, calls) for (module, name), calls in unknown.items())
 
 

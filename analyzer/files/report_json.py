@@ -32,7 +32,9 @@ def encode(counts: Counts) -> dict[str, Any]:
     return {
         "format": FORMAT,
         "version": VERSION,
-        "totals": {metric: counts.total(metric) for metric in (*_TOTALS, *_LATER_TOTALS) if knows(counts, metric)},
+        "totals": {metric: counts.total(metric) for metric in (*_TOTALS, *_LATER_TOTALS) if knows(counts, metric)}
+        | ({"comm_bytes": sent} if (sent := counts.total("comm_bytes")) else {}),
+        **({} if counts.rank is None else {"rank": counts.rank, "world_size": counts.world_size}),
         **({"model": counts.model_name} if counts.model_name else {}),
         **({"mode": counts.mode} if counts.mode else {}),
         **({"generation": {name: getattr(generation, name) for name in _GENERATION}} if generation else {}),
@@ -63,6 +65,7 @@ def encode(counts: Counts) -> dict[str, Any]:
             | ({"stage": entry.stage} if entry.stage else {})
             | {amount: getattr(entry, amount) for amount in _AMOUNTS}
             | ({"effective_macs": entry.effective_macs} if entry.masked_macs else {})
+            | ({"comm_bytes": entry.comm_bytes, "group_size": entry.group_size} if entry.comm_bytes else {})
             for entry in counts.entries
         ],
         "memory": encode_memory(counts.memory, names),
@@ -96,7 +99,9 @@ def decode(data: Any) -> Counts:
     document = open_document(data, FORMAT, VERSION)
     modules, index = _modules(document["modules"])
     has_later_totals = any(map(document["totals"].get, _LATER_TOTALS))
-    made = document.get("generation")
+    made, rank = document.get("generation"), document.get("rank")
+    if rank and rank.integer() >= document["world_size"].integer():
+        raise rank.wrong("less than world_size")
     counts = Counts(
         modules=modules,
         entries=tuple(_entry(item, index) for item in document["operators"]),
@@ -111,10 +116,14 @@ def decode(data: Any) -> Counts:
         model_name=name.text() if (name := document.get("model")) else "",
         mode=mode.text(MODES) if (mode := document.get("mode")) else "",
         generation=Generation(**{name: made[name].integer() for name in _GENERATION}) if made else None,
+        rank=rank.integer() if rank else None,
+        world_size=document["world_size"].integer() if rank else 1,
         _active_params=tuple(map(_active_params, document["modules"])) if has_later_totals else None,
     )
     # A lost line or a rounded number leaves valid JSON behind; only the sums show it.
-    for metric in (*_TOTALS, *_LATER_TOTALS) if has_later_totals else _TOTALS:
+    checked = [*_TOTALS, *_LATER_TOTALS] if has_later_totals else [*_TOTALS]
+    checked += ["comm_bytes"] if document["totals"].get("comm_bytes") or counts.total("comm_bytes") else []
+    for metric in checked:
         total = document["totals"][metric]
         if total.integer() != counts.total(metric):
             raise total.damaged(f"is {total.integer()}, but the rows add up to {counts.total(metric)}")
@@ -174,7 +183,7 @@ def _module(field: Field, index: dict[str, int]) -> int:
 
 
 def _entry(item: Field, index: dict[str, int]) -> Entry:
-    stage, effective = item.get("stage"), item.get("effective_macs")
+    stage, effective, sent = item.get("stage"), item.get("effective_macs"), item.get("comm_bytes")
     return Entry(
         module=_module(item["module"], index),
         operator=item["operator"].text(),
@@ -183,6 +192,8 @@ def _entry(item: Field, index: dict[str, int]) -> Entry:
         **{amount: item[amount].integer() for amount in _AMOUNTS},
         masked_macs=item["macs"].integer() - _part(effective, item, "macs") if effective else 0,
         stage=stage.text(STAGES) if stage else "",
+        comm_bytes=sent.integer() if sent else 0,
+        group_size=item["group_size"].integer() if sent else 0,
     )
 
 

@@ -150,11 +150,12 @@ def timeline_data(memory: Memory, *, predicted: bool) -> dict[str, Any]:
 
 def _work_metrics(counts: Counts, convention: str) -> list[str]:
     shown = [metric for metric in OPERATOR_METRICS if metric not in LABELS or metric in ("macs", "flops", convention)]
+    shown += ["comm_bytes"] if counts.total("comm_bytes") else []
     return [shown[0], "effective_macs", *shown[1:]] if "effective_macs" in figures_that_differ(counts) else shown
 
 
 def _metrics(counts: Counts, parents: Sequence[int], convention: str) -> list[dict[str, Any]]:
-    labels = {**LABELS, **FIGURES, "activations": "Activations", "bytes": "Bytes moved"}
+    labels = {**LABELS, **FIGURES, "activations": "Activations", "bytes": "Bytes moved", "comm_bytes": "Comm bytes"}
     work = _work_metrics(counts, convention)
     wanted: list[tuple[str, str, str | None]] = [(labels[key], key, None) for key in work]
     wanted += [(phase.capitalize(), convention, phase) for phase in parts_of(counts)]

@@ -39,6 +39,9 @@ def as_csv(counts: Counts, view: View) -> str:
     measures: dict[str, Measure] = {metric: (metric, None) for metric in OPERATOR_METRICS}
     measures |= {metric: (metric, None) for metric in figures_that_differ(counts) if metric == "effective_macs"}
     measures |= {f"{phase}_{view.convention}": (view.convention, phase) for phase in parts_of(counts)}
+    if counts.total("comm_bytes"):
+        measures |= {"comm_bytes": ("comm_bytes", None)}
+        measures |= {f"{phase}_comm_bytes": ("comm_bytes", phase) for phase in parts_of(counts)}
     columns: dict[str, Sequence[Cell]]
     if view.by == "module":
         columns = _module_columns(counts, view, measures)

@@ -31,7 +31,9 @@ def parts_of(counts: Counts) -> tuple[str, ...]:
 def title(counts: Counts) -> str:
     """The model's name, what was counted, the mode and the device that was assumed. An older report has no mode."""
     name = f"{counts.model_name}: " if counts.model_name not in ("", counts.modules[0].kind) else ""
-    return name + subject(counts) + (f"; {_MODES[counts.mode]}, {counts.memory.device}" if counts.mode else "")
+    mode = f"; {_MODES[counts.mode]}, {counts.memory.device}" if counts.mode else ""
+    rank = "" if counts.rank is None else f"; counts and memory of rank {counts.rank} of {counts.world_size}"
+    return name + subject(counts) + mode + rank
 
 
 def subject(counts: Counts) -> str:
@@ -56,6 +58,7 @@ def headline(counts: Counts, convention: str) -> list[tuple[str, int]]:
     figures = {metric: (FIGURES[metric], counts.total(metric)) for metric in figures_that_differ(counts)}
     facts += [figures["effective_macs"]] if "effective_macs" in figures else []
     facts += _stages(counts, counts.generation, convention) if counts.generation else []
+    facts += [("Comm bytes", sent)] if (sent := counts.total("comm_bytes")) else []
     facts.append(("Params", counts.params))
     facts += [figures["active_params"]] if "active_params" in figures else []
     if counts.trainable_params != counts.params or phases_of(counts):
@@ -101,6 +104,22 @@ def cache_sentences(counts: Counts) -> list[str]:
     return [f"The KV cache or recurrent state is {format_bytes(cache)}."] if (cache := counts.memory.cache) else []
 
 
+def rank_sentences(counts: Counts) -> list[str]:
+    """For a model that is spread over processes: whose figures these are, and the collectives with their groups."""
+    sums: dict[tuple[str, int], tuple[int, int]] = {}
+    for _, _, operator, group_size, calls, nbytes in counts.collectives:
+        before = sums.get((operator, group_size), (0, 0))
+        sums[operator, group_size] = before[0] + calls, before[1] + nbytes
+    parts = [
+        f"{calls:,} {operator}{f' among {size:,} ranks' if size else ''}, {format_bytes(nbytes)}"
+        for (operator, size), (calls, nbytes) in sums.items()
+    ]
+    whose = (
+        [] if counts.rank is None else ["Params count each sharded weight whole; all other figures are this rank's."]
+    )
+    return whose + ([f"Collectives, by the size of their whole tensors: {'; '.join(parts)}."] if parts else [])
+
+
 def left_out_sentence(counts: Counts) -> str:
     """Keeps the peak of one pass from being taken for what a GPU must have."""
     loop = "gradient accumulation, the optimizer's step, " if phases_of(counts) else ""
@@ -114,4 +133,5 @@ def unknown_sentence(counts: Counts) -> str:
 
 def caveats(counts: Counts) -> list[str]:
     """What a reader must know before quoting a number."""
-    return [*([unknown_sentence(counts)] if counts.unknown else []), *(f"Note: {note}" for note in counts.notes)]
+    unknown = [unknown_sentence(counts)] if counts.unknown else []
+    return [*rank_sentences(counts), *unknown, *(f"Note: {note}" for note in counts.notes)]

@@ -98,9 +98,10 @@ def _module_columns(
     measures |= {"Trainable": ("trainable_params", None)} if trainable else {}
     measures |= work
     measures |= {"Saved": ("saved_bytes", None)} if memory and phases_of(counts) else {}
+    measures |= _communication(counts)
     rows = module_rows(counts, list(measures.values()), max_depth=view.max_depth)
     amounts = dict(zip(measures, zip(*(row.amounts for row in rows))))
-    saved = amounts.pop("Saved", None)
+    saved, sent = amounts.pop("Saved", None), amounts.pop("Comm", None)
     modules = [None if row.module is None else counts.modules[row.module] for row in rows]
     columns = {
         "Module": ["  " * row.depth + row.label + (f" x{row.repeat}" if row.repeat > 1 else "") for row in rows],
@@ -115,6 +116,8 @@ def _module_columns(
         if module and module.name in uncalled and not amounts[label][at]:
             for name in (*work, "Share"):
                 columns[name][at] = _UNCALLED if name == label else ""
+    if sent:
+        columns["Comm"] = list(map(format_bytes, sent))
     if memory:
         columns["Output shape"] = [shapes_cell(module.output_shapes) if module else "" for module in modules]
         columns["Output"] = [format_bytes(m.output_bytes) if m and m.output_shapes else "" for m in modules]
@@ -127,7 +130,7 @@ def _split_columns(counts: Counts, view: View, work: dict[str, Measure]) -> tupl
     label = LABELS[view.convention]
     # Beside the chosen count, since norms and activations have no MACs and would go unseen.
     other = "macs" if view.convention == "flops" else "flops"
-    measures = {label: work[label], LABELS[other]: (other, None), **work}
+    measures = {label: work[label], LABELS[other]: (other, None), **work, **_communication(counts)}
     rows = split_rows(counts, view.by, list(measures.values()))
     amounts = dict(zip(measures, zip(*(row.amounts for row in rows))))
     return rows, {
@@ -136,7 +139,12 @@ def _split_columns(counts: Counts, view: View, work: dict[str, Measure]) -> tupl
         "Share": [share_cell(amount, amounts[label][0]) for amount in amounts[label]],
         **({"Effective": list(map(count_cell, amounts["Effective"]))} if "Effective" in work else {}),
         LABELS[other]: list(map(count_cell, amounts[LABELS[other]])),
+        **({"Comm": list(map(format_bytes, amounts["Comm"]))} if "Comm" in amounts else {}),
     }
+
+
+def _communication(counts: Counts) -> dict[str, Measure]:
+    return {"Comm": ("comm_bytes", None)} if counts.total("comm_bytes") else {}
 
 
 def _legend(rows: Sequence[Row], columns: dict[str, list[str]], label: str, phases: Sequence[str]) -> list[str]:

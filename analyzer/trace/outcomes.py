@@ -107,6 +107,7 @@ class Outcome:
     modules: Sequence[Module]
     obstacle: Obstacle | None = None
     can_run_for_real: bool = False  # it ran on stand-ins, and no tensor is on meta
+    is_sharded: bool = False  # so its weights have no values, as if they were on meta
     can_assume_ones: bool = False  # an integer input is on meta
     placeholder_request: NeedsValues | None = None  # the first read that got a placeholder
     operators_after_placeholder: int = 0

@@ -127,6 +127,12 @@ def _supply_values(request: NeedsValues, outcome: Outcome, settings: Settings) -
 
 
 def _lacks_values(request: NeedsValues, outcome: Outcome) -> NeedsRealWeights:
+    if outcome.is_sharded:
+        return NeedsRealWeights(
+            f"{outcome.modules[request.module].place} needs values for {request.what} at {request.line}, and one rank "
+            "of a sharded model cannot have them without the others. Analyse it with real weights before it is "
+            "sharded, or in a setting that does not branch on data"
+        )
     return NeedsRealWeights(
         f"{outcome.modules[request.module].place} needs values for {request.what} at {request.line}, and a model "
         "or input on the meta device has none. Analyse it with real weights and inputs (random ones will do), or "

@@ -390,7 +390,7 @@ def two_ranks():
 
 @pytest.mark.parametrize("how", RUNS)
 @pytest.mark.parametrize("sharding", ["fully_shard", "tensor parallel"])
-def test_a_sharded_model_is_refused_and_still_trains(how, sharding):
+def test_a_sharded_model_is_counted_or_refused_and_still_trains(how, sharding):
     from torch.distributed.fsdp import fully_shard
     from torch.distributed.tensor.parallel import ColwiseParallel, parallelize_module
 
@@ -402,8 +402,11 @@ def test_a_sharded_model_is_refused_and_still_trains(how, sharding):
             fully_shard(model, mesh=mesh)
         else:
             parallelize_module(model, mesh, {"0": ColwiseParallel()})
-        with pytest.raises(AnalysisError, match="sharded model"):
-            RUNS[how](model, X)
+        if how in ("stand-ins", "training"):
+            assert RUNS[how](model, X) == len(X) * 6 * (4 if sharding == "fully_shard" else 2)
+        else:
+            with pytest.raises(AnalysisError, match="sharded model"):
+                RUNS[how](model, X)
         model(X).sum().backward()
         assert model[0].weight.grad is not None
 

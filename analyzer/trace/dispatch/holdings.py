@@ -25,6 +25,7 @@ from analyzer.trace.tensors import (
     tensors_in,
 )
 from analyzer.trace.torch_internals.dtensor import local_part
+from analyzer.trace.torch_internals.fsdp import padded_shards, parameters_of_state
 from analyzer.trace.torch_internals.modes import no_function_modes
 from analyzer.trace.torch_internals.objects import PARAMETER_FLAG
 from analyzer.trace.weights.listing import list_weights
@@ -64,7 +65,10 @@ class Holdings:
         if self._lifetimes.device == "cuda":
             with no_function_modes():
                 parameters = distinct_parameters(self._job.tree, sandbox.modules)
-                self._gradients = GradientLog(list(self._twins(parameters).values()), self._recording)
+                # FSDP gives the gradients to the shards, and a module may hold its gathered weights at this point.
+                shards = [item.sharded_param for state in sandbox.fsdp_states for item in parameters_of_state(state)]
+                watched = {id(tensor): tensor for tensor in (*self._twins(parameters).values(), *shards)}
+                self._gradients = GradientLog(list(watched.values()), self._recording)
 
     def _twins(self, parameters: list[tuple[int, str, Tensor]]) -> dict[int, Tensor]:
         """By the id of what each module holds. A lazy layer holds a parameter that is not yet its twin."""
@@ -104,7 +108,7 @@ class Holdings:
         outsiders = self._executor.tensors.outsiders if self._executor.is_on_gpu else []
         # A layer may also hold its weight under another name, as bitsandbytes' do.
         buffers = [tensor for tensor in (*others, *outsiders) if weights.isdisjoint(storages_of(tensor))]
-        sizes = stored_sizes([*twins, *hidden])
+        sizes = stored_sizes([*twins, *hidden, *padded_shards(sandbox.fsdp_states)])
         lifetimes.params, lifetimes.buffers = sum(sizes), footprint(buffers) + sum(self.buckets)
         if lifetimes.device == "cuda":
             lifetimes.resident[:0] = (*(("parameters", nbytes) for nbytes in sizes), *_resident("buffers", buffers))
@@ -114,7 +118,8 @@ class Holdings:
         if self._backward:
             trained = [p for p in twins if p.is_leaf and p.grad is not None]
             lifetimes.trained = [spec_of(local_part(p)) for p in trained]
-            lifetimes.gradients = footprint([local_part(p.grad) for p in trained])
+            padded = self._recording.storages if sandbox.fsdp_states else ()  # FSDP's lie in buffers, with gaps
+            lifetimes.gradients = footprint([local_part(p.grad) for p in trained], whole=padded)
             lifetimes.stored = self._gradients.of(trained) if self._gradients else []
         if lifetimes.device == "cuda":
             places = self._gradients.places(trained) if self._gradients else {}

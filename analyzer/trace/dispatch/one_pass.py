@@ -33,6 +33,7 @@ from analyzer.trace.generation.watch import GenerationWatch, generating_models
 from analyzer.trace.isolation.process import host_random_state, no_collection
 from analyzer.trace.isolation.real_tensors import RealTensors
 from analyzer.trace.isolation.sandbox import Sandbox, isolated
+from analyzer.trace.isolation.sharded import is_sharded
 from analyzer.trace.job import Job
 from analyzer.trace.outcomes import Failed, NeedsCuda, Obstacle, Outcome, Settings, WritesWeights
 from analyzer.trace.pretence.running import Pretence
@@ -82,6 +83,7 @@ def _outcome_of(one_pass: _Pass, settings: Settings) -> Outcome:
     if not settings.real:
         tensors.assumptions.conclude(outcome)
         outcome.can_run_for_real, outcome.can_assume_ones = not tensors.has_meta, tensors.has_meta_integers
+        outcome.is_sharded = tensors.is_sharded
         outcome.may_differ = NoteKind.MAY_DIFFER in recording.notes or NoteKind.CAUGHT_ERROR in recording.notes
         if tensors.real_gpu is not None:
             outcome.real_gpu, outcome.has_weights_on_gpu = AssumedGpu.like(tensors.real_gpu), tensors.has_weights_on_gpu
@@ -147,7 +149,7 @@ class _Pass:
         graph = Graph(job.tracer, modules, scopes.calls, recording.nodes[:], sandbox.input_specs, scopes.outputs)
         graph.notes, graph.lifetimes, graph.formulas = [*recording.notes.values()], self._lifetimes, recording.formulas
         self._lifetimes.differs_from_cpu = self._pretence is not None and self._pretence.differs_from_cpu
-        graph.rank = rank_and_world() if recording.communicates or self._is_sharded else None
+        self._note_rank(graph)
         self._report_escapes(graph)
         self.generation.describe(graph)
         return graph
@@ -257,6 +259,14 @@ class _Pass:
         for nbytes, _, node in lifetimes.events[start:]:
             if nbytes < 0 and node >= 0 and recording.nodes[node].phase == "forward":
                 lifetimes.saved[node] = lifetimes.saved.get(node, 0) - nbytes
+
+    def _note_rank(self, graph: Graph) -> None:
+        if self._is_sharded:  # its mesh may be a fake one, outside any job
+            graph.rank = rank_and_world() or (0, self.executor.tensors.ranks)
+        elif self.recording.communicates:
+            graph.rank = rank_and_world()
+            if not is_sharded(self._job.tree.objects):
+                graph.add_note(Note(NoteKind.OWN_COLLECTIVES))
 
     def _report_escapes(self, graph: Graph) -> None:
         """Code outside torch was handed a tensor's memory, and may have done any amount of work with it."""

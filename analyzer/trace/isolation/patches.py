@@ -7,6 +7,7 @@ import inspect
 import threading
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
+from types import GetSetDescriptorType
 from typing import Any
 
 from analyzer.trace.isolation.process import SharedByThreads
@@ -71,6 +72,8 @@ class PatchSet:
     def _patched(self, original: Any, replacement: Callable[..., Any]) -> Any:
         """Code that imports the name meanwhile keeps this function, which is the original again after the block."""
 
+        if isinstance(original, GetSetDescriptorType):  # a property that is compiled
+            return property(self._patched(original.__get__, replacement))
         if isinstance(original, property):
             return original.getter(self._patched(original.fget, replacement))
 

@@ -6,8 +6,9 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
-from analyzer.trace.standins.layout import dense_layout
-from analyzer.trace.tensors import CPU, tensors_in
+import torch
+
+from analyzer.trace.tensors import tensors_in
 from analyzer.trace.torch_internals.dtensor import dtensor_class
 
 Arguments = dict[str, Any]
@@ -53,8 +54,8 @@ def _local_arguments(name: str, named: Arguments, first: Any) -> Arguments | Non
 
 def _whole_layout(first: Any, result: Any) -> dict[str, Any]:
     """The parts may be uneven, so the whole's shape is told. It lies in memory as the local result does."""
-    shape = type(first.shape)((*first.shape[:-1], result.shape[-1]))
-    return {
-        "shape": shape,
-        "stride": dense_layout(shape, result.dtype, CPU, result.standin_layout.memory_order).strides,
-    }
+    shape = torch.Size((*first.shape[:-1], result.shape[-1]))
+    strides, stride = [0] * len(shape), 1
+    for dim in sorted(reversed(range(len(shape))), key=result.stride):
+        strides[dim], stride = stride, stride * shape[dim]
+    return {"shape": shape, "stride": tuple(strides)}

@@ -38,6 +38,8 @@ def check_call(operator: Operator, args: tuple, kwargs: dict[str, Any], given: l
         return
     if operator.name.endswith("_backward"):  # autograd's own call, whose float32 statistics the CPU might refuse
         return
+    if operator.name == "aten::_chunk_cat":  # it casts as it copies, and would warn of a miniature's size
+        return
     if given[0].dtype in (torch.int32, torch.int64, torch.bool) and _FLOATS_ONLY.fullmatch(operator.name):
         raise RuntimeError(f"{operator.name.removeprefix('aten::')} takes floating-point numbers, not {given[0].dtype}")
     named = operator.bind(args, kwargs)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import re
 from collections import Counter
@@ -19,7 +20,8 @@ from analyzer.trace.standins.tensor import StandIn
 from analyzer.trace.standins.values import BEAM, TOKEN, assume, compute, origins_in
 from analyzer.trace.tensors import CPU
 from analyzer.trace.torch_internals import clues
-from analyzer.trace.torch_internals.objects import PARAMETER_FLAG
+from analyzer.trace.torch_internals.dtensor import local_part
+from analyzer.trace.torch_internals.objects import PARAMETER_FLAG, parameters_of
 from handles import Op
 
 LOOKUPS = frozenset({"aten::embedding", "aten::index", "aten::index_select"})
@@ -47,7 +49,7 @@ class Tokens:
 
     def note_lookup(self, name: str, table: StandIn) -> None:
         if table.dim() == 2 and (name == "aten::embedding" or getattr(table, PARAMETER_FLAG, False)):
-            self._lookups[table.shape[0]] += 1
+            self._lookups[self._whole_rows.get(table.shape[0], table.shape[0])] += 1
 
     def choose(self, name: str, choice: Choice, results: list[StandIn]) -> None:
         """Give the results values, if the choice is among tokens."""
@@ -87,7 +89,16 @@ class Tokens:
         """That of the latest product, if it gave a score for each token of a vocabulary."""
         ops = (node.op for node in reversed(self._recording.nodes))
         shape = next((op.outputs[0].shape for op in ops if _PRODUCT.search(op.name) and op.outputs), ())
-        return shape[-1] if shape and self._table_for(shape[-1]) else None
+        width = self._whole_rows.get(shape[-1], shape[-1]) if shape else 0
+        return width if self._table_for(width) else None
+
+    @functools.cached_property
+    def _whole_rows(self) -> dict[int, int]:
+        """Of the vocabularies whose table or head is divided among ranks, by the rows that this rank has."""
+        sizes = {module.num_embeddings for module in self._modules if isinstance(module, nn.Embedding)}
+        weights = (parameters_of(module).get("weight") for module in self._modules)
+        divided = (weight for weight in weights if local_part(weight) is not weight and weight.dim() == 2)
+        return {local_part(weight).shape[0]: weight.shape[0] for weight in divided if weight.shape[0] in sizes}
 
     def _table_for(self, width: int) -> int | None:
         """The rows of the table that scores of this width are for. Tables are often padded, or have spare rows."""

@@ -44,6 +44,7 @@ class StandInTensors:
         self.is_for_callable = job is not None and job.subject is not None
         self.has_meta = self.has_meta_integers = self.used_rng = False
         self.is_sharded = self.has_gpu_mesh = False
+        self.ranks = 1  # in the largest mesh
         self._recording = recording
         self._twins: dict[int, tuple[Tensor, Tensor]] = {}  # by the id of the user's tensor
         self._storages: dict[Any, Storage] = {}  # by the user's storage
@@ -91,6 +92,7 @@ class StandInTensors:
             self.has_weights_on_gpu |= tensor.is_cuda
         self.has_meta = self.is_sharded = True
         self.has_gpu_mesh |= tensor.device_mesh.device_type == "cuda"
+        self.ranks = max(self.ranks, tensor.device_mesh.size())
         self._twins[id(tensor)] = tensor, twin
         return twin
 

@@ -125,9 +125,9 @@ def decorated_by_autocast() -> Any:
     return next((frame.f_locals["func"] for frame in frames if frame.f_code.co_name == "decorate_autocast"), None)
 
 
-def is_asked_past_function_modes() -> bool:
+def is_asked_past_function_modes(beyond: int = 0) -> bool:
     """Whether the caller's caller is one of the Python functions inside which torch has the function modes off."""
-    module = sys._getframe(2).f_globals.get("__name__")
+    module = sys._getframe(2 + beyond).f_globals.get("__name__")
     # All of DTensor but its public functions runs within an operator's dispatch.
     is_dtensor = str(module).startswith("torch.distributed.tensor.") and module != "torch.distributed.tensor._api"
     return is_dtensor or module in _OVERRIDABLE_MODULES

@@ -112,6 +112,12 @@ def start_afresh(state: Any, device: torch.device, padded: Callable[[Tensor, int
                 parameter._tp_spec = with_dtype(spec, local.dtype)
 
 
+def padded_shards(states: Sequence[Any]) -> list[Tensor]:
+    """Of copies that were started afresh."""
+    held = (parameter._sharded_param_data for state in states for parameter in parameters_of_state(state))
+    return [tensor for tensor in held if tensor is not None]
+
+
 def register_shards(states: Sequence[Any]) -> None:
     """Have the modules hold their shards again."""
     for parameter in (parameter for state in states for parameter in parameters_of_state(state)):

@@ -39,6 +39,7 @@ def _packing_of_subclass(tensor: Any) -> Packing | None:
 
 def stored_sizes(weights: Sequence[Tensor]) -> list[int]:
     """The bytes of each storage behind these weights, with the marked ones at their packed size."""
+    weights = list(map(local_part, weights))
     marked = {storages_of(weight)[0]: vars(weight)[_MARK].nbytes for weight in weights if _MARK in weight.__dict__}
     if not marked:
         return footprints(weights)
