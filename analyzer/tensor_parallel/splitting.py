@@ -12,22 +12,24 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
-from torch.distributed.tensor.parallel import ColwiseParallel, parallelize_module
+from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, SequenceParallel, parallelize_module
 
 from analyzer.errors import AnalysisError, ModelError
 from analyzer.tensor_parallel.plans import Plan, general_name, plan_for
 from analyzer.tensor_parallel.styles import leaves_output_divided
-from analyzer.tensor_parallel.widths import require_division, widths_of
+from analyzer.tensor_parallel.widths import Width, require_division, widths_of
 from analyzer.trace import Job, no_collection
 from analyzer.trace.isolation.callables import CallableCopier
 from analyzer.trace.isolation.copying import Copier
 from analyzer.trace.scopes.tree import Tree, distinct_parameters
+from analyzer.trace.torch_internals.dtensor import local_part
 from analyzer.trace.torch_internals.fake_mesh import fake_mesh, parallel_loss
 from analyzer.trace.torch_internals.modes import no_function_modes
 from analyzer.trace.torch_internals.objects import parameters_of
 from analyzer.trace.weights.quantized import mark_packed, packings_of
 
 _WHOLE_SHARE = 0.25  # of the parameters. A plan that leaves more than this whole gets a note
+_RANKS_OF_TRANSFORMERS = "_tp_size"  # by which it sizes a static cache that it makes beforehand
 _UNREACHABLE = (
     "the function reaches a module in a way that cannot be led to a divided copy of it; pass the model itself, or "
     "give it to the function as an input"
@@ -54,12 +56,10 @@ def split(job: Job, tensor_plan: Mapping[str, Any] | None, ranks: int) -> Iterat
         # Tensors that are made under inference mode could not be trained.
         with no_collection, no_function_modes(), torch.inference_mode(False):
             modules, args, kwargs = _weightless_copy(job)
-            for width in widths:
-                if width.attribute:
-                    vars(modules[width.module])[width.attribute] = width.size // ranks
+            notes = _share_out_heads(job.tree, modules, widths, ranks)
             _divide(job.tree, modules, plan, mesh)
             rank_job = _job_for(job, modules, args, kwargs)
-            rank_job.notes = (*plan.notes, *_notes_on_whole(job.tree, modules))
+            rank_job.notes = (*plan.notes, *notes, *_notes_on_whole(job.tree, modules))
         try:
             yield rank_job
         except ModelError as error:
@@ -92,9 +92,24 @@ def _weightless_copy(job: Job) -> tuple[list[nn.Module], tuple, dict[str, Any]]:
     return modules, args, kwargs
 
 
+def _share_out_heads(tree: Tree, modules: Sequence[nn.Module], widths: list[Width], ranks: int) -> list[str]:
+    """Torch leaves it to the user to tell a module of its own number of heads. Gives the notes on that."""
+    changed = {}
+    for size, _, index, attribute, _ in widths:
+        if attribute:
+            vars(modules[index])[attribute] = size // ranks
+            changed[f"{general_name(tree.names[index])}.{attribute}".lstrip(".")] = None
+    for module in modules:
+        if hasattr(type(module), _RANKS_OF_TRANSFORMERS):
+            vars(module)[_RANKS_OF_TRANSFORMERS] = ranks
+    return [f"{name} is set to one GPU's share of the heads, as a real run has to set it." for name in changed]
+
+
 def _divide(tree: Tree, modules: Sequence[nn.Module], plan: Plan, mesh: Any) -> None:
     before = [dict(parameters_of(module)) for module in modules]
     for index, style in plan.entries.items():
+        if isinstance(style, (ColwiseParallel, RowwiseParallel, SequenceParallel)):
+            _buffers_to_meta(modules[index])
         try:
             parallelize_module(modules[index], mesh, copy.copy(style), src_data_rank=None)  # which changes the style
         except Exception as error:
@@ -109,10 +124,16 @@ def _divide(tree: Tree, modules: Sequence[nn.Module], plan: Plan, mesh: Any) -> 
                 _keep_packing(whole, shard)
 
 
+def _buffers_to_meta(layer: nn.Module) -> None:
+    """Torch's styles would move them to the mesh's device."""
+    for module in layer.modules():
+        for name, buffer in list(module.named_buffers(recurse=False)):
+            setattr(module, name, buffer.to("meta"))
+
+
 def _keep_packing(whole: Tensor, shard: DTensor) -> None:
     for packing in packings_of([whole]).values():
-        with torch.no_grad():
-            local = shard.to_local()
+        local = local_part(shard)
         mark_packed(
             local, packing._replace(nbytes=packing.nbytes * local.numel() // packing.numel, numel=local.numel())
         )

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import re
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
@@ -12,16 +11,12 @@ from torch.distributed.tensor import Shard
 from torch.distributed.tensor.parallel import ParallelStyle, RowwiseParallel
 
 from analyzer.errors import AnalysisError
+from analyzer.tensor_parallel.heads import heads_of
 from analyzer.tensor_parallel.plans import general_name
 from analyzer.tensor_parallel.styles import OnShards, PackedColwise, divided_dims, leaves_output_divided
 from analyzer.trace.scopes.tree import Tree
 from analyzer.trace.torch_internals.objects import children_of, parameters_of
 
-# The usual names, since nothing else tells that a width is made of heads.
-_HEADS = re.compile(r"(n|num)?_?(local_|attention_|attn_|query_|q_)?heads?")
-_KEY_HEADS = re.compile(r"(n|num)?_?(local_)?(kv|key_value)_?heads?|(n|num)_(heads?_kv|query_groups)")
-_HEAD_WIDTH = re.compile(r"(attention_)?head_(dim|size|width)|d_head|dim_head|d_k")
-_KEY_LAYER = re.compile(r"(w_?|to_)?(k|key|kv|v|value)(_proj|_lin|_linear)?")
 _ADAPTED = ("base_layer", "original_module")
 
 
@@ -45,7 +40,8 @@ def widths_of(tree: Tree, entries: Mapping[int, ParallelStyle]) -> list[Width]:
                 index = tree.parents[index]
             name = tree.names[index].rpartition(".")[2]
             projections.setdefault(tree.parents[index], {})[name] = module.out_features, style
-    heads = [width for index, layers in projections.items() for width in _heads(tree.objects[index], index, layers)]
+    styled = {id(tree.objects[index]) for index in entries}
+    heads = [width for index, layers in projections.items() for width in _of_heads(tree, index, layers, styled)]
     return heads + widths
 
 
@@ -63,22 +59,17 @@ def _of_weights(module: nn.Module, index: int, style: ParallelStyle) -> Iterator
         yield Width(size // 2 if is_packed else size, what, index, may_be_uneven=not is_even)
 
 
-def _heads(attention: nn.Module, index: int, layers: dict[str, tuple[int, Any]]) -> Iterator[Width]:
-    """``layers`` are its projections whose outputs stay divided. A module that tells of no heads gives nothing."""
-    numbers = {name: value for name, value in vars(attention).items() if type(value) is int and value > 0}
+def _of_heads(tree: Tree, index: int, layers: dict[str, tuple[int, Any]], styled: set[int]) -> Iterator[Width]:
+    """``layers`` are the module's children whose outputs stay divided."""
+    module = tree.objects[index]
     sees_shares = all(getattr(style, "use_local_output", True) for _, style in layers.values())
-    has_whole_keys = any(_KEY_LAYER.fullmatch(name) and name not in layers for name in children_of(attention))
-    for name, count in numbers.items():
-        is_of_keys = _KEY_HEADS.fullmatch(name) and not has_whole_keys
-        is_of_queries = _HEADS.fullmatch(name) and any(width % count == 0 for width, _ in layers.values())
-        if is_of_keys or is_of_queries:
-            yield Width(count, "key-value heads" if is_of_keys else "heads", index, name if sees_shares else None)
-    if head_width := next((value for name, value in numbers.items() if _HEAD_WIDTH.fullmatch(name)), None):
-        for name, (width, _) in layers.items():
-            if width % head_width == 0:
-                parts = 3 if name == "query_key_value" and width % (3 * head_width) == 0 else 1  # packed head by head
-                what = "key-value heads" if _KEY_LAYER.fullmatch(name) else "heads"
-                yield Width(width // head_width // parts, what, index)
+    whole = [name for name, child in children_of(module).items() if id(child) not in styled and _is_linear(child)]
+    for count, what, attribute in heads_of(module, {name: width for name, (width, _) in layers.items()}, whole):
+        yield Width(count, what, index, attribute if sees_shares else None)
+
+
+def _is_linear(module: nn.Module | None) -> bool:
+    return isinstance(module, (nn.Linear, nn.MultiheadAttention))
 
 
 def _divides(width: Width, ranks: int) -> bool:
