@@ -16,7 +16,10 @@ from handles import Cost, Op
 def tasks_by_span(
     graph: Graph, chip: Chip, cost_of: Callable[[Op], Cost | None], *, compiled: bool
 ) -> list[tuple[list[Task], int]]:
-    """Each span's tasks, with its stage as their phase, and how often they run. ``compiled`` is for the whole graph."""
+    """Each span's tasks, and how often they run. Its stage is the phase of all but the collectives.
+
+    ``compiled`` is for the whole graph.
+    """
     lifetimes = graph.lifetimes
 
     def tasks_in(nodes: range) -> list[Task]:
@@ -33,7 +36,8 @@ def tasks_by_span(
             tasks = [*_as_cuda_graph(fused), *tasks_in(before), *tasks_in(after)]
         else:
             tasks = tasks_in(nodes)
-        parts.append(([task._replace(phase=span.stage or task.phase) for task in tasks], span.times))
+        staged = [task if task.work.exchange else task._replace(phase=span.stage or task.phase) for task in tasks]
+        parts.append((staged, span.times))
     return parts
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from analyzer.analysis.counts import Counts
 from analyzer.analysis.rollup import charged_modules
@@ -15,6 +15,8 @@ from analyzer.predict.gpu import Gpu
 from analyzer.predict.speed import evidence
 from analyzer.predict.speed.chip import Chip, chip_of
 from analyzer.predict.speed.demand import Demand
+from analyzer.predict.speed.exchanges import Overlap
+from analyzer.predict.speed.links import Group, Links
 from analyzer.predict.speed.tasks import Task, accumulating, tasks_of, updating
 from analyzer.predict.speed.timeline import Machine, finishing_times
 from analyzer.predict.times import Time, TimeEntry
@@ -36,8 +38,8 @@ class Step(NamedTuple):
 
     parts: list[tuple[list[Task], int]]  # tasks, and how often they run
 
-    def seconds(self, machine: Machine, gpu_factor: float = 1, host_factor: float = 1) -> float:
-        factors = {"gpu_factor": gpu_factor, "host_factor": host_factor}
+    def seconds(self, machine: Machine, gpu_factor: float = 1, host_factor: float = 1, link_factor: float = 1) -> float:
+        factors = {"gpu_factor": gpu_factor, "host_factor": host_factor, "link_factor": link_factor}
         return sum(times * finishing_times(tasks, machine, **factors)[-1] for tasks, times in self.parts if tasks)
 
     def demands(self) -> Counter[Demand]:
@@ -48,6 +50,11 @@ class Step(NamedTuple):
                 for demand in demands:
                     counted[demand] += times * calls
         return counted
+
+    def groups(self, links: Links) -> set[Group]:
+        """Those of its collectives."""
+        exchanges = {task.work.exchange for tasks, _ in self.parts for task in tasks}
+        return {links.traced(exchange.collective, exchange.stride) for exchange in exchanges if exchange}
 
     def least_seconds(self, chip: Chip) -> float:
         """What the datasheet allows at best, kernel by kernel."""
@@ -68,6 +75,83 @@ def step_of(
     return Step([part for part in parts if part[1]])
 
 
+class Loop(NamedTuple):
+    """What the time of a traced pass is worked out from."""
+
+    graph: Graph  # as on CUDA, with its kernels
+    gpu: Gpu
+    compiled: bool
+    batch: Batch
+    cost_of: Callable[[Op], Cost | None]
+    macs: int  # on the GPU, in one pass
+    repeated_macs: int  # those of them that checkpoints compute again
+    unknown_ops: tuple[str, ...]
+
+    @property
+    def chip(self) -> Chip:
+        return chip_of(self.gpu, self.graph.lifetimes.tf32)
+
+    def step(self, training: Training | None) -> Step:
+        graph = self.graph
+        if graph.generation is None:
+            return step_of(graph.lifetimes, self.chip, training, self.cost_of, self.compiled)
+        compiled = self.compiled and not graph.compiles_decoding
+        return Step(tasks_by_span(graph, self.chip, self.cost_of, compiled=compiled))
+
+    @property
+    def prefill_parts(self) -> int:
+        """How many of a generation's parts lead to its first token."""
+        spans = self.graph.spans
+        return next((at for at, span in enumerate(spans) if span.stage == "decode"), len(spans) - 1)
+
+    def workload(self, step: Step, machine: Machine, training: Training | None) -> evidence.Workload:
+        generation = self.graph.generation
+        return workload_of(step, machine, self.chip, trains=training is not None, compiled=self.compiled)._replace(
+            samples=generation.sequences if generation else self.batch.samples,
+            tokens=generation.sequences if generation else self.batch.tokens,  # in one step of decoding
+            has_unknown_operators=bool(self.unknown_ops),
+            compiles_decoding=self.graph.compiles_decoding,
+        )
+
+    def time(self, training: Training | None, links: Links | None = None) -> Time:
+        """Of the pass as it was traced, with the collectives that are in it."""
+        machine, step = Machine(self.gpu, self.chip, links=links), self.step(training)
+        workload, groups = self.workload(step, machine, training), step.groups(machine.links)
+        low, high = (
+            1e3 * step.seconds(machine, *x) for x in evidence.factors(self.gpu, workload, machine.links, groups)
+        )
+        entries = entries_of(step, machine, charged_modules(self.graph.modules, self.graph.calls))
+        waiting = sum(entry.waiting_ms for entry in entries) / (sum(entry.ms for entry in entries) or 1)
+        prefill = Step(step.parts[: self.prefill_parts])
+        return self.described(
+            training,
+            workload,
+            entries=entries,
+            ms_range=(max(low, 1e3 * step.least_seconds(self.chip)), high),
+            extrapolated=(
+                *evidence.why_extrapolated(self.gpu, workload),
+                *evidence.why_links(self.gpu, workload, machine.links, groups, waiting),
+            ),
+            first_token_ms=1e3 * prefill.seconds(machine) if self.graph.generation else None,
+        )
+
+    def described(self, training: Training | None, workload: evidence.Workload, **times: Any) -> Time:
+        """These times, with the amounts that one replica gets done in them."""
+        passes, (samples, tokens) = training.accumulate if training else 1, self.batch
+        if generation := self.graph.generation:
+            samples, tokens = generation.sequences, generation.sequences * generation.new_tokens
+        return Time(
+            peak_dtype=workload.dtype,
+            peak_flops=self.chip.peaks[workload.dtype],
+            model_flops=2 * passes * (self.macs - self.repeated_macs),
+            hardware_flops=2 * passes * self.macs,
+            samples=samples and passes * samples,
+            tokens=tokens and passes * tokens,
+            untimed=self.unknown_ops,
+            **times,
+        )
+
+
 def loop_time(
     graph: Graph,
     report: Counts,
@@ -79,39 +163,8 @@ def loop_time(
     cost_of: Callable[[Op], Cost | None],
 ) -> Time:
     """``graph`` is one pass as on CUDA, with its kernels, and ``report`` has its counts."""
-    chip = chip_of(gpu, graph.lifetimes.tf32)
-    machine, first_token_ms = Machine(gpu, chip), None
-    if graph.generation is None:
-        step = step_of(graph.lifetimes, chip, training, cost_of, compiled)
-    else:
-        step = Step(tasks_by_span(graph, chip, cost_of, compiled=compiled and not graph.compiles_decoding))
-        prefill = next((at for at, span in enumerate(graph.spans) if span.stage == "decode"), len(step.parts) - 1)
-        first_token_ms = 1e3 * Step(step.parts[:prefill]).seconds(machine)
-        batch = Batch(graph.generation.sequences, graph.generation.sequences * graph.generation.new_tokens)
-    entries = _entries(step, machine, charged_modules(graph.modules, graph.calls))
-    workload = workload_of(step, machine, chip, trains=training is not None, compiled=compiled)._replace(
-        samples=batch.samples,
-        tokens=batch.tokens if graph.generation is None else batch.samples,  # in one step of decoding
-        has_unknown_operators=bool(report.unknown_ops),
-        compiles_decoding=graph.compiles_decoding,
-    )
-    spreads = zip(evidence.gpu_spread(gpu, workload), evidence.HOST_SPREAD)
-    low, high = (1e3 * step.seconds(machine, *factors) for factors in spreads)
-    passes = training.accumulate if training else 1
-    macs, repeated_macs = _macs_on_gpu(graph.lifetimes, report, cost_of)
-    return Time(
-        entries=entries,
-        ms_range=(max(low, 1e3 * step.least_seconds(chip)), high),
-        peak_dtype=workload.dtype,
-        peak_flops=chip.peaks[workload.dtype],
-        model_flops=2 * passes * (macs - repeated_macs),
-        hardware_flops=2 * passes * macs,
-        samples=batch.samples and passes * batch.samples,
-        tokens=batch.tokens and passes * batch.tokens,
-        extrapolated=tuple(evidence.why_extrapolated(gpu, workload)),
-        untimed=tuple(report.unknown_ops),
-        first_token_ms=first_token_ms,
-    )
+    macs = _macs_on_gpu(graph.lifetimes, report, cost_of)
+    return Loop(graph, gpu, compiled, batch, cost_of, *macs, tuple(report.unknown_ops)).time(training)
 
 
 def kernels_on_host(lifetimes: Lifetimes) -> Iterator[tuple[Node, Kernel]]:
@@ -137,16 +190,17 @@ class _Sums:
     launches: int = 0
     flops: float = 0
     bytes: float = 0
-    compute: float = 0  # seconds, like the next two
+    compute: float = 0  # seconds, like the rest
     memory: float = 0
     host: float = 0
+    waiting: float = 0
 
     def entry(self, module: int, operator: str, phase: str) -> TimeEntry:
-        times_ms = 1e3 * self.compute, 1e3 * self.memory, 1e3 * self.host
+        times_ms = 1e3 * self.compute, 1e3 * self.memory, 1e3 * self.host, 1e3 * self.waiting
         return TimeEntry(module, operator, phase, self.launches, round(self.flops), round(self.bytes), *times_ms)
 
 
-def _entries(step: Step, machine: Machine, modules: list[int]) -> tuple[TimeEntry, ...]:
+def entries_of(step: Step, machine: Machine, modules: list[int]) -> tuple[TimeEntry, ...]:
     """The time for which the GPU waits for a task is the host's, and so is the time that it takes to start one."""
     sums: dict[tuple[int, str, str], _Sums] = defaultdict(_Sums)
     for tasks, times in step.parts:
@@ -160,7 +214,11 @@ def _entries(step: Step, machine: Machine, modules: list[int]) -> tuple[TimeEntr
                 row.bytes += times * demand.bytes
             row.compute += times * compute
             row.memory += times * memory
-            row.host += times * max(0.0, end - start - compute - memory)
+            rest, waiting = max(0.0, end - start - compute - memory), 0.0
+            if exchange := work.exchange:
+                waiting = rest if exchange.overlap is Overlap.JOIN else min(rest, machine.exchanging(exchange))
+            row.host += times * (rest - waiting)
+            row.waiting += times * waiting
             start = end
     return tuple(row.entry(*key) for key, row in sums.items() if row != _Sums())
 
@@ -174,6 +232,6 @@ def workload_of(step: Step, machine: Machine, chip: Chip, *, trains: bool, compi
         seconds[demand.family] += times * (busy.compute + busy.memory)
     large = [dtype for dtype, amount in flops.items() if amount > _LEAST_SHARE_OF_FLOPS * sum(flops.values())]
     dtype = max(large, key=chip.peaks.__getitem__, default="float32")
-    working, whole = sum(seconds.values()), step.seconds(machine)
+    working, whole = sum(seconds.values()), step.seconds(machine, link_factor=0)
     shares = {family: amount / working for family, amount in seconds.items() if amount}
     return evidence.Workload(trains, compiled, dtype, 1 - working / whole if whole else 0.0, shares)

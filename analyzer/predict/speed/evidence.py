@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from typing import NamedTuple
 
 from analyzer.predict.catalog import GPUS
 from analyzer.predict.gpu import Gpu
 from analyzer.predict.speed import fitted
 from analyzer.predict.speed.kernels import ROUGH, ROUGH_PRODUCT, UNKNOWN
+from analyzer.predict.speed.links import Group, Links
 from analyzer.predict.speed.quantized import WEIGHT_ONLY
 from analyzer.predict.speed.rates import efficiency_of
 
@@ -16,6 +17,9 @@ HOST_SPREAD = (0.5, 2.0)  # hosts differ more than GPUs do, by their processor a
 # These two are for a share of the time: in kernels that are modelled but not measured, and in those without a model.
 _UNMEASURED_SPREAD, _ROUGH_SPREAD = (0.7, 1.5), (0.5, 2.5)
 _MUCH, _CONVOLUTIONAL = 0.25, 0.1  # of the time
+# The factors on the time of a collective. Those within a node are from single collectives on GPUs left out of the fit.
+_NVLINK_SPREAD, _PCIE_SPREAD, _NETWORK_SPREAD = (0.7, 1.5), (0.25, 9.0), (0.7, 4.0)
+_MUCH_WAITING = 0.1  # of the time
 
 
 class Workload(NamedTuple):
@@ -53,6 +57,29 @@ def gpu_spread(gpu: Gpu, workload: Workload) -> tuple[float, float]:
         least, most = _ROUGH_SPREAD if family in (UNKNOWN, ROUGH, ROUGH_PRODUCT) else _UNMEASURED_SPREAD
         lower, higher = lower + share * (least - 1), higher + share * (most - 1)
     return low * lower, high * higher
+
+
+def factors(gpu: Gpu, workload: Workload, links: Links, groups: Collection[Group]) -> list[tuple[float, float, float]]:
+    """On the GPU's time, the host's and the links', for each end of the range."""
+    spreads = [_NVLINK_SPREAD]
+    spreads += [_PCIE_SPREAD] * links.is_pcie + [_NETWORK_SPREAD] * any(group.nodes > 1 for group in groups)
+    least, most = zip(*spreads)
+    return list(zip(gpu_spread(gpu, workload), HOST_SPREAD, (min(least), max(most))))
+
+
+def why_links(gpu: Gpu, workload: Workload, links: Links, groups: Collection[Group], waiting: float) -> Iterator[str]:
+    """Likewise for the collectives among these groups, which are waited for in that share of the time."""
+    if not (groups := [group for group in groups if group.size > 1]):
+        return
+    if any(group.size > group.nodes for group in groups):
+        if links.is_assumed:
+            yield f"{gpu.name} has no link_bandwidth, so PCIe at {links.rate / 1e9:g} GB/s is assumed"
+        elif links.is_pcie:
+            yield "collectives over PCIe differ severalfold from one host to another"
+    if waiting > _MUCH_WAITING and any(group.nodes > 1 for group in groups):
+        yield "much of the time is communication between nodes, where real networks were often far slower"
+    if not workload.trains:
+        yield "inference on several GPUs was not measured"
 
 
 def why_extrapolated(gpu: Gpu, workload: Workload) -> Iterator[str]:

@@ -12,6 +12,10 @@ MODULE_CALL = 0.5  # with the Python around its operators, and the views that th
 WITH_AUTOGRAD = 1.3  # the factor for recording an operator, or for running a node of the backward pass
 WAIT = 1.5  # for a value from the GPU, once it is there
 COMPILED_CALL = 15.0  # the guards and wrappers around a compiled graph
+# These three are guesses: none of the published runs waits for its host.
+COLLECTIVE = 12.0  # with the process group's events and streams, and the DTensor calls that lead to it
+FSDP_UNIT = 40.0  # the hooks around a block's forward or backward pass
+FSDP_WEIGHT = 2.0  # more for each weight of that block
 _PER_TENSOR = 0.1  # of a foreach kernel
 _FURTHER_LAUNCH = 0.5  # from within the same call of a library
 # Families with these words in their names go through a library that has to find its kernel, or through Triton's

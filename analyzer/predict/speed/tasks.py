@@ -11,6 +11,7 @@ from analyzer.predict.speed import host, optimizers
 from analyzer.predict.speed.attention import FLEX
 from analyzer.predict.speed.chip import Chip
 from analyzer.predict.speed.demand import Demand
+from analyzer.predict.speed.exchanges import COMMUNICATION, JOIN, Exchange, Exchanges
 from analyzer.predict.speed.kernels import TRANSFER, UNKNOWN, demands_of, rough
 from analyzer.predict.training import Training
 from handles import Cost, Op
@@ -30,6 +31,7 @@ class Work(NamedTuple):
     demands: tuple[Demand, ...]
     issuing: float  # the host's time, in the units of host.py
     waits: bool = False  # the host does, until the GPU has caught up
+    exchange: Exchange | None = None  # with other GPUs, in place of demands
 
 
 class Task(NamedTuple):
@@ -48,19 +50,23 @@ def tasks_of(
     tasks: list[Task] = []
     factor = host.WITH_AUTOGRAD if lifetimes.trained and not compiled else 1.0
     overhead, last_call = host.COMPILED_CALL if compiled else 0.0, -1
+    exchanges = Exchanges(lifetimes.nodes)
     for node in lifetimes.nodes:
         if not compiled:
             overhead += host.MODULE_CALL * (node.call != last_call and node.phase != "backward")
             overhead += host.NO_LAUNCH * factor * (not node.kernels)
             last_call = node.call
-        for operator, work in _works(node, chip, cost_of, known):
-            tasks.append(Task(node.call, operator, node.phase, work, overhead + (factor - 1) * work.issuing))
+        for operator, work in _works(node, chip, cost_of, known, exchanges):
+            phase = COMMUNICATION if work.exchange else node.phase
+            tasks.append(Task(node.call, operator, phase, work, overhead + (factor - 1) * work.issuing))
             overhead = 0.0
+    if last := next((task for task in reversed(tasks) if task.work.exchange and task.work.exchange.is_behind), None):
+        tasks.append(Task(0, last.operator, COMMUNICATION, Work((), 0.0, exchange=JOIN)))
     return tasks
 
 
 def _works(
-    node: Node, chip: Chip, cost_of: Callable[[Op], Cost | None], known: dict[tuple, Work]
+    node: Node, chip: Chip, cost_of: Callable[[Op], Cost | None], known: dict[tuple, Work], exchanges: Exchanges
 ) -> Iterator[tuple[str, Work]]:
     works = []
     for kernel in node.kernels:
@@ -68,12 +74,15 @@ def _works(
             kernel = kernel._replace(op=node.op)
         tensors = (*kernel.inputs, *kernel.outputs)
         key = (kernel.op, len({x.storage for x in tensors}), *[(x.strides, x.device) for x in tensors])
-        if key not in known:
+        if key not in known and (exchange := exchanges.of(kernel.op)):
+            known[key] = Work((), host.COLLECTIVE, exchange=exchange)
+        elif key not in known:
             known[key] = _work(kernel, demands_of(kernel, chip, cost_of))
         works.append(known[key])
     name = operator_key(node.op.name)
     if _stands_for_hidden_work(node, works) and (cost := cost_of(node.op)):
         yield name, plain_work(rough(node.op, cost, chip))
+        yield from ((name, work) for work in works if work.exchange)
         return
     for kernel, work in zip(node.kernels, works):
         yield "fused" if kernel.op.name == FUSED else name, work
