@@ -7,7 +7,7 @@ from collections.abc import Hashable
 from functools import cached_property
 from typing import NamedTuple
 
-from analyzer.graph import Lifetimes
+from analyzer.graph import Event, Lifetimes
 from analyzer.predict.ranks.memory.pieces import Piece, Request, undone
 from analyzer.predict.ranks.replica import Replica
 from analyzer.predict.traced_pass import START, Place, TracedPass
@@ -107,8 +107,9 @@ class DividedPass:
         stored_at: dict[int, list[int]] = defaultdict(list)
         for storage, position in traced.gradients.items():
             stored_at[position].append(storage)
+        events = lifetimes.events if self.replica.compiled else _with_tied_sums(lifetimes)
         stretches.append(current := Stretch(0, backward=False))
-        for position, (nbytes, storage, node) in enumerate(lifetimes.events):
+        for position, (nbytes, storage, node) in enumerate(events):
             if position in stored_at:
                 current.requests += [alive.pop(name).undone() for name in stored_at[position] if name in alive]
             if nbytes > 0:
@@ -216,6 +217,22 @@ class DividedPass:
             each, rest = divmod(len(names), blocks) if blocks else (0, len(names))
             requests += [Request(name, nbytes, holder) for name in names[: each * own_blocks + rest]]
         return requests
+
+
+def _with_tied_sums(lifetimes: Lifetimes) -> list[Event]:
+    """The events, with a block of its own for the sum of a tied embedding's gradients.
+
+    The head's part is a transposed view of a product, and autograd adds in place only to what is no view. On one GPU
+    that moment is seldom the peak. Under FSDP it often is, since little else is whole.
+    """
+    events = list(lifetimes.events)
+    sizes = {weight.nbytes for weight in lifetimes.weights if len(weight.modules) > 1}
+    for position in lifetimes.overwrites:  # a storage's number is the position at which it would have begun
+        nbytes, _, node = events[position]
+        if -nbytes in sizes and node >= 0 and lifetimes.nodes[node].op.name == "aten::mm":
+            begins = next(later for later in range(position, len(events)) if events[later].storage == position)
+            events[position], events[begins] = events[begins], events[position]
+    return events
 
 
 def _external_loss(lifetimes: Lifetimes) -> range:
