@@ -18,6 +18,7 @@ from analyzer.predict.training import Training
 from analyzer.trace import Job
 from analyzer.trace.standins.shape_rules import RECURRENT
 from analyzer.trace.tensors import is_wrapper
+from analyzer.trace.torch_internals.dtensor import local_part
 from analyzer.trace.torch_internals.objects import is_compiled, parameters_of
 from analyzer.trace.weights.bitsandbytes import is_bitsandbytes
 from analyzer.trace.weights.quantized import packings_of
@@ -62,7 +63,7 @@ def notes_on_time(job: Job, graph: Graph, time: Time, cost_of: Callable[[Op], Co
         yield Note(NoteKind.MASKED_ATTENTION, detail=f"{ms / time.ms:.0%}")
     if any(op.name == "higher_order::flex_attention" for op in ops):
         yield Note(NoteKind.BLOCK_MASK)
-    wrapped = (weight for weight in _weights(job) if is_wrapper(weight))
+    wrapped = (weight for weight in _weights(job) if is_wrapper(local_part(weight)))
     if wrapper := next((type(weight) for weight in wrapped if not packings_of([weight])), None):
         yield Note(NoteKind.TIMED_AS_PLAIN_WEIGHTS, detail=wrapper.__name__)
     on_host = [(_ms_on_host(kernel.op, cost_of), node) for node, kernel in kernels_on_host(graph.lifetimes)]

@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
+from math import inf
 from typing import Any
 
 import torch
@@ -32,7 +33,7 @@ from analyzer.trace.torch_internals.clues import BATCH_OF_ONE
 from handles.registry import Handle
 
 MOST_SAMPLES = 2**32
-_WORTH_DOUBLING = 0.02  # of the speed; a larger micro-batch is tried only while the last doubling gained this much
+_WORTH_DOUBLING, _TO_BE_SAFE = 0.02, 2  # the least share of the time to gain, and a factor on the gain that is expected
 
 
 def plan(
@@ -111,6 +112,7 @@ class _Search:
     ) -> None:
         self._job, self._gpu, self._cluster, self._compiled = job, gpu, cluster, compiled
         self._global_batch = global_batch
+        self._fastest = inf  # ms
         self.notes: dict[str, None] = {}
         self._most_stages = max(len(repeated_blocks(job.tree)), 1)
         can_choose = not training.checkpoint and self._most_stages > 1
@@ -145,7 +147,7 @@ class _Search:
                         yield from self._over_batches(job, tensor, in_half, training)
 
     def _over_batches(self, job: Job, tensor: int, in_half: bool, training: Training) -> Iterator[Plan]:
-        fastest = float("inf")
+        before: dict[tuple, float] = {}
         for batch in self._batches:
             possible = layouts(self._cluster, tensor, self._global_batch // batch, self._most_stages)
             if not (ways := [way for way in possible if gathers_in_half(self._job, way) == in_half]):
@@ -155,9 +157,16 @@ class _Search:
                     continue
                 plans = list(filter(None, map(trial.plan, ways)))
             yield from plans
-            before, fastest = fastest, min((found.ms for found in plans), default=float("inf"))
-            if not fastest * (1 + _WORTH_DOUBLING) < before:
+            times = {(found.parallel.pipeline, found.parallel.shard): found.ms for found in plans}
+            self._fastest = min([self._fastest, *times.values()])
+            if not any(self._may_gain(ms, before.get(layout, inf)) for layout, ms in times.items()):
                 return
+            before = times
+
+    def _may_gain(self, ms: float, at_half_the_batch: float) -> bool:
+        """Whether a larger batch is worth a trace. All further doublings together gain about as much as the last."""
+        gain = at_half_the_batch - ms
+        return gain > _WORTH_DOUBLING * ms and ms - _TO_BE_SAFE * gain < self._fastest
 
     def smallest(self) -> Plan | None:
         """With checkpoints and the smallest batch, which take the least memory."""
