@@ -15,7 +15,7 @@ from analyzer.predict.gpu import Gpu
 from analyzer.predict.speed import evidence
 from analyzer.predict.speed.chip import Chip, chip_of
 from analyzer.predict.speed.demand import Demand
-from analyzer.predict.speed.exchanges import Overlap
+from analyzer.predict.speed.exchanges import Exchange, Overlap
 from analyzer.predict.speed.links import Group, Links
 from analyzer.predict.speed.tasks import Task, accumulating, tasks_of, updating
 from analyzer.predict.speed.timeline import Machine, finishing_times
@@ -51,10 +51,11 @@ class Step(NamedTuple):
                     counted[demand] += times * calls
         return counted
 
+    def exchanges(self) -> set[Exchange]:
+        return {task.work.exchange for tasks, _ in self.parts for task in tasks if task.work.exchange}
+
     def groups(self, links: Links) -> set[Group]:
-        """Those of its collectives."""
-        exchanges = {task.work.exchange for tasks, _ in self.parts for task in tasks}
-        return {links.traced(exchange.collective, exchange.stride) for exchange in exchanges if exchange}
+        return {links.traced(exchange.collective, exchange.stride) for exchange in self.exchanges()}
 
     def least_seconds(self, chip: Chip) -> float:
         """What the datasheet allows at best, kernel by kernel."""
@@ -115,7 +116,9 @@ class Loop(NamedTuple):
 
     def time(self, training: Training | None, links: Links | None = None) -> Time:
         """Of the pass as it was traced, with the collectives that are in it."""
-        machine, step = Machine(self.gpu, self.chip, links=links), self.step(training)
+        step = self.step(training)
+        gpus = max((exchange.collective.group_size * exchange.stride for exchange in step.exchanges()), default=1)
+        machine = Machine(self.gpu, self.chip, links=links, gpus=max(gpus, 1))
         workload, groups = self.workload(step, machine, training), step.groups(machine.links)
         low, high = (
             1e3 * step.seconds(machine, *x) for x in evidence.factors(self.gpu, workload, machine.links, groups)

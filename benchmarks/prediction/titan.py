@@ -19,7 +19,7 @@ from analyzer.predict.training import Training
 from benchmarks.prediction.jobs import Measured
 from benchmarks.prediction.runs import rows_of
 
-# Their H100 has slower memory and a lower power limit than the usual one. Its peak is unknown, and taken to be the same.
+# Their H100 has slower memory and a lower power limit than the usual one. Its unknown peak is taken as the same.
 H100_96GB = Gpu(
     **arguments_of(GPUS["h100"]) | {"name": "h100-96gb", "memory": "95GiB", "bandwidth": 2.4e12, "watts": 500}
 )
@@ -122,7 +122,7 @@ class Block(nn.Module):
 
 
 class Llama(nn.Module):
-    """Gives the loss. ``checkpointing`` is "none", "full", "selective-op", or "selective-layer" for every other block."""
+    """Gives the loss. ``checkpointing`` is "none", "full", "selective-op" or "selective-layer" (every other block)."""
 
     def __init__(self, shape, length, checkpointing):
         super().__init__()

@@ -78,4 +78,5 @@ def read_ultrascale(folder, plan="nanotron"):
             Training("adamw-fused", accumulate=int(row["grad_accum"]), master_weights=True),
             Parallel(data=int(row["dp"]), shard=shard, tensor=tensor, pipeline=int(row["pp"])),
             float(row["tokens_per_s"]),
+            float(row["memory_gib"]) if row["memory_gib"] else None,
         )

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import replace
 
 from analyzer.graph import Kernel, Lifetimes, Placement
@@ -19,20 +20,23 @@ from handles import Op, TensorSpec
 FUSED = "inductor::fused"
 
 
-def compiled_pass(lifetimes: Lifetimes) -> Lifetimes:
+def compiled_pass(lifetimes: Lifetimes, blocks: Sequence[int] | None = None) -> Lifetimes:
     """The same nodes with the kernels that would run for them, and the storages of that run.
 
     ``lifetimes`` must have been traced with ``detail``, as on CUDA. Each generated kernel is a ``FUSED`` one. Its
     arguments are the ``operators`` that it stands for, whether it ``reduces``, and the ``elements`` of its loop.
+
+    With ``blocks``, each block is compiled by itself. It has a block's number for each node, or 0 where that is eager.
     """
     nodes = lifetimes.nodes
     backward_from = max((index + 1 for index, node in enumerate(nodes) if node.phase == "forward"), default=0)
-    flow = decomposed(lifetimes, backward_from)
+    flow = decomposed(lifetimes, backward_from, blocks)
     ended = {storage for nbytes, storage, _ in lifetimes.events if nbytes < 0}
     for nbytes, storage, _ in lifetimes.events:
         if nbytes > 0 and storage not in ended and storage in flow.values:
             flow.values[storage].is_result = True
-    add_unused_gradient(flow, lifetimes, backward_from)
+    if blocks is None:
+        add_unused_gradient(flow, lifetimes, backward_from)
     steps = connect(flow.steps)
     if backward_from < len(nodes):
         steps = connect(partitioned(steps, nodes, backward_from))

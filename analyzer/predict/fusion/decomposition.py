@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from analyzer.graph import Kernel, Lifetimes
 from analyzer.predict.fusion import convolutions, norms, operators, rules
@@ -49,14 +49,15 @@ _RULES: dict[str, Rule] = {
 }
 
 
-def decomposed(lifetimes: Lifetimes, backward_from: int) -> Dataflow:
+def decomposed(lifetimes: Lifetimes, backward_from: int, blocks: Sequence[int] | None = None) -> Dataflow:
     """The nodes from number ``backward_from`` on are the backward pass, which is a graph of its own."""
     nodes = lifetimes.nodes
     flow = Dataflow(lifetimes, prefers_channels_last(nodes[:backward_from], backward_from < len(nodes)))
     for flow.node, node in enumerate(nodes):
-        flow.graph += flow.node == backward_from
+        is_another_block = blocks is not None and flow.node > 0 and blocks[flow.node] != blocks[flow.node - 1]
+        flow.graph += flow.node == backward_from or is_another_block
         for flow.kernel in node.kernels:
-            if rule := _rule_for(flow.kernel):
+            if (blocks is None or blocks[flow.node]) and (rule := _rule_for(flow.kernel)):
                 rule(flow)
             else:
                 flow.call(flow.kernel)

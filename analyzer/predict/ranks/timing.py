@@ -78,7 +78,7 @@ class RankTime:
 
     def _spread_time(self, training: Training | None, parallel: Parallel) -> Time:
         graph, gpu, links = self._replica.graph, self._replica.gpu, self._links(parallel)
-        played, machine = self._play(training, parallel, _AS_PREDICTED), self._machine(links)
+        played, machine = self._play(training, parallel, _AS_PREDICTED), self._machine_for(training, parallel)
         traced = entries_of(self._pass, machine, charged_modules(graph.modules, graph.calls))
         entries = (*(_scaled(entry, played.passes) for entry in traced), *_entries(played.added))
         workload = self._loop.workload(self._pass, machine, training)
@@ -99,9 +99,9 @@ class RankTime:
         )
 
     def _find_played(self, training: Training | None, parallel: Parallel, factors: Factors) -> _Played:
-        links = self._links(parallel)
-        group, autocasts = links.group(parallel.data, parallel.tensor), bool(self._replica.graph.lifetimes.autocast)
-        replicas = Replicas(self._machine(links), group, parallel.shard, parallel.pipeline > 1, autocasts, factors)
+        machine = self._machine_for(training, parallel)
+        group, autocasts = machine.links.group(parallel.data, parallel.tensor), bool(self._replica.graph.lifetimes.autocast)
+        replicas = Replicas(machine, group, parallel.shard, parallel.pipeline > 1, autocasts, factors)
         return self._trained(training, parallel, replicas) if training else self._inferred(parallel, replicas)
 
     def _trained(self, training: Training, parallel: Parallel, replicas: Replicas) -> _Played:
@@ -143,7 +143,7 @@ class RankTime:
     def _by_stage(self, stages: list[Stage], replicas: Replicas, part: int) -> list[list[Stretch]]:
         numbers = [index for index, stage in enumerate(stages) for _ in stage.units]
         divided: list[list[Stretch]] = [[] for _ in stages]
-        for stretch in self._stretches(replicas.machine.links, replicas.factors)[part]:
+        for stretch in self._stretches(replicas.machine, replicas.factors)[part]:
             divided[numbers[stretch.unit]].append(stretch)
         return divided
 
@@ -156,12 +156,17 @@ class RankTime:
     def _links(self, parallel: Parallel) -> Links:
         return links_of(self._replica.gpu, parallel)
 
-    def _find_machine(self, links: Links) -> Machine:
-        return Machine(self._replica.gpu, self._loop.chip, links=links)
+    def _machine_for(self, training: Training | None, parallel: Parallel) -> Machine:
+        """Only GPUs that work at the same time and wait for each other have the pace of the slowest."""
+        replicas = parallel.data if _exchanges_data(training, parallel) else 1
+        return self._machine(self._links(parallel), parallel.gpus if training else replicas * parallel.tensor)
 
-    def _find_stretches(self, links: Links, factors: Factors) -> list[list[Stretch]]:
+    def _find_machine(self, links: Links, gpus: int) -> Machine:
+        return Machine(self._replica.gpu, self._loop.chip, links=links, gpus=gpus)
+
+    def _find_stretches(self, machine: Machine, factors: Factors) -> list[list[Stretch]]:
         """For each part of the pass."""
-        machine, (gpu, host, link) = self._machine(links), factors
+        gpu, host, link = factors
         found = []
         for tasks, _ in self._pass.parts:
             ends = finishing_times(tasks, machine, gpu_factor=gpu, host_factor=host, link_factor=link)
@@ -191,7 +196,7 @@ class RankTime:
 
     @cached_property
     def _workload(self) -> evidence.Workload:
-        return self._loop.workload(self._pass, self._machine(links_of(self._replica.gpu)), None)
+        return self._loop.workload(self._pass, self._machine(links_of(self._replica.gpu), 1), None)
 
     @cached_property
     def _loop(self) -> Loop:

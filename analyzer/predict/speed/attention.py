@@ -21,6 +21,9 @@ _FEWEST_QUERIES = 16  # the rows of one tensor-core instruction
 _WIDTH_ALIGNMENT = 32
 _BACKWARD_PRODUCTS = 2.5  # five products for the forward pass's two, since the scores are computed again
 _TF32_PASSES = 3  # for float32 from Ampere on, which keeps its precision so
+# Torch's flash and efficient kernels are written with Ampere's instructions, which reach only a share of the peak of
+# later tensor cores, by major capability. The efficiency of the family is that of kernels written for each chip.
+_WITH_AMPERES_INSTRUCTIONS = {9: 0.6, 10: 0.3}
 
 
 class Attention(NamedTuple):
@@ -87,7 +90,17 @@ def fused(kernel: Kernel, chip: Chip) -> list[Demand]:
     widths = key.shape[-1], value.shape[-1]
     masked = float(args.get(MASKED, 0)) if name in FLEX else 0
     shape = Attention(heads, queries, key.shape[-2], widths, bool(args.get("is_causal")), query.dtype, None, masked)
-    return [attention(family, shape, traffic(kernel), chip, name.endswith("backward"))]
+    demand = attention(family, shape, traffic(kernel), chip, name.endswith("backward"))
+    return [demand if name in FLEX or "cudnn" in name else _as_torch_runs_it(demand, chip)]
+
+
+def has_faster_kernels(capability: tuple[int, int]) -> bool:
+    """Whether torch's flash attention leaves much of such a GPU unused."""
+    return capability[0] in _WITH_AMPERES_INSTRUCTIONS
+
+
+def _as_torch_runs_it(demand: Demand, chip: Chip) -> Demand:
+    return demand._replace(padded_flops=demand.padded_flops / _WITH_AMPERES_INSTRUCTIONS.get(chip.capability[0], 1))
 
 
 @MODELS.add("torch_attn::_varlen_attn torch_attn::_varlen_attn_out torch_attn::_varlen_attn_backward")
@@ -103,4 +116,5 @@ def packed(kernel: Kernel, chip: Chip) -> list[Demand]:
     queries = keys if all(q == k for q, k in lengths) else max(q for q, _ in lengths)
     heads = ceil_div(query.shape[-2] * sum(q for q, _ in lengths), max(queries, 1))
     shape = Attention(heads, queries, keys, (key.shape[-1], value.shape[-1]), after == 0, query.dtype, (before, after))
-    return [attention("flash attention", shape, traffic(kernel), chip, kernel.op.name.endswith("backward"))]
+    demand = attention("flash attention", shape, traffic(kernel), chip, kernel.op.name.endswith("backward"))
+    return [_as_torch_runs_it(demand, chip)]

@@ -11,7 +11,8 @@ from analyzer.predict.speed.chip import Chip
 from analyzer.predict.speed.demand import Demand
 from analyzer.predict.speed.exchanges import Exchange, Overlap
 from analyzer.predict.speed.links import CONTENTION, Links, links_of
-from analyzer.predict.speed.rates import FAMILIES, Family, Rates, limits, overlapped, rates_of
+from analyzer.predict.speed.pace import slowest_of
+from analyzer.predict.speed.rates import FAMILIES, Family, Rates, efficiency_of, limits, overlapped, rates_of
 from analyzer.predict.speed.tasks import Task
 
 
@@ -24,7 +25,7 @@ class Busy(NamedTuple):
 
 
 class Machine:
-    """A GPU, its host and its links. The constants are the fitted ones, unless a fit is trying others."""
+    """The slowest of some ``gpus``, its host and its links. The constants are the fitted ones, except in a fit."""
 
     def __init__(
         self,
@@ -33,10 +34,14 @@ class Machine:
         families: Mapping[str, Family] = FAMILIES,
         shared: Mapping[str, float] = fitted.SHARED,
         links: Links | None = None,
+        gpus: int = 1,
     ) -> None:
         self.links = links or links_of(gpu)
         self.launch = 1e-6 * (gpu.launch_us or host.USUAL_LAUNCH_US)
         self._rates: dict[str, Rates] = rates_of(gpu, chip, shared)
+        for dtype, rates in self._rates.items():
+            if efficiency_of(dtype) == "tensor":
+                self._rates[dtype] = rates._replace(flops=rates.flops / slowest_of(gpus, gpu))
         self._families, self._shared = families, shared
         self._known: dict[tuple[Demand, ...], Busy] = {}
 
