@@ -54,6 +54,14 @@ def test_unused_segments_go_back_only_when_there_is_no_room():
     assert served(requests, capacity=(30 + 2 + 12 + 40) * MIB - 1)[1].most_reserved == (12 + 40) * MIB
 
 
+def test_a_stream_cannot_use_anothers_free_blocks_until_they_go_back():
+    for capacity, reserved in ((60 * MIB, (30 + 30) * MIB), (59 * MIB, 30 * MIB)):
+        allocator = Allocator(capacity)
+        allocator.run([("a", 30 * MIB), ("a", 0)], stream="side")
+        allocator.run([("a", 30 * MIB)])
+        assert allocator.most_reserved == reserved
+
+
 def test_a_segment_with_a_block_in_use_stays_and_the_run_goes_over():
     requests = [("a", 40 * MIB), ("a", 0), ("b", 2 * MIB), ("c", 50 * MIB), ("c", 0), ("b", 0), ("d", 52 * MIB)]
     allocator = served(requests, capacity=60 * MIB)[1]

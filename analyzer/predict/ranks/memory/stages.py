@@ -7,12 +7,13 @@ from collections.abc import Hashable
 from functools import cached_property
 from typing import NamedTuple
 
-from analyzer.graph import Event, Lifetimes
+from analyzer.graph import Lifetimes
 from analyzer.predict.ranks.memory.pieces import Piece, Request, undone
 from analyzer.predict.ranks.replica import Replica
 from analyzer.predict.traced_pass import START, Place, TracedPass
 
 _NO_UNIT = -1
+_BACKWARD = ("backward", "recompute")
 
 
 class Stretch:
@@ -60,8 +61,9 @@ class DividedPass:
         self._owners: dict[Hashable, tuple[int, int]] = {}  # the first and last unit; they differ for a tied gradient
         self._divide()
         # For each stretch, the requests on storages that are not its unit's alone.
-        self._foreign = [
-            [request for request in stretch.requests if self._owners[request.name] != (stretch.unit, stretch.unit)]
+        shared = {name for names in self._reads.values() for name in names}
+        self._shared = [
+            [r for r in stretch.requests if r.name in shared or self._owners[r.name] != (stretch.unit, stretch.unit)]
             for stretch in self._stretches
         ]
         self._stages: dict[int, list[Stage]] = {}
@@ -103,13 +105,12 @@ class DividedPass:
         lifetimes, traced, unit_of_node = self.lifetimes, self._traced, self.replica.unit_of_node
         nodes, stretches, alive = lifetimes.nodes, self._stretches, dict[Hashable, Request]()
         loss = _external_loss(lifetimes) if self._is_training and not self.replica.compiled else range(0)
-        backward_from = max((index + 1 for index, node in enumerate(nodes) if node.phase == "forward"), default=0)
+        backward_from = max((at + 1 for at, node in enumerate(nodes) if node.phase not in _BACKWARD), default=0)
         stored_at: dict[int, list[int]] = defaultdict(list)
         for storage, position in traced.gradients.items():
             stored_at[position].append(storage)
-        events = lifetimes.events if self.replica.compiled else _with_tied_sums(lifetimes)
         stretches.append(current := Stretch(0, backward=False))
-        for position, (nbytes, storage, node) in enumerate(events):
+        for position, (nbytes, storage, node) in enumerate(lifetimes.events):
             if position in stored_at:
                 current.requests += [alive.pop(name).undone() for name in stored_at[position] if name in alive]
             if nbytes > 0:
@@ -155,7 +156,7 @@ class DividedPass:
                     if storage >= 0 and storage in self._owners and self._owners[storage][0] != unit:
                         holder = self._taken[storage].holder
                         if holder == "activations" or (holder == "temporaries" and spec.numel not in tied):
-                            reads[unit, node.phase != "forward"][storage] = None
+                            reads[unit, node.phase in _BACKWARD][storage] = None
         return reads
 
     def _stage(self, units: range) -> Stage:
@@ -164,19 +165,21 @@ class DividedPass:
             return first in units and last in units
 
         inputs = [self._taken[name] for name in self._traced.replaced if name in self._taken and owns(name)]
-        stretches, sent = [Stretch(_NO_UNIT, False, requests=inputs)], []
-        for stretch, foreign in zip(self._stretches, self._foreign):
-            if stretch.unit in units:
-                is_whole = all(owns(request.name) for request in foreign)
-                stretches.append(
-                    stretch if is_whole else stretch.with_only([r for r in stretch.requests if owns(r.name)])
-                )
-            elif own := [request for request in foreign if owns(request.name)]:
-                if self._is_training:  # a stage holds its outputs until its backward pass is over
-                    sent += [request for request in own if request.holder == "activations"]
-                    own = [request for request in own if request.holder != "activations"]
-                stretches.append(Stretch(stretches[-1].unit, stretch.backward, stretches[-1].in_loss, own))
-        stretches.append(Stretch(_NO_UNIT, self._is_training, requests=sent))
+        sent = {name for (unit, _), names in self._reads.items() if unit not in units for name in names}
+        stretches, held_back = [Stretch(_NO_UNIT, False, requests=inputs)], list[Request]()
+        for stretch, shared in zip(self._stretches, self._shared):
+            is_own, own = stretch.unit in units, [request for request in shared if owns(request.name)]
+            # A stage holds its outputs until its backward pass is over.
+            ends = (request for request in own if request.nbytes < 0 and request.holder == "activations")
+            late = [request for request in ends if self._is_training and (request.name in sent or not is_own)]
+            held_back += late
+            if is_own and len(own) == len(shared) and not late:
+                stretches.append(stretch)
+            elif is_own:
+                stretches.append(stretch.with_only([r for r in stretch.requests if owns(r.name) and r not in late]))
+            elif left := [request for request in own if request not in late]:
+                stretches.append(Stretch(stretches[-1].unit, stretch.backward, stretches[-1].in_loss, left))
+        stretches.append(Stretch(_NO_UNIT, self._is_training, requests=held_back))
         if len(units) < self.replica.units:
             stretches = self._with_received(stretches, units)
         kept = [self._taken[name]._replace(name=("kept", name)) for name in self._traced.kept if owns(name)]
@@ -217,22 +220,6 @@ class DividedPass:
             each, rest = divmod(len(names), blocks) if blocks else (0, len(names))
             requests += [Request(name, nbytes, holder) for name in names[: each * own_blocks + rest]]
         return requests
-
-
-def _with_tied_sums(lifetimes: Lifetimes) -> list[Event]:
-    """The events, with a block of its own for the sum of a tied embedding's gradients.
-
-    The head's part is a transposed view of a product, and autograd adds in place only to what is no view. On one GPU
-    that moment is seldom the peak. Under FSDP it often is, since little else is whole.
-    """
-    events = list(lifetimes.events)
-    sizes = {weight.nbytes for weight in lifetimes.weights if len(weight.modules) > 1}
-    for position in lifetimes.overwrites:  # a storage's number is the position at which it would have begun
-        nbytes, _, node = events[position]
-        if -nbytes in sizes and node >= 0 and lifetimes.nodes[node].op.name == "aten::mm":
-            begins = next(later for later in range(position, len(events)) if events[later].storage == position)
-            events[position], events[begins] = events[begins], events[position]
-    return events
 
 
 def _external_loss(lifetimes: Lifetimes) -> range:
