@@ -112,6 +112,7 @@ class Loop(NamedTuple):
             tokens=generation.sequences if generation else self.batch.tokens,  # in one step of decoding
             has_unknown_operators=bool(self.unknown_ops),
             compiles_decoding=self.graph.compiles_decoding,
+            gpus=machine.gpus,
         )
 
     def time(self, training: Training | None, links: Links | None = None) -> Time:

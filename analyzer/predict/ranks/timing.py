@@ -28,6 +28,7 @@ from handles.names import operator_key
 Factors = tuple[float, float, float]  # on the GPU's time, the host's and the links'
 _AS_PREDICTED: Factors = (1, 1, 1)
 _BUBBLE = Item("bubble", "bubble")
+_PIPELINES = "pipelines were checked only against runs of another engine, whose times were noisy"
 
 
 class _Played(NamedTuple):
@@ -94,6 +95,7 @@ class RankTime:
             extrapolated=(
                 *evidence.why_extrapolated(gpu, workload),
                 *evidence.why_links(gpu, workload, links, groups, waiting),
+                *[_PIPELINES] * (parallel.pipeline > 1),
             ),
             first_token_ms=None if played.first_token is None else 1e3 * played.first_token,
         )

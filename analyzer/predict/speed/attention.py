@@ -94,13 +94,13 @@ def fused(kernel: Kernel, chip: Chip) -> list[Demand]:
     return [demand if name in FLEX or "cudnn" in name else _as_torch_runs_it(demand, chip)]
 
 
-def has_faster_kernels(capability: tuple[int, int]) -> bool:
-    """Whether torch's flash attention leaves much of such a GPU unused."""
-    return capability[0] in _WITH_AMPERES_INSTRUCTIONS
+def share_of_the_best(capability: tuple[int, int]) -> float:
+    """The speed of torch's flash attention beside that of a kernel written for such a GPU."""
+    return _WITH_AMPERES_INSTRUCTIONS.get(capability[0], 1)
 
 
 def _as_torch_runs_it(demand: Demand, chip: Chip) -> Demand:
-    return demand._replace(padded_flops=demand.padded_flops / _WITH_AMPERES_INSTRUCTIONS.get(chip.capability[0], 1))
+    return demand._replace(padded_flops=demand.padded_flops / share_of_the_best(chip.capability))
 
 
 @MODELS.add("torch_attn::_varlen_attn torch_attn::_varlen_attn_out torch_attn::_varlen_attn_backward")

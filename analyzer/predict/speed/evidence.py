@@ -8,6 +8,7 @@ from typing import NamedTuple
 from analyzer.predict.catalog import GPUS
 from analyzer.predict.gpu import Gpu
 from analyzer.predict.speed import fitted
+from analyzer.predict.speed.attention import share_of_the_best
 from analyzer.predict.speed.kernels import ROUGH, ROUGH_PRODUCT, UNKNOWN
 from analyzer.predict.speed.links import Group, Links
 from analyzer.predict.speed.quantized import WEIGHT_ONLY
@@ -19,7 +20,10 @@ _UNMEASURED_SPREAD, _ROUGH_SPREAD = (0.7, 1.5), (0.5, 2.5)
 _MUCH, _CONVOLUTIONAL = 0.25, 0.1  # of the time
 # The factors on the time of a collective. Those within a node are from single collectives on GPUs left out of the fit.
 _NVLINK_SPREAD, _PCIE_SPREAD, _NETWORK_SPREAD = (0.7, 1.5), (0.25, 9.0), (0.7, 4.0)
-_MUCH_WAITING = 0.1  # of the time
+_MUCH_WAITING = _MUCH_SAVED = 0.1  # of the time
+# Whole steps on several GPUs, beside those of ``fitted.MODELS_MEASURED`` on one.
+_MEASURED_TOGETHER = {"eager training of a dense model on tensor cores": ("a100-80gb", "h100")}
+_MOST_GPUS_MEASURED = 512
 
 
 class Workload(NamedTuple):
@@ -32,6 +36,7 @@ class Workload(NamedTuple):
     tokens: int | None = None
     has_unknown_operators: bool = False
     compiles_decoding: bool = False  # it generates, and its steps of decoding are CUDA graphs
+    gpus: int = 1  # that wait for each other
 
     @property
     def kind(self) -> str:
@@ -50,13 +55,12 @@ class Workload(NamedTuple):
 
 def gpu_spread(gpu: Gpu, workload: Workload) -> tuple[float, float]:
     """The factors on the GPU's time between which a real run is expected."""
-    is_measured = _is_among(fitted.MODELS_MEASURED.get(workload.description, ()), gpu)
-    low, high = fitted.SPREADS[workload.kind]["measured GPU" if is_measured else "other GPU"]
+    low, high = fitted.SPREADS[workload.kind]["measured GPU" if _is_measured(gpu, workload) else "other GPU"]
     lower = higher = 1.0
     for family, share in _unmeasured(workload).items():
         least, most = _ROUGH_SPREAD if family in (UNKNOWN, ROUGH, ROUGH_PRODUCT) else _UNMEASURED_SPREAD
         lower, higher = lower + share * (least - 1), higher + share * (most - 1)
-    return low * lower, high * higher
+    return low * lower * (1 - _saved_by_other_attention(gpu, workload)), high * higher
 
 
 def factors(gpu: Gpu, workload: Workload, links: Links, groups: Collection[Group]) -> list[tuple[float, float, float]]:
@@ -78,8 +82,10 @@ def why_links(gpu: Gpu, workload: Workload, links: Links, groups: Collection[Gro
             yield "collectives over PCIe differ severalfold from one host to another"
     if waiting > _MUCH_WAITING and any(group.nodes > 1 for group in groups):
         yield "much of the time is communication between nodes, where real networks were often far slower"
-    if not workload.trains:
-        yield "inference on several GPUs was not measured"
+    if workload.gpus > _MOST_GPUS_MEASURED:
+        yield f"no run on more than {_MOST_GPUS_MEASURED} GPUs was measured"
+    if not workload.trains and not workload.compiles_decoding:
+        yield "inference on several GPUs was measured only as compiled decoding"
 
 
 def why_extrapolated(gpu: Gpu, workload: Workload) -> Iterator[str]:
@@ -96,6 +102,8 @@ def why_extrapolated(gpu: Gpu, workload: Workload) -> Iterator[str]:
             yield "decoding was not measured without CUDA graphs"
         elif workload.samples == 1:
             yield "latency at batch 1 was not measured"
+    if _saved_by_other_attention(gpu, workload) > _MUCH_SAVED:
+        yield f"torch's flash attention is assumed, and cuDNN's or a newer FlashAttention is faster on {gpu.name}"
     # Quantized weights have a clause of their own.
     unmeasured = {name: share for name, share in _unmeasured(workload).items() if name != WEIGHT_ONLY}
     if workload.has_unknown_operators:
@@ -111,13 +119,26 @@ def _why_gpu(gpu: Gpu, workload: Workload) -> Iterator[str]:
         yield f"the {workload.dtype} peak of {gpu.name} is inferred from its others and compute capability {capability}"
     cores = efficiency_of(workload.dtype)
     with_models = [name for names in fitted.MODELS_MEASURED.values() for name in names]
-    if not workload.compiles_decoding and not _is_among(fitted.MODELS_MEASURED.get(workload.description, ()), gpu):
+    if not workload.compiles_decoding and not _is_measured(gpu, workload):
         if _is_among(with_models, gpu):
             yield f"{workload.description} was not measured on {gpu.name}"
         elif cores in gpu.efficiency or _is_among(fitted.KERNELS_MEASURED[cores], gpu):
             yield f"only single kernels were measured on {gpu.name}, and no whole model like this"
         else:
             yield f"no run like this was measured on {gpu.name}"
+
+
+def _is_measured(gpu: Gpu, workload: Workload) -> bool:
+    together = _MEASURED_TOGETHER.get(workload.description, ()) if workload.gpus > 1 else ()
+    return _is_among((*fitted.MODELS_MEASURED.get(workload.description, ()), *together), gpu)
+
+
+def _saved_by_other_attention(gpu: Gpu, workload: Workload) -> float:
+    """The share of the GPU's time that a kernel written for it could save. Decoding is bound by memory with any."""
+    if workload.tokens and workload.tokens == workload.samples:
+        return 0.0
+    attention = sum(share for family, share in workload.family_shares.items() if "attention" in family)
+    return attention * (1 - share_of_the_best(gpu.capability))
 
 
 def _unmeasured(workload: Workload) -> dict[str, float]:

@@ -55,7 +55,9 @@ class Exchanges:
 
     @cached_property
     def _has_fsdp(self) -> bool:
-        return any(node.op.name.startswith("fsdp::") for node in self._nodes)
+        """It alone gathers into one buffer and copies the parts out."""
+        names = {node.op.name for node in self._nodes}
+        return "c10d::_allgather_base_" in names and any("split_with_sizes_copy" in name for name in names)
 
     @cached_property
     def _in_forward(self) -> set[Op]:

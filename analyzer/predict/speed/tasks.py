@@ -68,6 +68,8 @@ def tasks_of(
 def _works(
     node: Node, chip: Chip, cost_of: Callable[[Op], Cost | None], known: dict[tuple, Work], exchanges: Exchanges
 ) -> Iterator[tuple[str, Work]]:
+    if not node.kernels and (exchange := exchanges.of(node.op)):  # an engine's own, which the tracer only notes
+        yield exchange.collective.kind, _exchanging(exchange)
     works = []
     for kernel in node.kernels:
         if kernel.op.name in FLEX and kernel.op.name == node.op.name:  # only the node's Op has what the mask allows
@@ -75,17 +77,21 @@ def _works(
         tensors = (*kernel.inputs, *kernel.outputs)
         key = (kernel.op, len({x.storage for x in tensors}), *[(x.strides, x.device) for x in tensors])
         if key not in known and (exchange := exchanges.of(kernel.op)):
-            known[key] = Work((), host.COLLECTIVE, exchange=exchange)
+            known[key] = _exchanging(exchange)
         elif key not in known:
             known[key] = _work(kernel, demands_of(kernel, chip, cost_of))
         works.append(known[key])
     name = operator_key(node.op.name)
     if _stands_for_hidden_work(node, works) and (cost := cost_of(node.op)):
         yield name, plain_work(rough(node.op, cost, chip))
-        yield from ((name, work) for work in works if work.exchange)
+        yield from ((work.exchange.collective.kind, work) for work in works if work.exchange)
         return
     for kernel, work in zip(node.kernels, works):
-        yield "fused" if kernel.op.name == FUSED else name, work
+        yield work.exchange.collective.kind if work.exchange else "fused" if kernel.op.name == FUSED else name, work
+
+
+def _exchanging(exchange: Exchange) -> Work:
+    return Work((), host.COLLECTIVE, exchange=exchange)
 
 
 def _stands_for_hidden_work(node: Node, works: list[Work]) -> bool:

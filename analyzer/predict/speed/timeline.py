@@ -36,7 +36,7 @@ class Machine:
         links: Links | None = None,
         gpus: int = 1,
     ) -> None:
-        self.links = links or links_of(gpu)
+        self.links, self.gpus = links or links_of(gpu), gpus
         self.launch = 1e-6 * (gpu.launch_us or host.USUAL_LAUNCH_US)
         self._rates: dict[str, Rates] = rates_of(gpu, chip, shared)
         for dtype, rates in self._rates.items():
