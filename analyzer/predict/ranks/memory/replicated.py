@@ -5,6 +5,7 @@ from __future__ import annotations
 import heapq
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterator, Sequence
+from functools import cached_property
 
 from analyzer.predict.loop import IN_OPTIMIZER
 from analyzer.predict.optimizers import master_copies, step_of
@@ -51,7 +52,11 @@ class ReplicatedRank:
         return turns if number else [*turns, (Piece(self._tied.values()), 0)]
 
     def update(self, first: bool) -> Iterator[Turn]:
-        """``optimizer.step()`` and ``zero_grad()``."""
+        yield self._update if first else without_state(self._update), 0
+
+    @cached_property
+    def _update(self) -> Piece:
+        """The first ``optimizer.step()`` and ``zero_grad()``."""
         held: dict[Hashable, Request] = {**self._stage.gradients, **{r.name: r for r in self._tied.values()}}
         names = {i: self._tied[i].name if i in self._tied else self._divided.gradient_of(i) for i in self._trained}
         users = Counter(names.values())  # several gradients can be views of one storage
@@ -62,8 +67,8 @@ class ReplicatedRank:
             return [] if users[name] else [held.pop(name).undone()]
 
         masters = self._training is not None and self._training.master_weights
-        requests = optimizer_step(self._training, self._specs, first, drop_gradient if masters else None)
-        yield Piece([*requests, *undone(held.values())]), 0
+        requests = optimizer_step(self._training, self._specs, drop_gradient if masters else None)
+        return Piece([*requests, *undone(held.values())])
 
 
 def tied_gradients(divided: DividedPass, stage: Stage) -> dict[int, Request]:
@@ -78,20 +83,24 @@ def tied_gradients(divided: DividedPass, stage: Stage) -> dict[int, Request]:
 def optimizer_step(
     training: Training | None,
     specs: Sequence[TensorSpec],
-    first: bool,
     drop_gradient: Callable[[int], list[Request]] | None = None,
 ) -> list[Request]:
-    """With ``drop_gradient`` there are master weights, whose gradients take the place of those of ``specs``."""
+    """The first. With ``drop_gradient`` there are master weights, whose gradients replace those of ``specs``."""
     if training is None or training.optimizer is None:
         return []
     requests = []
-    step = step_of(training.optimizer, specs, first=first, master_weights=drop_gradient is not None)
+    step = step_of(training.optimizer, specs, first=True, master_weights=drop_gradient is not None)
     for tensor, nbytes, holder in step.changes:
         if tensor >= len(specs):
-            requests.append(Request(("step", first, tensor), nbytes, holder, IN_OPTIMIZER))
+            requests.append(Request(("step", tensor), nbytes, holder, IN_OPTIMIZER))
         elif drop_gradient:
             requests += drop_gradient(tensor)
     return requests
+
+
+def without_state(update: Piece) -> Piece:
+    """A later step of the optimizer, which has its state already."""
+    return Piece(request for request in update.requests if request.holder != "optimizer state")
 
 
 def _largest_share(elements: dict[int, int], ranks: int) -> list[int]:

@@ -19,7 +19,7 @@ from typing import NamedTuple
 from analyzer.graph import Weight
 from analyzer.predict.parallel import Parallel
 from analyzer.predict.ranks.memory.pieces import COMMUNICATION, GATHERED, Piece, Request, Turn, undone
-from analyzer.predict.ranks.memory.replicated import optimizer_step, tied_gradients
+from analyzer.predict.ranks.memory.replicated import optimizer_step, tied_gradients, without_state
 from analyzer.predict.ranks.memory.stages import DividedPass, Stage
 from analyzer.predict.traced_pass import Place
 from analyzer.predict.training import Training
@@ -176,9 +176,13 @@ class ShardedRank:
                 whole = group.widened if self._widens else [*group.gradients, *tied]
                 yield from self._reduce(group, (Piece(undone(whole)), 0), accumulates=False)
             yield from self._drop_input()
+        yield self._update if first else without_state(self._update), 0
+
+    @cached_property
+    def _update(self) -> Piece:
         specs = [shard.spec for shard in self._shards if shard.reduced]
         gradients = (group.sharded_gradient for group in self._groups.values())
-        yield Piece([*optimizer_step(self._training, specs, first), *undone(gradients)]), 0
+        return Piece([*optimizer_step(self._training, specs), *undone(gradients)])
 
     def _block(self, unit: int) -> _Group | None:
         return None if unit == _ROOT else self._groups.get(unit)

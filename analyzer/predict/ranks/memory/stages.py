@@ -66,7 +66,7 @@ class DividedPass:
             [r for r in stretch.requests if r.name in shared or self._owners[r.name] != (stretch.unit, stretch.unit)]
             for stretch in self._stretches
         ]
-        self._stages: dict[int, list[Stage]] = {}
+        self._stages: dict[int, dict[int, Stage]] = {}
 
     @cached_property
     def units_of_weights(self) -> list[set[int]]:
@@ -96,10 +96,22 @@ class DividedPass:
         place = self.lifetimes.weights[weight].gradient
         return None if place is None else self.lifetimes.stored[place].storage
 
-    def stages(self, count: int) -> list[Stage]:
+    def stages(self, count: int) -> dict[int, Stage]:
+        """By number. One that is just like an earlier stage is left out, since it has fewer micro-batches in flight."""
         if count not in self._stages:
-            self._stages[count] = [self._stage(units) for units in self.replica.stages(count)]
+            unlike: dict[Hashable, tuple[int, Stage]] = {}
+            for number, stage in enumerate(map(self._stage, self.replica.stages(count))):
+                unlike.setdefault(self._sizes_of(stage), (number, stage))
+            self._stages[count] = dict(unlike.values())
         return self._stages[count]
+
+    def _sizes_of(self, stage: Stage) -> Hashable:
+        weights = (self.lifetimes.weights[index] for index in stage.weights)
+        return (
+            tuple((weight.spec, weight.nbytes, weight.gradient is None) for weight in weights),
+            tuple((stretch.keeping.net, stretch.keeping.rise) for stretch in (*stage.forward, *stage.backward)),
+            sum(request.nbytes for request in stage.resident),
+        )
 
     def _divide(self) -> None:
         lifetimes, traced, unit_of_node = self.lifetimes, self._traced, self.replica.unit_of_node

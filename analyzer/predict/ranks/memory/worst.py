@@ -124,7 +124,7 @@ class RankMemory:
         check_loop(self._replica.graph.lifetimes, training)
         kind = ShardedRank if parallel.shard == "full" and parallel.data > 1 else ReplicatedRank
         loops = []
-        for number, stage in enumerate(self._divided.stages(parallel.pipeline)):
+        for number, stage in self._divided.stages(parallel.pipeline).items():
             rank, depth = kind(self._divided, stage, training, parallel), parallel.pipeline - number
             first = [*rank.set_up(), *_step(rank, training, depth, first=True)]
             loops.append(_Loop(number, stage, rank, first, [*_step(rank, training, depth, first=False)]))
@@ -153,12 +153,13 @@ def _is_plain(training: Training | None, parallel: Parallel) -> bool:
 def _step(rank: ReplicatedRank | ShardedRank, training: Training | None, depth: int, *, first: bool) -> Iterator[Turn]:
     """1F1B, for the stage that is ``depth`` from the end: that many forward passes, then backward and forward in turn.
 
-    One micro-batch more than that has the peak of any number.
+    One micro-batch more than that has the peak of any number. The first step is only there to leave the optimizer's
+    state among the allocator's segments, for which one is enough.
     """
     if training is None:
         yield from rank.forward(0)
         return
-    count = min(training.accumulate, depth + 1)
+    count = 1 if first else min(training.accumulate, depth + 1)
     for number in range(count + depth - 1):
         if number < count:
             yield from rank.forward(number)
