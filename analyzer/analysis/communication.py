@@ -11,7 +11,7 @@ from handles.collectives import collective_of
 
 
 def collective_entries(graph: Graph, modules: Sequence[int]) -> tuple[Entry, ...]:
-    """``modules`` has the one that each call is charged to. A collective's operator is its kind, however it is spelt."""
+    """``modules`` has the one that each call is charged to. A collective is entered under its kind."""
     nodes = [(node, span.stage, span.times) for span in graph.spans for node in graph.nodes[span.nodes]]
     if graph.lifetimes.differs_from_cpu:  # as with ``bytes``, the backward pass's are those that ran on the device
         nodes = [item for item in nodes if item[0].phase == "forward"]

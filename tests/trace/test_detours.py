@@ -402,7 +402,7 @@ def test_a_sharded_model_is_counted_or_refused_and_still_trains(how, sharding):
             fully_shard(model, mesh=mesh)
         else:
             parallelize_module(model, mesh, {"0": ColwiseParallel()})
-        if how in ("stand-ins", "training"):
+        if how in ("stand-ins", "real", "training"):
             assert RUNS[how](model, X) == len(X) * 6 * (4 if sharding == "fully_shard" else 2)
         else:
             with pytest.raises(AnalysisError, match="sharded model"):

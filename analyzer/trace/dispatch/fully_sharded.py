@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from analyzer.errors import AnalysisError
@@ -14,9 +15,9 @@ from analyzer.trace.devices.carriers import GPU, carrier_of
 from analyzer.trace.dispatch.recorder import Recorder
 from analyzer.trace.isolation.patches import PatchSet
 from analyzer.trace.standins.layout import dense_layout
-from analyzer.trace.standins.tensor import stand_in
+from analyzer.trace.standins.tensor import StandIn, stand_in
 from analyzer.trace.storages import StorageTracker
-from analyzer.trace.tensors import CPU
+from analyzer.trace.tensors import CPU, swap
 from analyzer.trace.torch_internals import fsdp
 from analyzer.trace.torch_internals.dtensor import local_part
 
@@ -25,10 +26,15 @@ from analyzer.trace.torch_internals.dtensor import local_part
 def fully_sharded(states: Sequence[Any], modules: Sequence[nn.Module], recorder: Recorder) -> Iterator[None]:
     """``states`` are the copies of FSDP's. Afterwards the modules hold their shards, as they did before."""
     is_on_gpu, numbers = recorder.executor.is_on_gpu, {id(module): index for index, module in enumerate(modules)}
+    shards = (local_part(item.sharded_param) for state in states for item in fsdp.parameters_of_state(state))
+    device = next((shard.standin_layout.carrier for shard in shards), carrier_of(GPU) if is_on_gpu else CPU)
+    if is_on_gpu:  # FSDP does this for a GPU, and takes the carrier for the CPU that it is
+        root = fsdp.modules_of(states[0])[0]
+        root.register_forward_pre_hook(functools.partial(_move_inputs, device), prepend=True, with_kwargs=True)
     for state in states:
         if is_on_gpu and any(parameter.offload_to_cpu for parameter in fsdp.parameters_of_state(state)):
             raise AnalysisError('a model with a CPUOffloadPolicy cannot be analysed as on CUDA; device="cpu" counts it')
-        fsdp.start_afresh(state, carrier_of(GPU) if is_on_gpu else CPU, _padded)
+        fsdp.start_afresh(state, device, _padded)
         for group in fsdp.groups_of(state):
             for name in fsdp.STEPS:
                 owner = numbers.get(id(group.modules[0]))
@@ -41,6 +47,10 @@ def fully_sharded(states: Sequence[Any], modules: Sequence[nn.Module], recorder:
         for group in (group for state in states for group in fsdp.groups_of(state)):
             for name in fsdp.STEPS:  # they would keep the recorder alive until the next collection
                 delattr(group, name)
+
+
+def _move_inputs(device: torch.device, module: nn.Module, args: tuple, kwargs: dict[str, Any]) -> Any:
+    return swap((args, kwargs), StandIn, lambda tensor: tensor if tensor.is_cuda else tensor.to(device))
 
 
 def _padded(shard: Any, numel: int) -> Tensor:

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import re
 import sys
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -26,7 +27,7 @@ from analyzer.trace.dispatch.packed import reading_packed
 from analyzer.trace.dispatch.real import RealExecutor
 from analyzer.trace.dispatch.recorder import Recorder
 from analyzer.trace.dispatch.repeats import replay_repeated_calls
-from analyzer.trace.dispatch.replicated import follow_replicas
+from analyzer.trace.dispatch.replicated import SYNCHRONISED_NORMS, follow_replicas
 from analyzer.trace.generation.checking import close_fatal_gap, close_unsound_gaps
 from analyzer.trace.generation.schedule import Schedule
 from analyzer.trace.generation.watch import GenerationWatch, generating_models
@@ -184,21 +185,27 @@ class _Pass:
             if scripted.has_children:
                 recording.note(NoteKind.SCRIPTED_CHILDREN)
         executor = reading_packed(self.executor, recording, sandbox.held)
-        in_a_job = is_in_a_job()
-        kind_of_recorder = DTensorRecorder if dtensor_class() and (in_a_job or self._is_sharded) else Recorder
-        recorder = kind_of_recorder(recording, executor, job.handles, Watch, owners, scripted)
-        if in_a_job:
-            self._holdings.buckets = follow_replicas(
-                job.tree.objects, sandbox.modules, recorder, backward=self._backward
-            )
-        states = sandbox.fsdp_states
-        shards = fully_sharded(states, sandbox.modules, recorder) if states else nullcontext()
+        may_meet_dtensors = dtensor_class() and (is_in_a_job() or self._is_sharded)
+        parts = recording, executor, job.handles, Watch, owners, scripted
+        recorder = DTensorRecorder(*parts) if may_meet_dtensors else Recorder(*parts)
+        shards = self._among_ranks(sandbox, recorder)
         launches = triton.recording_launches(recorder)
         steps = self.generation.watching(self._generating_models(sandbox))
         with unfused() if scripted else nullcontext(), self._device(), launches, steps, shards, recorder.active():
             self._call_model(sandbox, owners if self._backward else None)
         if scripted:
             scripted.assume_called()
+
+    @contextmanager
+    def _among_ranks(self, sandbox: Sandbox, recorder: Recorder) -> Iterator[None]:
+        with ExitStack() as stack:
+            if is_in_a_job():
+                replicas = follow_replicas(self._job.tree.objects, sandbox.modules, recorder, backward=self._backward)
+                self._holdings.buckets = stack.enter_context(replicas)
+                stack.enter_context(SYNCHRONISED_NORMS.applied(recorder))
+            if sandbox.fsdp_states:
+                stack.enter_context(fully_sharded(sandbox.fsdp_states, sandbox.modules, recorder))
+            yield
 
     @property
     def _is_sharded(self) -> bool:

@@ -29,6 +29,7 @@ from analyzer.trace.scopes.scripted import ScriptedOwners
 from analyzer.trace.standins.shape_rules import ATTENTION
 from analyzer.trace.standins.tensor import simulating
 from analyzer.trace.torch_internals.dispatcher import COMPOSITE, call_kernel
+from analyzer.trace.torch_internals.gpu_state import is_view
 from analyzer.trace.torch_internals.modes import below_autograd, dispatch_mode, no_function_modes
 from analyzer.trace.torch_internals.objects import generator_id
 from analyzer.trace.torch_internals.process_groups import NAMESPACES
@@ -146,7 +147,9 @@ class Recorder:
         try:
             result = route(operator, args, kwargs)
             if scopes.phase == "backward" and len(storages.log) > start and operator.name in _WOULD_BE_IN_PLACE:
-                for operand in all_storages(args[0])[:1]:
+                # Autograd adds no gradient to one that is a view, such as a linear layer's for a weight that is tied.
+                is_kept = self.executor.is_on_gpu and operator.name == "aten::add" and is_view(args[0])
+                for operand in () if is_kept else all_storages(args[0])[:1]:
                     storages.mark_in_place(start, operand)
             return result
         finally:

@@ -4,33 +4,44 @@ from __future__ import annotations
 
 import functools
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 from torch import Tensor, nn
+from torch import distributed as dist
+from torch.utils.hooks import RemovableHandle
 
 from analyzer.graph import Kernel
 from analyzer.notes import NoteKind
 from analyzer.trace.dispatch.recorder import Recorder
+from analyzer.trace.isolation.patches import PatchSet
+from analyzer.trace.standins.layout import Storage
+from analyzer.trace.standins.tensor import StandIn, stand_in
 from analyzer.trace.tensors import spec_of
 from analyzer.trace.torch_internals.dispatcher import when_backward_ends
 from analyzer.trace.torch_internals.dtensor import local_part
-from analyzer.trace.torch_internals.modes import no_function_modes
 from analyzer.trace.torch_internals.process_groups import Replication, replication_of
 from handles import Op, TensorSpec
 
 
+@contextmanager
 def follow_replicas(
     originals: Sequence[nn.Module], copies: Sequence[nn.Module], recorder: Recorder, *, backward: bool
-) -> list[int]:
+) -> Iterator[list[int]]:
     """Have each copy that is under DDP record its collectives. Gives the bytes of the buckets that DDP keeps."""
     kept: list[int] = []
+    hooks: list[RemovableHandle] = []
     for index, (original, copy) in enumerate(zip(originals, copies)):
         if (replication := replication_of(original)) is not None and replication.group_size > 1:
             recorder.recording.communicates = True
             replica = _Replica(index, replication, recorder, original, copy)
-            kept += replica.follow_gradients() if backward else []
-    return kept
+            kept += replica.follow_gradients(hooks) if backward else []
+    try:
+        yield kept
+    finally:
+        for hook in hooks:  # the collector does not see a cycle through one, which would keep the user's tensors
+            hook.remove()
 
 
 class _Replica:
@@ -50,13 +61,11 @@ class _Replica:
         for spec in buffers:
             self._send("c10d::broadcast_", spec)
 
-    def follow_gradients(self) -> list[int]:
-        if self._ddp.synchronises:
-            for parameter in self._trained:
-                parameter.register_post_accumulate_grad_hook(self._add)
-            if self._ddp.has_hook:
-                self._recorder.recording.note(NoteKind.COMMUNICATION_HOOK)
-        return [] if self._ddp.gradients_are_buckets else [spec.nbytes for spec in _flattened(self._trained)]
+    def follow_gradients(self, hooks: list[RemovableHandle]) -> list[int]:
+        hooks += [parameter.register_post_accumulate_grad_hook(self._add) for parameter in self._trained]
+        if self._ddp.has_hook:
+            self._recorder.recording.note(NoteKind.COMMUNICATION_HOOK)
+        return [spec.nbytes for spec in _flattened(self._trained)]
 
     def _add(self, parameter: Tensor) -> None:
         """From the second step on, the buckets are filled in the order in which the gradients become ready."""
@@ -65,6 +74,9 @@ class _Replica:
         if len(self._waiting) == len(self._trained):
             when_backward_ends(self._finish)
         self._waiting.remove(id(parameter))
+        if self._ddp.gradients_are_buckets and type(gradient := parameter.grad) is StandIn:
+            # It moves into its bucket, which was there before the pass.
+            parameter.grad = stand_in(gradient.standin_layout, Storage(gradient.standin_layout.nbytes))
         spec = spec_of(local_part(parameter))
         self._filling[spec.dtype] += spec.numel
         bucket = TensorSpec((self._filling[spec.dtype],), spec.dtype)
@@ -81,10 +93,31 @@ class _Replica:
             self._send("c10d::allreduce_", TensorSpec((numel,), dtype))
 
     def _send(self, name: str, spec: TensorSpec) -> None:
-        op = Op(name, (spec,), (spec,), {"tensors": (spec,), "group_size": self._ddp.group_size})
-        with self._recorder.on_behalf_of(self._index), no_function_modes():
-            recording = self._recorder.recording
-            recording.add(op, 0, (Kernel(op, (), ()),) if recording.detail else ())
+        _record(self._recorder, self._index, name, spec, self._ddp.group_size)
+
+
+def _record(recorder: Recorder, module: int, name: str, whole: TensorSpec, group_size: int) -> None:
+    argument = "output_tensor" if "gather" in name else "tensors"
+    op = Op(name, (whole,), (whole,), {argument: whole, "group_size": group_size})
+    with recorder.on_behalf_of(module):
+        recorder.recording.add(op, 0, (Kernel(op, (), ()),) if recorder.recording.detail else ())
+
+
+def _synchronised_norm(recorder: Recorder, original: Any, norm: nn.SyncBatchNorm, input: Tensor) -> Tensor:
+    """Its kernels exist only for a real GPU. It is a batch norm, whose statistics and their gradients are shared."""
+    ranks, module = dist.get_world_size(norm.process_group), recorder.recording.scopes.module
+    if not norm.training or ranks == 1:
+        return original(norm, input)
+    recorder.recording.communicates = True
+    _record(recorder, module, "c10d::_allgather_base_", TensorSpec((ranks, 2 * norm.num_features + 1)), ranks)
+    output = super(nn.SyncBatchNorm, norm).forward(input)
+    if input.requires_grad and output.requires_grad:
+        sums = TensorSpec((2 * norm.num_features,))
+        output.register_hook(lambda _: _record(recorder, module, "c10d::allreduce_", sums, ranks))
+    return output
+
+
+SYNCHRONISED_NORMS = PatchSet(lambda: [(nn.SyncBatchNorm, "forward", _synchronised_norm)])
 
 
 def _flattened(tensors: Iterable[Tensor]) -> list[TensorSpec]:

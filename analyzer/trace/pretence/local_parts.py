@@ -56,6 +56,6 @@ def _whole_layout(first: Any, result: Any) -> dict[str, Any]:
     """The parts may be uneven, so the whole's shape is told. It lies in memory as the local result does."""
     shape = torch.Size((*first.shape[:-1], result.shape[-1]))
     strides, stride = [0] * len(shape), 1
-    for dim in sorted(reversed(range(len(shape))), key=result.stride):
+    for dim in sorted(range(len(shape)), key=lambda dim: (result.stride(dim), -dim)):
         strides[dim], stride = stride, stride * shape[dim]
     return {"shape": shape, "stride": tuple(strides)}

@@ -24,6 +24,7 @@ from analyzer.trace.torch_internals.modes import unrecorded
 from analyzer.trace.torch_internals.objects import PARAMETER_FLAG, is_transformed
 from analyzer.trace.weights.bitsandbytes import is_bitsandbytes
 from analyzer.trace.weights.offloaded import Place
+from analyzer.trace.weights.quantized import keep_mark
 
 _SNAPSHOT_LIMIT = 1 << 20
 
@@ -86,6 +87,7 @@ class StandInTensors:
         """What follows from the other ranks' parts cannot be known, so a sharded model is taken as one on meta is."""
         with unrecorded():
             local: Any = self.twin(local_part(tensor), is_input).requires_grad_(False)
+            keep_mark(local_part(tensor), local)
             twin = around(local, tensor)
         if isinstance(tensor, nn.Parameter):
             local.standin_storage.value = None

@@ -48,6 +48,9 @@ def lasting_attributes(item: Any) -> dict[str, Any]:
             "_post_forward_indices": [],
             "_all_gather_output": None,
             "_reset_sharded_params": True,  # or it would look at the shards' addresses
+            "_register_state_dict_hooks": lambda: None,  # a copy of a module shares those tables with the original
+            "reduce_grads": True,  # a training step is a whole one, even if it is analysed between two micro-batches
+            "all_reduce_grads": True,
         }
     elif kind == _PARAMETER:
         for name in ("_unsharded_param", "_sharded_post_forward_param", "_sharded_post_forward_param_data"):
@@ -61,6 +64,10 @@ def lasting_attributes(item: Any) -> dict[str, Any]:
 def state_of(module: nn.Module) -> Any:
     """For one of the user's modules; None unless ``fully_shard`` was called on it."""
     return _module("state")._get_module_fsdp_state(module) if _module("state") else None
+
+
+def modules_of(state: Any) -> Sequence[nn.Module]:
+    return state._modules
 
 
 def groups_of(state: Any) -> list[Any]:

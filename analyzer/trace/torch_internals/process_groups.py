@@ -54,7 +54,6 @@ class Replication(NamedTuple):
     bucket_bytes: tuple[int, int]  # at which the first bucket of gradients is full, and each later one
     gradients_are_buckets: bool = False
     broadcasts_buffers: bool = True
-    synchronises: bool = True  # false under no_sync()
     has_hook: bool = False  # which may send something else than the gradients
     ignored: frozenset[int] = frozenset()  # the ids of parameters and buffers
 
@@ -82,7 +81,7 @@ def replication_of(module: nn.Module) -> Replication | None:
             has_hook=bool(state._comm_hook_args),
             ignored=frozenset(map(id, left_out)),
         )
-    return found._replace(broadcasts_buffers=False, synchronises=not state._no_sync)
+    return found._replace(broadcasts_buffers=False)
 
 
 def _of_wrapper(ddp: Any) -> Replication:
@@ -92,6 +91,5 @@ def _of_wrapper(ddp: Any) -> Replication:
         (_MIB if getattr(ddp, "bucket_bytes_cap_default", True) else cap, cap),
         ddp.gradient_as_bucket_view,
         getattr(ddp, "forward_sync_buffers", ddp.broadcast_buffers),
-        ddp.require_backward_grad_sync,
         bool(ddp._comm_hooks),
     )

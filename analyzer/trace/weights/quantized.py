@@ -19,6 +19,11 @@ def mark_packed(weight: Tensor, packing: Packing) -> None:
     setattr(weight, _MARK, packing)
 
 
+def keep_mark(weight: Tensor, twin: Tensor) -> None:
+    if _MARK in weight.__dict__:
+        mark_packed(twin, weight.__dict__[_MARK])
+
+
 def packings_of(tensors: Sequence[Any]) -> dict[Any, Packing]:
     """By the storage of each of these tensors that is quantized, which its views share."""
     found = {}

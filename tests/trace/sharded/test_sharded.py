@@ -1,7 +1,9 @@
 import csv
+import gc
 import json
 import pickle
 import re
+import weakref
 from pathlib import Path
 
 import pytest
@@ -167,7 +169,37 @@ def test_distributed_data_parallel(mesh):
     assert (sent(report, "forward"), sent(report, "backward")) == ({"broadcast": buffers}, {"all_reduce": weights})
     assert (report.rank, report.memory.buffers, report.notes) == (5, buffers + weights, ())
     with model.no_sync():
-        assert sent(analyze(model, torch.ones(3, 7), backward=True), "backward") == {}
+        assert analyze(model, torch.ones(3, 7), backward=True) == report
+
+
+def test_a_synchronised_batch_norm_is_a_batch_norm_with_two_collectives(mesh):
+    model, x = nn.Sequential(nn.Linear(7, 5), nn.BatchNorm1d(5)), torch.ones(3, 7)
+    plain = analyze(model, x, backward=True)
+    report = analyze(DistributedDataParallel(model).apply(synchronise), x, backward=True)
+    assert report.by_phase("flops") == plain.by_phase("flops")
+    assert sent(report, module="module.1") == {"all_gather": 4 * 8 * (2 * 5 + 1), "all_reduce": 4 * 2 * 5}
+
+
+def synchronise(module):
+    """After wrapping, since DDP refuses this layer on the CPU."""
+    if isinstance(module, nn.Sequential):
+        module[1] = nn.SyncBatchNorm(5)
+
+
+def test_gradients_that_are_views_of_the_buckets_take_no_room_of_their_own(mesh):
+    def peak(**options):
+        model = DistributedDataParallel(nn.Sequential(*(nn.Linear(64, 64, bias=False) for _ in range(5))), **options)
+        return analyze(model, torch.ones(1, 64), backward=True).memory.peak // (4 * 64 * 64)
+
+    assert (peak(), peak(gradient_as_bucket_view=True)) == (5 + 5 + 5, 5 + 5 + 1)
+
+
+def test_a_step_between_two_micro_batches_is_a_whole_one(mesh):
+    model = sharded(Decoder(), mesh["inner"])
+    before = analyze(model, IDS, backward=True, optimizer="adamw")
+    model.set_requires_gradient_sync(False)
+    model(IDS).backward()
+    assert analyze(model, IDS, backward=True, optimizer="adamw") == before
 
 
 @pytest.mark.parametrize("branches", [False, True])
@@ -183,6 +215,24 @@ def test_a_models_own_collectives_are_not_run(mesh, branches):
     assert (sent(report), report.modules[0].output_shapes) == ({"all_gather": 4 * 8 * 3 * 5}, ((8 * 3, 5),))
     assert "params counts only this rank's part" in report.table(width=None)
     assert any("Nothing was sent" in note for note in report.notes) == branches
+
+
+@pytest.mark.parametrize("spread", [sharded, divided, lambda model, mesh: DistributedDataParallel(model)])
+def test_an_analysis_keeps_nothing_of_the_model_alive(mesh, spread):
+    model = spread(Decoder(), mesh["inner"])
+    model.register_buffer("table", torch.ones(3))
+    analyze(model, IDS, backward=True, device="cuda")
+    alive = weakref.ref(model.table.untyped_storage())
+    del model
+    gc.collect()
+    assert alive() is None
+
+
+def test_a_gradient_that_is_a_view_is_not_added_to_in_place():
+    """So a weight that is tied has three gradients for a moment, which under FSDP is often the peak."""
+    model = nn.Sequential(nn.Linear(64, 64, bias=False), nn.Linear(64, 64, bias=False))
+    model[1].weight = model[0].weight
+    assert analyze(model, torch.ones(1, 64), backward=True, device="cuda").memory.peak // (4 * 64 * 64) == 1 + 3
 
 
 def test_what_is_refused(mesh):
