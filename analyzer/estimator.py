@@ -17,7 +17,6 @@ from analyzer.errors import AnalysisError
 from analyzer.estimates import Estimate, as_gpu
 from analyzer.graph import Graph
 from analyzer.notes import Note, NoteKind
-from analyzer.predict.fusion import compiled_pass
 from analyzer.predict.gpu import Gpu
 from analyzer.predict.loop import loop_memory
 from analyzer.predict.loop_time import loop_time
@@ -92,9 +91,8 @@ def estimate(
         report = report_of(graph, job.handles, plain_name(training.optimizer) if training else None)
         report_progress("predicting")
         compiled = compiled and not graph.compiles_decoding  # the whole pass, that is
-        if compiled:
-            graph = replace(graph, lifetimes=compiled_pass(graph.lifetimes))
-        replica = replica_of(job, graph, gpu, compiled)
+        replica = replica_of(job, graph, gpu, compiled, by_block=parallel is not None)
+        graph = replica.graph
         memory, time = _on_many(replica, training, parallel) if parallel else _on_one(replica, report, training)
         notes = [*notes_on_loop(job, graph, gpu, training, compiled), *_notes_on_generation(graph)]
         if time is not None:

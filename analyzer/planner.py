@@ -188,7 +188,7 @@ class _Search:
         args, kwargs = with_batch(job, batch)
         sized = replace(job, args=args, kwargs=kwargs, checkpointed=checkpointed(job, training))
         try:
-            replica, notes = traced_replica(sized, self._gpu, self._compiled)
+            replica, notes = traced_replica(sized, self._gpu, self._compiled, by_block=self._cluster.gpus > 1)
         except ModelError as error:
             if batch == 1 and len(self._batches) > 1 and BATCH_OF_ONE.search(str(error)):
                 return None

@@ -40,10 +40,17 @@ def one_rank_of(job: Job, parallel: Parallel) -> AbstractContextManager[Job]:
     return split_across(job, parallel) if parallel.tensor > 1 else nullcontext(job)
 
 
-def replica_of(job: Job, graph: Graph, gpu: Gpu, compiled: bool) -> Replica:
+def replica_of(job: Job, graph: Graph, gpu: Gpu, compiled: bool, *, by_block: bool = True) -> Replica:
+    """From an eager graph. On many GPUs people compile each block by itself, and leave the ends and the loss eager."""
     blocks = repeated_blocks(job.tree) if isinstance(job.model, nn.Module) else []
     narrowed = _in_float32(job) if job.half_dtype else frozenset()
-    return Replica(graph, gpu, blocks, compiled, batch_of(job, graph.nodes), partial(cost_of, job, graph), narrowed)
+    replica = Replica(graph, gpu, blocks, compiled, batch_of(job, graph.nodes), partial(cost_of, job, graph), narrowed)
+    if not compiled:
+        return replica
+    if by_block and replica.called_blocks:
+        units = [unit if unit < replica.units - 1 else 0 for unit in replica.unit_of_node]
+        return replace(replica, graph=replace(graph, lifetimes=compiled_pass(graph.lifetimes, units)))
+    return replace(replica, graph=replace(graph, lifetimes=compiled_pass(graph.lifetimes)))
 
 
 def _in_float32(job: Job) -> frozenset[int]:
@@ -51,7 +58,7 @@ def _in_float32(job: Job) -> frozenset[int]:
     return frozenset(place for place, weight in enumerate(weights) if weight.dtype is torch.float32)
 
 
-def traced_replica(job: Job, gpu: Gpu, compiled: bool) -> tuple[Replica, list[str]]:
+def traced_replica(job: Job, gpu: Gpu, compiled: bool, *, by_block: bool = True) -> tuple[Replica, list[str]]:
     """From the one pass that a plan's figures need, with the notes that a reader of them should have."""
     with no_collection:
         graph = trace_lifetimes(job)
@@ -59,8 +66,7 @@ def traced_replica(job: Job, gpu: Gpu, compiled: bool) -> tuple[Replica, list[st
         notes = [*graph.worded_notes(), *notes_on_split(job)]
         if unknown := sorted(op.name for op in {node.op for node in graph.nodes} if not _is_known(job, graph, op)):
             notes.append(f"The times are lower bounds, since these operators are unknown: {', '.join(set(unknown))}.")
-        graph = replace(graph, lifetimes=compiled_pass(graph.lifetimes)) if compiled else graph
-        return replica_of(job, graph, gpu, compiled), notes
+        return replica_of(job, graph, gpu, compiled, by_block=by_block), notes
 
 
 def cost_of(job: Job, graph: Graph, op: Op) -> Cost | None:
