@@ -176,10 +176,18 @@ def _outputs_among(survivors: list[Event], lifetimes: Lifetimes) -> list[Event]:
 
 
 def _first_products(nodes: list[Node]) -> dict[str, int]:
-    """The first node that calls cuBLAS in each thread. Autograd has one for the backward pass, recomputing included."""
+    """The first node that calls cuBLAS in each thread."""
     products: dict[str, int] = {}
-    for index, (op, _, phase, _, _, kernels) in enumerate(nodes):
-        thread = _AUTOGRAD_THREAD if phase in ("backward", "recompute") else MAIN_THREAD
-        if thread not in products and (_is_product(op.name) or any(_is_product(k.op.name) for k in kernels)):
+    for index, node in enumerate(nodes):
+        if (thread := thread_of(node.phase)) not in products and calls_cublas(node):
             products[thread] = index
     return products
+
+
+def thread_of(phase: str) -> str:
+    """Autograd has one for the backward pass, recomputing included."""
+    return _AUTOGRAD_THREAD if phase in ("backward", "recompute") else MAIN_THREAD
+
+
+def calls_cublas(node: Node) -> bool:
+    return _is_product(node.op.name) or any(_is_product(kernel.op.name) for kernel in node.kernels)

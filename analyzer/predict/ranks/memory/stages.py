@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterable, Iterator
 from functools import cached_property
 from typing import NamedTuple
 
 from analyzer.graph import Lifetimes
-from analyzer.predict.ranks.memory.pieces import Piece, Request, undone
+from analyzer.predict.ranks.memory.pieces import Piece, Request, Turn, undone
 from analyzer.predict.ranks.replica import Replica
-from analyzer.predict.traced_pass import START, Place, TracedPass
+from analyzer.predict.traced_pass import START, Place, TracedPass, calls_cublas, thread_of
 
 _NO_UNIT = -1
 _BACKWARD = ("backward", "recompute")
@@ -104,6 +104,24 @@ class DividedPass:
                 unlike.setdefault(self._sizes_of(stage), (number, stage))
             self._stages[count] = dict(unlike.values())
         return self._stages[count]
+
+    def with_workspaces(self, turns: Iterable[Turn]) -> Iterator[Turn]:
+        """A thread takes its workspace in its first product. It stays for good, and pins the segment that it is in."""
+        waiting, nodes, makers = set(self._traced.products), self.lifetimes.nodes, self._made_by
+        for piece, scope in turns:
+            requests = piece.requests
+            for position, (name, nbytes, _, place) in enumerate(requests) if waiting else ():
+                is_new = nbytes > 0 and name in makers and (thread := thread_of(place[1])) in waiting
+                if is_new and calls_cublas(nodes[makers[name]]):
+                    waiting.remove(thread)
+                    after = position + 1 + len(requests) - len(piece.requests)
+                    workspace = Request(thread, self._traced.workspace, "workspace", place)
+                    requests = [*requests[:after], workspace, *requests[after:]]
+            yield piece if requests is piece.requests else Piece(requests), scope
+
+    @cached_property
+    def _made_by(self) -> dict[Hashable, int]:
+        return {storage: node for nbytes, storage, node in self.lifetimes.events if nbytes > 0 and node >= 0}
 
     def _sizes_of(self, stage: Stage) -> Hashable:
         weights = (self.lifetimes.weights[index] for index in stage.weights)
@@ -227,7 +245,7 @@ class DividedPass:
             if holder != "parameters" and ("resident", index) not in replaced:
                 alike[holder, nbytes].append(("resident", index))
         blocks = self.replica.units - 2
-        requests = [Request(thread, self._traced.workspace, "workspace") for thread in self._traced.products]
+        requests = []
         for (holder, nbytes), names in alike.items():
             each, rest = divmod(len(names), blocks) if blocks else (0, len(names))
             requests += [Request(name, nbytes, holder) for name in names[: each * own_blocks + rest]]

@@ -126,7 +126,7 @@ class RankMemory:
         loops = []
         for number, stage in self._divided.stages(parallel.pipeline).items():
             rank, depth = kind(self._divided, stage, training, parallel), parallel.pipeline - number
-            first = [*rank.set_up(), *_step(rank, training, depth, first=True)]
+            first = [*rank.set_up(), *self._divided.with_workspaces(_step(rank, training, depth, first=True))]
             loops.append(_Loop(number, stage, rank, first, [*_step(rank, training, depth, first=False)]))
         return max(loops, key=lambda loop: loop.least_peak)
 
