@@ -11,14 +11,16 @@ from fnmatch import fnmatchcase
 from typing import Any, NamedTuple
 
 from torch import fx, nn
-from torch.distributed.tensor.parallel import ColwiseParallel, ParallelStyle, RowwiseParallel
+from torch.distributed.tensor.parallel import ColwiseParallel, ParallelStyle, RowwiseParallel, SequenceParallel
 
 from analyzer.errors import AnalysisError, unknown_name
 from analyzer.tensor_parallel.styles import (
     EXPERT_PARALLEL,
     OTHER_NAMES,
     PARAMETER_DIMS,
+    SEQUENCE,
     STYLES,
+    GatherSequence,
     OnShards,
     divided_dims,
     has_stacked_experts,
@@ -26,6 +28,7 @@ from analyzer.tensor_parallel.styles import (
 from analyzer.trace import Job
 from analyzer.trace.scopes.tree import Tree
 from analyzer.trace.torch_internals.objects import children_of, parameters_of
+from analyzer.trace.torch_internals.torchscript import any_scripted
 
 _EXAMPLE = "tensor_plan={'layers.*.up': 'colwise', 'layers.*.down': 'rowwise'}"
 _SHARDED_BY = ("torch.distributed.tensor", "torch.distributed.fsdp")
@@ -45,7 +48,7 @@ def plan_for(job: Job, given: Mapping[str, Any] | None) -> Plan:
     if not isinstance(job.model, nn.Module) or isinstance(job.model, fx.GraphModule):
         raise AnalysisError("a graph has no layers to divide among GPUs; pass the model that it was made from")
     tree = job.tree
-    _refuse_sharded(tree)
+    _refuse_indivisible(tree)
     plan = Plan(_entries(tree, _carried(tree) if given is None else _given(tree, given)), [])
     if given is None:
         _require_divided_layers(tree, plan)
@@ -55,6 +58,11 @@ def plan_for(job: Job, given: Mapping[str, Any] | None) -> Plan:
             f"tensor_plan= divides no weight, so every GPU would do all the work; write it like {_EXAMPLE}"
         )
     _add_tied(tree, plan)
+    if _begins_with_divided_sequence(plan):
+        plan.notes.append(
+            "The tensor-parallel plan expects a divided sequence, and nothing in it divides one before that. So the "
+            "inputs are taken to be one GPU's part of a sequence that is longer by the number of GPUs."
+        )
     return plan
 
 
@@ -63,7 +71,9 @@ def general_name(name: str) -> str:
     return re.sub(r"(?<![^.])\d+(?![^.])", "*", name)
 
 
-def _refuse_sharded(tree: Tree) -> None:
+def _refuse_indivisible(tree: Tree) -> None:
+    if any_scripted(tree.objects):
+        raise AnalysisError("TorchScript cannot be divided among GPUs; pass the model that it was made from")
     classes = {type(item) for module in tree.objects for item in (module, *parameters_of(module).values())}
     if any(base.__module__.startswith(_SHARDED_BY) for cls in classes for base in cls.__mro__):
         raise AnalysisError("the model is sharded already, so it cannot be divided again; pass it as it was before")
@@ -224,6 +234,20 @@ def _require_divided_layers(tree: Tree, plan: Plan) -> None:
             f"{type(tree.objects[0]).__name__} carries {has}, so nothing says how to divide its layers. Give one in "
             f"Python, as in Parallel({_EXAMPLE}), or use data or pipeline parallelism, which need none"
         )
+
+
+def _begins_with_divided_sequence(plan: Plan) -> bool:
+    """A rowwise layer may divide it, and so may a style whose doings we do not know."""
+    for _, style in sorted(plan.entries.items()):
+        if isinstance(style, (SequenceParallel, GatherSequence)):
+            return True
+        if not isinstance(style, (ColwiseParallel, RowwiseParallel, OnShards)):
+            return False
+        if isinstance(style, RowwiseParallel) and SEQUENCE in style.output_layouts:
+            return False
+        if isinstance(style, ColwiseParallel) and SEQUENCE in style.input_layouts:
+            return True
+    return False
 
 
 def _add_experts(tree: Tree, plan: Plan) -> None:

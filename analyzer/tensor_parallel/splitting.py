@@ -21,15 +21,17 @@ from analyzer.tensor_parallel.widths import Width, require_division, widths_of
 from analyzer.trace import Job, no_collection
 from analyzer.trace.isolation.callables import CallableCopier
 from analyzer.trace.isolation.copying import Copier
+from analyzer.trace.isolation.patches import PatchSet
 from analyzer.trace.scopes.tree import Tree, distinct_parameters
 from analyzer.trace.torch_internals.dtensor import local_part
-from analyzer.trace.torch_internals.fake_mesh import fake_mesh, parallel_loss
+from analyzer.trace.torch_internals.fake_mesh import fake_mesh, parallel_loss, rank_questions
 from analyzer.trace.torch_internals.modes import no_function_modes
 from analyzer.trace.torch_internals.objects import parameters_of
 from analyzer.trace.weights.quantized import mark_packed, packings_of
 
 _WHOLE_SHARE = 0.25  # of the parameters. A plan that leaves more than this whole gets a note
 _RANKS_OF_TRANSFORMERS = "_tp_size"  # by which it sizes a static cache that it makes beforehand
+_AS_FIRST_RANK = PatchSet(lambda: [(*place, lambda *_: 0) for place in rank_questions()])
 _UNREACHABLE = (
     "the function reaches a module in a way that cannot be led to a divided copy of it; pass the model itself, or "
     "give it to the function as an input"
@@ -52,7 +54,8 @@ def split(job: Job, tensor_plan: Mapping[str, Any] | None, ranks: int) -> Iterat
     plan = plan_for(job, tensor_plan)
     widths = widths_of(job.tree, plan.entries)
     require_division(job.tree, widths, ranks)
-    with fake_mesh(ranks, job.device or "cpu") as mesh, parallel_loss() if _has_parallel_loss(plan) else nullcontext():
+    loss = parallel_loss() if _has_parallel_loss(plan) else nullcontext()
+    with fake_mesh(ranks, job.device or "cpu") as mesh, _AS_FIRST_RANK.applied(True), loss:
         # Tensors that are made under inference mode could not be trained.
         with no_collection, no_function_modes(), torch.inference_mode(False):
             modules, args, kwargs = _weightless_copy(job)

@@ -15,7 +15,7 @@ from torch.distributed.tensor.parallel import ColwiseParallel, ParallelStyle, Ro
 from analyzer.errors import AnalysisError
 from analyzer.trace.torch_internals.objects import parameters_of
 
-_SEQUENCE = Shard(1)  # of (batch, sequence, width)
+SEQUENCE = Shard(1)  # of (batch, sequence, width)
 _SET_ASIDE = "_flop_analyzer_parameters"
 
 
@@ -95,7 +95,7 @@ def _gather_first(mesh: Any, module: nn.Module, args: tuple, kwargs: dict) -> tu
 
 def _gathered(mesh: Any, part: Tensor) -> Tensor:
     if not isinstance(part, DTensor):
-        part = DTensor.from_local(part, mesh, [_SEQUENCE], run_check=False)
+        part = DTensor.from_local(part, mesh, [SEQUENCE], run_check=False)
     return part.redistribute(placements=[Replicate()])
 
 
@@ -182,7 +182,7 @@ STYLES: dict[str, Callable[[nn.Module, nn.Module], ParallelStyle]] = {
     "moe_tp_experts": lambda module, _: OnShards(sums_input_gradients=True, sums_output=True),
     "mla_kv_a_proj": _latent_projection,
     "sequence_parallel": lambda module, _: SequenceParallel(),
-    "rowwise_scatter_sequence": lambda module, _: _rowwise(module, output_layouts=_SEQUENCE, use_local_output=False),
+    "rowwise_scatter_sequence": lambda module, _: _rowwise(module, output_layouts=SEQUENCE, use_local_output=False),
     "gather_sequence": lambda module, _: GatherSequence(),
     "colwise_parallel_loss": lambda module, _: Colwise(use_local_output=False),
     "experts": _experts,

@@ -154,6 +154,22 @@ def test_what_was_changed_or_left_whole_is_noted():
     assert "leaves 90% of the parameters whole on every GPU, the largest part in embedding" in notes[2]
 
 
+def test_inputs_that_are_taken_for_a_part_of_the_sequence_are_noted():
+    layers = nn.Sequential(nn.LayerNorm(6), nn.Linear(6, 8), nn.Linear(8, 6))
+    rank = rank_of(layers, 2, {"0": "sequence_parallel", "1": "colwise", "2": "rowwise"}, torch.ones(1, 5, 6))
+    assert rank.report.total("macs") == 2 * (2 * 5) * 6 * 4
+    assert "one GPU's part of a sequence" in rank.notes[0]
+    assert not any("part of a sequence" in note for note in rank_of(Decoder(), 2, BY_SEQUENCE).notes)
+
+
+def test_an_all_to_all_needs_no_default_group():
+    from torch.distributed.tensor import Shard
+    from torch.distributed.tensor.parallel import ColwiseParallel
+
+    sent = rank_of(nn.Linear(6, 8), 2, {"": ColwiseParallel(output_layouts=Shard(1))}, torch.ones(1, 4, 6)).sent
+    assert [kind for _, kind, _ in sent] == ["all_to_all"]
+
+
 def test_one_split_serves_for_other_inputs():
     with split_across(job_for(Decoder(), IDS, gpu=GPU), Parallel(tensor=2, tensor_plan=PLAIN)) as job:
         graphs = [trace(replace(job, args=(ids,))) for ids in (IDS, IDS[:1], IDS)]

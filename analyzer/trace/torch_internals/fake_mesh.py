@@ -97,6 +97,13 @@ def _mesh_class() -> Any:
     return FakeMesh
 
 
+def rank_questions() -> list[tuple[Any, str]]:
+    """By these, the meta kernel of DTensor's all-to-all asks the default group for the rank, and not the mesh."""
+    from torch.distributed.tensor import _collective_utils
+
+    return [(_collective_utils, "get_rank"), (_collective_utils, "get_group_rank")]
+
+
 class parallel_loss:
     """Torch's ``loss_parallel()``, which by itself stays on after an error, and ends a caller's own when it is left."""
 
