@@ -99,12 +99,6 @@ class Loop(NamedTuple):
         compiled = self.compiled and not graph.compiles_decoding
         return Step(tasks_by_span(graph, self.chip, self.cost_of, compiled=compiled))
 
-    @property
-    def prefill_parts(self) -> int:
-        """How many of a generation's parts lead to its first token."""
-        spans = self.graph.spans
-        return next((at for at, span in enumerate(spans) if span.stage == "decode"), len(spans) - 1)
-
     def workload(self, step: Step, machine: Machine, training: Training | None) -> evidence.Workload:
         generation = self.graph.generation
         return workload_of(step, machine, self.chip, trains=training is not None, compiled=self.compiled)._replace(
@@ -126,7 +120,8 @@ class Loop(NamedTuple):
         )
         entries = entries_of(step, machine, charged_modules(self.graph.modules, self.graph.calls))
         waiting = sum(entry.waiting_ms for entry in entries) / (sum(entry.ms for entry in entries) or 1)
-        prefill = Step(step.parts[: self.prefill_parts])
+        decoding = next((at for at, span in enumerate(self.graph.spans) if span.stage == "decode"), len(step.parts) - 1)
+        prefill = Step(step.parts[:decoding])
         return self.described(
             training,
             workload,

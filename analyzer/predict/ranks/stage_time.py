@@ -11,6 +11,7 @@ from typing import NamedTuple
 from analyzer.predict.ranks.stretches import Held, Stretch
 from analyzer.predict.speed import host, optimizers
 from analyzer.predict.speed.demand import Demand, ceil_div
+from analyzer.predict.speed.evidence import Factors
 from analyzer.predict.speed.exchanges import COMMUNICATION
 from analyzer.predict.speed.links import CONTENTION, Group
 from analyzer.predict.speed.timeline import Machine
@@ -172,22 +173,22 @@ class Replicas:
     shard: str | None
     in_pipeline: bool
     autocasts: bool
-    factors: tuple[float, float, float]  # on the GPU's time, the host's and the links'
+    factors: Factors
 
     def __post_init__(self) -> None:
         self._exchanges: dict[tuple[str, int], float] = {}
         self._is_fsdp = self.shard == "full" and self.group.size > 1
-        self._launch = self.machine.launch * self.factors[1]
+        self._launch = self.machine.launch * self.factors.host
 
     def exchanging(self, kind: str, nbytes: int) -> float:
         if (seconds := self._exchanges.get((kind, nbytes))) is None:
             seconds = self._exchanges[kind, nbytes] = self.machine.links.seconds(kind, nbytes, self.group)
-        return self.factors[2] * seconds
+        return self.factors.links * seconds
 
     def streaming(self, nbytes: float, launches: int = 1) -> float:
         """For kernels that only read and write that much."""
         demand = Demand("element-wise", nbytes, launches=launches)
-        return self.factors[0] * sum(self.machine.busy((demand,))) if nbytes else 0.0
+        return self.factors.gpu * sum(self.machine.busy((demand,))) if nbytes else 0.0
 
     def to_inference(self, stage: Stage, stretches: Sequence[Stretch]) -> Seconds:
         return self._sharded(stage, stretches) if self._is_fsdp else Seconds()
@@ -287,7 +288,7 @@ class Replicas:
         shards = self.group.size if self.shard else 1
         busy = issuing = 0.0
         for demand, times in stage.update(training.optimizer, training.master_weights, shards, self._is_fsdp).items():
-            busy += times * self.factors[0] * sum(self.machine.busy((demand,)))
+            busy += times * self.factors.gpu * sum(self.machine.busy((demand,)))
             issuing += times * self._launch * host.issuing([demand])
         tail[Item(training.optimizer, "optimizer", "memory")] += busy
         tail[Item(training.optimizer, "optimizer", "host")] += max(0.0, issuing - lead - busy)

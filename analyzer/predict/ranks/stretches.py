@@ -6,7 +6,6 @@ from collections.abc import Sequence
 from itertools import accumulate
 from typing import NamedTuple
 
-from analyzer.graph import Span
 from analyzer.predict.ranks.replica import Replica
 from analyzer.predict.speed.tasks import Task
 from handles import TensorSpec
@@ -59,13 +58,13 @@ def weights_of(replica: Replica) -> list[Held]:
     ]
 
 
-def bytes_entering(replica: Replica, span: Span) -> list[int]:
+def bytes_entering(replica: Replica) -> list[int]:
     """For each unit, what the blocks before it have made and it or a later one reads, in the forward pass.
 
     What is made before the blocks for all of them, such as a mask, each stage of a pipeline makes for itself.
     """
     lifetimes, made, read = replica.graph.lifetimes, {}, {}
-    for node, unit in zip(lifetimes.nodes[span.nodes], replica.unit_of_node[span.nodes]):
+    for node, unit in zip(lifetimes.nodes, replica.unit_of_node):
         for kernel in node.kernels if node.phase == "forward" else ():
             for tensor in kernel.inputs:
                 read[tensor.storage] = max(unit, read.get(tensor.storage, 0))

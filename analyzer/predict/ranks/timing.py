@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 from dataclasses import replace
@@ -10,7 +9,6 @@ from functools import cache, cached_property
 from typing import NamedTuple
 
 from analyzer.analysis.rollup import charged_modules
-from analyzer.graph import WHOLE_PASS
 from analyzer.predict.loop_time import Loop, Step, entries_of, kernels_on_host
 from analyzer.predict.parallel import Parallel
 from analyzer.predict.ranks.replica import Replica
@@ -18,6 +16,7 @@ from analyzer.predict.ranks.schedule import StageTime, step_seconds
 from analyzer.predict.ranks.stage_time import Item, Replicas, Seconds, Stage
 from analyzer.predict.ranks.stretches import Held, Stretch, bytes_entering, stretches_of, weights_of
 from analyzer.predict.speed import evidence
+from analyzer.predict.speed.evidence import Factors
 from analyzer.predict.speed.links import Group, Links, links_of
 from analyzer.predict.speed.timeline import Machine, finishing_times
 from analyzer.predict.times import BOUNDS, Time, TimeEntry
@@ -25,8 +24,7 @@ from analyzer.predict.training import Training
 from handles import Op
 from handles.names import operator_key
 
-Factors = tuple[float, float, float]  # on the GPU's time, the host's and the links'
-_AS_PREDICTED: Factors = (1, 1, 1)
+_AS_PREDICTED = Factors(1, 1, 1)
 _BUBBLE = Item("bubble", "bubble")
 _PIPELINES = "pipelines were checked only against runs of another engine, whose times were noisy"
 
@@ -35,20 +33,20 @@ class _Played(NamedTuple):
     seconds: float
     added: Seconds  # to the traced pass, on one GPU
     passes: float  # how much of the traced pass that GPU runs
-    first_token: float | None = None
 
 
 class RankTime:
     """For any loop and any data and pipeline parallelism over one Replica. What these share is worked out once.
 
     The entries of a training pipeline are the mean over its stages, and the bubble is the mean time that a stage
-    idles. In inference the stages take turns, and the entries are those of all of them.
+    idles. In inference the stages take turns, and the entries are those of all of them. A generation can have
+    neither a pipeline nor sharding.
     """
 
     def __init__(self, replica: Replica) -> None:
         self._replica = replica
         self._machine, self._stretches = cache(self._find_machine), cache(self._find_stretches)
-        self._stages, self._entering = cache(self._find_stages), cache(self._find_entering)
+        self._stages = cache(self._find_stages)
         self._traced_time, self._play = cache(self._loop.time), cache(self._find_played)
 
     def ms(self, training: Training | None, parallel: Parallel) -> float:
@@ -97,26 +95,30 @@ class RankTime:
                 *evidence.why_links(gpu, workload, links, groups, waiting),
                 *[_PIPELINES] * (parallel.pipeline > 1),
             ),
-            first_token_ms=None if played.first_token is None else 1e3 * played.first_token,
         )
 
     def _find_played(self, training: Training | None, parallel: Parallel, factors: Factors) -> _Played:
         machine = self._machine_for(training, parallel)
-        group, autocasts = machine.links.group(parallel.data, parallel.tensor), bool(self._replica.graph.lifetimes.autocast)
+        group, autocasts = (
+            machine.links.group(parallel.data, parallel.tensor),
+            bool(self._replica.graph.lifetimes.autocast),
+        )
         replicas = Replicas(machine, group, parallel.shard, parallel.pipeline > 1, autocasts, factors)
         return self._trained(training, parallel, replicas) if training else self._inferred(parallel, replicas)
 
     def _trained(self, training: Training, parallel: Parallel, replicas: Replicas) -> _Played:
         links, count = replicas.machine.links, training.accumulate
-        stages, sends = self._stages(parallel.pipeline), [0.0, *self._sends(parallel, replicas, 0), 0.0]
+        stages, sends = self._stages(parallel.pipeline), [0.0, *self._sends(parallel, replicas), 0.0]
         times, added = [], Seconds()
-        for index, (stage, own) in enumerate(zip(stages, self._by_stage(stages, replicas, 0))):
+        for index, (stage, own) in enumerate(zip(stages, self._by_stage(stages, replicas))):
             forward, backward, tail = replicas.to_training(stage, own, training)
             # Torch's schedule waits for each send and receive, so that they are not hidden.
             forward[Item("send")] += count * sends[index + 1]
             backward[Item("send")] += count * sends[index]
             tied = links.seconds("all_reduce", stage.tied_bytes, links.pair(0, parallel.gpus - 1))
-            tail[Item("all_reduce")] += replicas.factors[2] * tied / (parallel.data if parallel.shard == "full" else 1)
+            tail[Item("all_reduce")] += (
+                replicas.factors.links * tied / (parallel.data if parallel.shard == "full" else 1)
+            )
             passes = [sum(x.seconds for x in own if x.is_backward == side) for side in (False, True)]
             times.append(
                 StageTime(passes[0] + forward.total() / count, passes[1] + backward.total() / count, tail.total())
@@ -129,31 +131,25 @@ class RankTime:
         return _Played(seconds, added, count / len(stages))
 
     def _inferred(self, parallel: Parallel, replicas: Replicas) -> _Played:
-        stages, added, lengths = self._stages(parallel.pipeline), Seconds(), []
-        for part, (_, times) in enumerate(self._pass.parts):
-            more, seconds = Seconds(), 0.0
-            for stage, own in zip(stages, self._by_stage(stages, replicas, part)):
-                seconds += sum(stretch.seconds for stretch in own)
-                if own:
-                    more.add(replicas.to_inference(stage, own))
-            more[Item("send")] += sum(self._sends(parallel, replicas, part))
-            added.add(more, times)
-            lengths.append(times * (seconds + more.total()))
-        first_token = sum(lengths[: self._loop.prefill_parts]) if self._replica.graph.generation else None
-        return _Played(math.fsum(lengths), added, 1, first_token)
+        stages, added, traced = self._stages(parallel.pipeline), Seconds(), 0.0
+        for stage, own in zip(stages, self._by_stage(stages, replicas)):
+            traced += sum(stretch.seconds for stretch in own)
+            added.add(replicas.to_inference(stage, own))
+        added[Item("send")] += sum(self._sends(parallel, replicas))
+        return _Played(traced + added.total(), added, 1)
 
-    def _by_stage(self, stages: list[Stage], replicas: Replicas, part: int) -> list[list[Stretch]]:
+    def _by_stage(self, stages: list[Stage], replicas: Replicas) -> list[list[Stretch]]:
         numbers = [index for index, stage in enumerate(stages) for _ in stage.units]
         divided: list[list[Stretch]] = [[] for _ in stages]
-        for stretch in self._stretches(replicas.machine, replicas.factors)[part]:
+        for stretch in self._stretches(replicas.machine, replicas.factors):
             divided[numbers[stretch.unit]].append(stretch)
         return divided
 
-    def _sends(self, parallel: Parallel, replicas: Replicas, part: int) -> Iterator[float]:
+    def _sends(self, parallel: Parallel, replicas: Replicas) -> Iterator[float]:
         """The seconds for one micro-batch from each stage to the next, and likewise for its gradient back."""
         links = replicas.machine.links
         for stage, pair in zip(self._stages(parallel.pipeline)[1:], _neighbours(links, parallel)):
-            yield replicas.factors[2] * links.seconds("send", self._entering(part)[stage.units.start], pair)
+            yield replicas.factors.links * links.seconds("send", self._entering[stage.units.start], pair)
 
     def _links(self, parallel: Parallel) -> Links:
         return links_of(self._replica.gpu, parallel)
@@ -166,14 +162,12 @@ class RankTime:
     def _find_machine(self, links: Links, gpus: int) -> Machine:
         return Machine(self._replica.gpu, self._loop.chip, links=links, gpus=gpus)
 
-    def _find_stretches(self, machine: Machine, factors: Factors) -> list[list[Stretch]]:
-        """For each part of the pass."""
-        gpu, host, link = factors
-        found = []
-        for tasks, _ in self._pass.parts:
-            ends = finishing_times(tasks, machine, gpu_factor=gpu, host_factor=host, link_factor=link)
-            found.append(stretches_of(self._replica, tasks, ends, host * machine.launch))
-        return found
+    def _find_stretches(self, machine: Machine, factors: Factors) -> list[Stretch]:
+        ((tasks, _),) = self._pass.parts  # only a generation has more, and that is always as traced
+        ends = finishing_times(
+            tasks, machine, gpu_factor=factors.gpu, host_factor=factors.host, link_factor=factors.links
+        )
+        return stretches_of(self._replica, tasks, ends, factors.host * machine.launch)
 
     def _find_stages(self, count: int) -> list[Stage]:
         stages = self._replica.stages(count)
@@ -183,9 +177,9 @@ class RankTime:
                 held[index].append(weight)
         return [Stage(units, held[index], self._replica.units - 1) for index, units in enumerate(stages)]
 
-    def _find_entering(self, part: int) -> list[int]:
-        graph = self._replica.graph
-        return bytes_entering(self._replica, graph.spans[part] if graph.generation else WHOLE_PASS[0])
+    @cached_property
+    def _entering(self) -> list[int]:
+        return bytes_entering(self._replica)
 
     @cached_property
     def _weights(self) -> list[Held]:

@@ -19,11 +19,20 @@ HOST_SPREAD = (0.5, 2.0)  # hosts differ more than GPUs do, by their processor a
 _UNMEASURED_SPREAD, _ROUGH_SPREAD = (0.7, 1.5), (0.5, 2.5)
 _MUCH, _CONVOLUTIONAL = 0.25, 0.1  # of the time
 # The factors on the time of a collective. Those within a node are from single collectives on GPUs left out of the fit.
+# That of the network is a judgement: one cluster's whole steps were as predicted, and another's far slower.
 _NVLINK_SPREAD, _PCIE_SPREAD, _NETWORK_SPREAD = (0.7, 1.5), (0.25, 9.0), (0.7, 4.0)
 _MUCH_WAITING = _MUCH_SAVED = 0.1  # of the time
 # Whole steps on several GPUs, beside those of ``fitted.MODELS_MEASURED`` on one.
 _MEASURED_TOGETHER = {"eager training of a dense model on tensor cores": ("a100-80gb", "h100")}
 _MOST_GPUS_MEASURED = 512
+
+
+class Factors(NamedTuple):
+    """On the time of each part."""
+
+    gpu: float
+    host: float
+    links: float
 
 
 class Workload(NamedTuple):
@@ -63,12 +72,12 @@ def gpu_spread(gpu: Gpu, workload: Workload) -> tuple[float, float]:
     return low * lower * (1 - _saved_by_other_attention(gpu, workload)), high * higher
 
 
-def factors(gpu: Gpu, workload: Workload, links: Links, groups: Collection[Group]) -> list[tuple[float, float, float]]:
-    """On the GPU's time, the host's and the links', for each end of the range."""
+def factors(gpu: Gpu, workload: Workload, links: Links, groups: Collection[Group]) -> list[Factors]:
+    """For each end of the range."""
     spreads = [_NVLINK_SPREAD]
     spreads += [_PCIE_SPREAD] * links.is_pcie + [_NETWORK_SPREAD] * any(group.nodes > 1 for group in groups)
     least, most = zip(*spreads)
-    return list(zip(gpu_spread(gpu, workload), HOST_SPREAD, (min(least), max(most))))
+    return list(map(Factors, gpu_spread(gpu, workload), HOST_SPREAD, (min(least), max(most))))
 
 
 def why_links(gpu: Gpu, workload: Workload, links: Links, groups: Collection[Group], waiting: float) -> Iterator[str]:
@@ -84,7 +93,9 @@ def why_links(gpu: Gpu, workload: Workload, links: Links, groups: Collection[Gro
         yield "much of the time is communication between nodes, where real networks were often far slower"
     if workload.gpus > _MOST_GPUS_MEASURED:
         yield f"no run on more than {_MOST_GPUS_MEASURED} GPUs was measured"
-    if not workload.trains and not workload.compiles_decoding:
+    if workload.compiles_decoding:
+        yield "gpt-fast's tensor-parallel decoding took up to a third less time than is predicted for it"
+    elif not workload.trains:
         yield "inference on several GPUs was measured only as compiled decoding"
 
 

@@ -24,6 +24,7 @@ _MODELS = {
     for name, model in family.MODELS.items()
 }
 _NO_KERNEL = frozenset(qualify(f"{BOOKKEEPING} {VIEWS}"))
+_FSDP_COPIES = frozenset(qualify("split_with_sizes_copy _chunk_cat"))  # each is one kernel over contiguous parts
 _TRANSFER_RATE = 12e9  # bytes/s over PCIe, from or to the host's pageable memory
 
 
@@ -38,6 +39,8 @@ def demands_of(kernel: Kernel, chip: Chip, cost_of: Callable[[Op], Cost | None])
         return [Demand(TRANSFER, nbytes, busy=min(1, _TRANSFER_RATE / chip.bandwidth))]
     if name == FUSED:
         return [_fused(kernel)]
+    if name in _FSDP_COPIES:
+        return [Demand("element-wise", bytes_moved(op))]
     is_strided = all(tensor.strides is not None for tensor in tensors)
     if quantized := quantized_product(kernel):
         return quantized.demands(chip)

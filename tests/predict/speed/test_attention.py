@@ -5,7 +5,7 @@ import torch
 import torch.nn.functional as F
 
 from analyzer.predict.speed.attention import Attention, attention
-from tests.predict.speed.cards import CHIP, SMS, backward_demands, demands, floats, halves, total
+from tests.predict.speed.cards import CHIP, SMS, backward_demands, card, demands, floats, halves, total
 
 
 def attend(**options):
@@ -108,3 +108,11 @@ def test_only_flash_attention_fills_the_chip_with_few_heads():
     (flash,) = demands(attend(), *operands(1, 4096))
     (masked,) = demands(lambda *x: attend(attn_mask=x[3])(*x[:3]), *operands(1, 4096), halves(2, 3, 1, 4096))
     assert (flash.busy, masked.busy) == (1, 2 * 3 / SMS)
+
+
+@pytest.mark.parametrize(("capability", "share"), [(8.9, 1), (9.0, 0.6), (10.0, 0.3), (12.0, 1)])
+def test_torchs_kernel_reaches_only_a_share_of_newer_tensor_cores(capability, share):
+    heads = [halves(2, 5, 512, 64)] * 3
+    (ampere,) = demands(F.scaled_dot_product_attention, *heads)
+    (newer,) = demands(F.scaled_dot_product_attention, *heads, gpu=card(capability=capability))
+    assert (newer.flops, newer.padded_flops) == (ampere.flops, pytest.approx(ampere.padded_flops / share))
