@@ -40,7 +40,7 @@ _FMS_MODELS = {
 
 
 def _shifted_loss(labels):
-    """As in transformers 4.48, which those runs had. It shifted a copy of the logits, where today's shifts the labels."""
+    """As in transformers 4.48, which those runs had. It shifted a copy of the logits; today's shifts the labels."""
 
     def loss(output):
         logits = output.logits.float()
@@ -154,9 +154,7 @@ def show_ultrascale(folder, cache):
         errors[run.parallel.pipeline].append((memory.reserved - memory.context) / GIB / run.memory_gib - 1)
     for stages, found in sorted(errors.items()):
         middle, size = statistics.median(found), statistics.median(map(abs, found))
-        print(
-            f"{stages} stages, {len(found)} runs: reserved is off by {middle:+.0%}, and in size {size:.0%}, at the median"
-        )
+        print(f"{stages} stages, {len(found)} runs: median error of reserved {middle:+.0%}, unsigned {size:.0%}")
 
 
 SOURCES = {"fms": show_fms, "titan": show_titan, "foundry": show_foundry, "ultrascale": show_ultrascale}

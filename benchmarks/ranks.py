@@ -1,4 +1,4 @@
-"""One rank's loop among many, to predict and to run. Running one takes a GPU, real or mock; the other ranks are fake."""
+"""One rank's loop among many, to predict and to run. Running one takes a GPU, real or mock; the others are fake."""
 
 import gc
 from contextlib import contextmanager, nullcontext
@@ -77,17 +77,22 @@ SPREADS = {
     "Llama, 2 stages, FSDP 8 x tensor 4": Spread(Loop(llama(1, 2048), "adamw", None, 4, True), 8, "full", 4, 2),
     "Llama, inference, 2 stages": Spread(Loop(llama(2, 2048)), pipeline=2),
     "ViT-B, 4 stages, ZeRO-1": Spread(Loop(_VIT, "adamw", BF16, 6), 2, "optimizer", pipeline=4),
+    "Mistral, FSDP 16 x tensor 4": Spread(Loop(_decoder("MistralForCausalLM", 2, 1024), "adamw"), 16, "full", 4),
+    "BART, FSDP 8, mixed": Spread(Loop(language("BartForConditionalGeneration", 2, 128), "adamw", BF16), 8, "full"),
+    "GPT-2, FSDP 64, checkpoints": Spread(
+        Loop(language("GPT2LMHeadModel", 1, 256), "adamw", None, 2, True), 64, "full"
+    ),
 }
 
 # No rule was written or changed with these in view.
 LEFT_OUT = {
     "Qwen3, FSDP 64, mixed": Spread(Loop(_decoder("Qwen3ForCausalLM", 1, 512, FP32), "adamw", BF16, 2), 64, "full"),
-    "Mistral, FSDP 16 x tensor 4": Spread(Loop(_decoder("MistralForCausalLM", 2, 1024), "adamw"), 16, "full", 4),
     "Mixtral, FSDP 8": Spread(Loop(experts("MixtralForCausalLM", 1, 1024, intermediate_size=3584), "adamw"), 8, "full"),
-    "GPT-2, FSDP 64, checkpoints": Spread(
-        Loop(language("GPT2LMHeadModel", 1, 256), "adamw", None, 2, True), 64, "full"
+    "Granite, tied, FSDP 16 x tensor 4": Spread(
+        Loop(_decoder("GraniteForCausalLM", 1, 1024, FP32, **_TIED), "adamw", BF16, 2, True), 16, "full", 4
     ),
-    "BART, FSDP 8, mixed": Spread(Loop(language("BartForConditionalGeneration", 2, 128), "adamw", BF16), 8, "full"),
+    "Whisper, FSDP 8, mixed": Spread(Loop(loops.whisper, "adamw", BF16), 8, "full"),
+    "GPT-NeoX, FSDP 64": Spread(Loop(_decoder("GPTNeoXForCausalLM", 1, 512), "adamw", None, 3), 64, "full"),
     "convnext_tiny, FSDP 64": Spread(Loop(vision("convnext_tiny", 4), "adamw", accumulate=2), 64, "full"),
     "swin_t, FSDP 8, mixed": Spread(Loop(vision("swin_t", 8), "adamw-fused", BF16), 8, "full"),
     "OPT, inference, FSDP 64": Spread(Loop(language("OPTForCausalLM", 2, 512, BF16)), 64, "full"),

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Hashable, Iterator
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import accumulate
 from typing import Any, NamedTuple
@@ -23,9 +23,18 @@ from analyzer.predict.training import Training
 # What NCCL takes outside torch's allocator for each group that a rank is in. It is an allowance, not a measurement: the
 # real figure depends on NCCL's version and on the number of its channels.
 COMMUNICATOR_BYTES = 2**29
+_TIGHT = 0.85  # a stage whose peak is below this share of the memory is taken to fit, if a higher one does
 
 
-class _Loop(NamedTuple):
+class _Served(NamedTuple):
+    changes: list[int]  # in the allocated bytes, for each request
+    settled: int  # the requests before the second step
+    peak: int
+    reserved: int  # by torch's allocator
+
+
+@dataclass(frozen=True)
+class _Loop:
     """One rank's."""
 
     number: int  # of its stage
@@ -34,13 +43,25 @@ class _Loop(NamedTuple):
     first: list[Turn]  # the set-up, and the step that makes the optimizer's state
     second: list[Turn]  # which is like every later one
 
-    @property
+    @cached_property
     def least_peak(self) -> int:
         """Without the remainders that the allocator leaves on its blocks."""
         level = peak = sum(piece.net for piece, _ in self.first)
         for piece, _ in self.second:
             peak, level = max(peak, level + piece.rise), level + piece.net
         return peak
+
+    def serve(self, capacity: int) -> _Served:
+        changes, settled = list[int](), sum(len(piece.requests) for piece, _ in self.first)
+        if self.least_peak > capacity:  # no allocator can make it fit, and many plans of a search end here
+            for piece, _ in (*self.first, *self.second):
+                changes += piece.changes
+            return _Served(changes, settled, self.least_peak, self.least_peak)
+        allocator = Allocator(capacity)
+        for piece, scope in (*self.first, *self.second):
+            changes += allocator.run(piece.for_allocator, stream=piece.stream, scope=scope)
+        peak = max(accumulate(changes[settled:], initial=sum(changes[:settled])))
+        return _Served(changes, settled, peak, allocator.most_reserved)
 
 
 class RankMemory:
@@ -57,8 +78,7 @@ class RankMemory:
         graph, context = self._replica.graph, self._context(training, parallel)
         if _is_plain(training, parallel):
             return loop_memory(graph, self._replica.gpu, training, context)
-        loop = self._worst(training, parallel)
-        changes, settled, _, reserved = self._served(loop, context)
+        loop, (changes, settled, _, reserved) = self._worst(training, parallel)
         requests = [request for piece, _ in (*loop.first, *loop.second) for request in piece.requests]
         places = [request.place if request.nbytes > 0 else None for request in requests]
         history = History(changes, [request.holder for request in requests], places, settled)
@@ -66,7 +86,7 @@ class RankMemory:
         units, saved = self._replica.unit_of_node, graph.lifetimes.saved
         resident = loop.stage.resident
         return replace(
-            memory_from(graph, history, reserved, context, state),
+            memory_from(graph, history, reserved + context, context, state),
             params=loop.rank.params,
             buffers=sum(request.nbytes for request in resident if request.holder == "buffers"),
             gradients=loop.rank.gradients,
@@ -87,12 +107,13 @@ class RankMemory:
             if _is_plain(training, parallel):
                 self._figures[key] = peak_and_reserved(self._traced, self._replica.gpu, training, context)
             else:
-                self._figures[key] = self._served(self._worst(training, parallel), context)[2:]
+                served = self._worst(training, parallel)[1]
+                self._figures[key] = served.peak, served.reserved + context
         return self._figures[key]
 
     def worst_stage(self, training: Training | None, parallel: Parallel) -> int:
         """The stage, from 0, whose memory is given."""
-        return self._worst(training, parallel).number if parallel.pipeline > 1 else 0
+        return self._worst(training, parallel)[0].number if parallel.pipeline > 1 else 0
 
     @cached_property
     def _traced(self) -> TracedPass:
@@ -120,7 +141,8 @@ class RankMemory:
             "outputs": lifetimes.outputs - elsewhere[2],
         }
 
-    def _worst(self, training: Training | None, parallel: Parallel) -> _Loop:
+    def _worst(self, training: Training | None, parallel: Parallel) -> tuple[_Loop, _Served]:
+        """The stage with the highest peak. If that fits, one that fails for want of a whole block is worse."""
         check_loop(self._replica.graph.lifetimes, training)
         kind = ShardedRank if parallel.shard == "full" and parallel.data > 1 else ReplicatedRank
         loops = []
@@ -128,21 +150,13 @@ class RankMemory:
             rank, depth = kind(self._divided, stage, training, parallel), parallel.pipeline - number
             first = [*rank.set_up(), *self._divided.with_workspaces(_step(rank, training, depth, first=True))]
             loops.append(_Loop(number, stage, rank, first, [*_step(rank, training, depth, first=False)]))
-        return max(loops, key=lambda loop: loop.least_peak)
-
-    def _served(self, loop: _Loop, context: int) -> tuple[list[int], int, int, int]:
-        """Each request's change in allocated bytes, the number before the second step, the peak and ``reserved``."""
-        capacity, changes = self._replica.gpu.memory - context, list[int]()
-        settled = sum(len(piece.requests) for piece, _ in loop.first)
-        if (peak := loop.least_peak) > capacity:  # no allocator can make it fit, and most plans of a search end here
-            for piece, _ in (*loop.first, *loop.second):
-                changes += piece.changes
-            return changes, settled, peak, peak + context
-        allocator = Allocator(capacity)
-        for piece, scope in (*loop.first, *loop.second):
-            changes += allocator.run(piece.for_allocator, stream=piece.stream, scope=scope)
-        peak = max(accumulate(changes[settled:], initial=sum(changes[:settled])))
-        return changes, settled, peak, allocator.most_reserved + context
+        highest, *others = sorted(loops, key=lambda loop: -loop.least_peak)
+        capacity = self._replica.gpu.memory - self._context(training, parallel)
+        served = highest.serve(capacity)
+        for loop in others if served.reserved <= capacity else ():
+            if loop.least_peak > _TIGHT * capacity and (other := loop.serve(capacity)).reserved > capacity:
+                return loop, other
+        return highest, served
 
 
 def _is_plain(training: Training | None, parallel: Parallel) -> bool:
