@@ -32,7 +32,9 @@ if TYPE_CHECKING:
     from analyzer.estimator import estimate
     from analyzer.largest import largest_batch
     from analyzer.measure import dump_activations, filter_modules, profile
+    from analyzer.planner import plan
     from analyzer.predict.gpu import Gpu
+    from analyzer.predict.parallel import Parallel
     from analyzer.predict.training import Training
     from analyzer.report import Report
     from analyzer.scaling import scale
@@ -46,6 +48,7 @@ __all__ = [
     "FlopCountAnalysis",
     "Gpu",
     "JitModelAnalysis",
+    "Parallel",
     "Report",
     "Training",
     "activation_count",
@@ -63,6 +66,7 @@ __all__ = [
     "largest_batch",
     "parameter_count",
     "parameter_count_table",
+    "plan",
     "profile",
     "scale",
 ]
@@ -71,6 +75,7 @@ _HOMES = {
     "AnalysisError": "errors",
     "Estimate": "estimates",
     "Gpu": "predict.gpu",
+    "Parallel": "predict.parallel",
     "Report": "report",
     "Training": "predict.training",
     "analyze": "api",
@@ -79,6 +84,7 @@ _HOMES = {
     "estimate": "estimator",
     "filter_modules": "measure",
     "largest_batch": "largest",
+    "plan": "planner",
     "profile": "measure",
     "scale": "scaling",
 }

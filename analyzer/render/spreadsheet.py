@@ -43,6 +43,10 @@ def as_csv(counts: Counts, view: View) -> str:
     last = [metric for metric in figures_that_differ(counts) if view.by == "module" or metric not in MODULE_METRICS]
     measures |= {metric: (metric, None) for metric in last}
     last += [name for name, (_, phase) in measures.items() if phase in STAGES]
+    if counts.total("comm_bytes"):
+        sent: dict[str, Measure] = {f"{phase}_comm_bytes": ("comm_bytes", phase) for phase in parts_of(counts)}
+        measures |= {"comm_bytes": ("comm_bytes", None), **sent}
+        last += ["comm_bytes", *sent]
     columns: dict[str, Sequence[Cell]]
     if view.by == "module":
         columns = _module_columns(counts, view, measures)

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import re
 import sys
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -14,7 +15,9 @@ from analyzer.graph import Graph, Kernel, Lifetimes, Node
 from analyzer.notes import Note, NoteKind
 from analyzer.trace.devices.assumed import AssumedGpu
 from analyzer.trace.dispatch import triton
+from analyzer.trace.dispatch.dtensors import DTensorRecorder
 from analyzer.trace.dispatch.fast_path import FastPath, has_fast_path
+from analyzer.trace.dispatch.fully_sharded import fully_sharded
 from analyzer.trace.dispatch.functions import Watch
 from analyzer.trace.dispatch.holdings import Holdings
 from analyzer.trace.dispatch.loose_tensors import LooseReads
@@ -25,12 +28,14 @@ from analyzer.trace.dispatch.packed import reading_packed
 from analyzer.trace.dispatch.real import RealExecutor
 from analyzer.trace.dispatch.recorder import Recorder
 from analyzer.trace.dispatch.repeats import replay_repeated_calls
+from analyzer.trace.dispatch.replicated import SYNCHRONISED_NORMS, follow_replicas
 from analyzer.trace.generation.checking import close_fatal_gap, close_unsound_gaps
 from analyzer.trace.generation.schedule import Schedule
 from analyzer.trace.generation.watch import GenerationWatch, generating_models
 from analyzer.trace.isolation.process import host_random_state, no_collection
 from analyzer.trace.isolation.real_tensors import RealTensors
 from analyzer.trace.isolation.sandbox import Sandbox, isolated
+from analyzer.trace.isolation.sharded import is_sharded
 from analyzer.trace.job import Job
 from analyzer.trace.outcomes import Failed, NeedsCuda, Obstacle, Outcome, Settings, WritesWeights
 from analyzer.trace.pretence.running import Pretence
@@ -45,8 +50,10 @@ from analyzer.trace.tensors import (
     torch_name,
 )
 from analyzer.trace.torch_internals.dispatcher import run_backward
+from analyzer.trace.torch_internals.dtensor import dtensor_class
 from analyzer.trace.torch_internals.modes import no_autocast, no_function_modes
 from analyzer.trace.torch_internals.objects import compiler
+from analyzer.trace.torch_internals.process_groups import is_in_a_job, rank_and_world
 from analyzer.trace.torch_internals.script_graphs import expose_hidden_work
 from analyzer.trace.torch_internals.torchscript import any_scripted, is_scripted, unfused
 from analyzer.trace.weights.offloaded import skip_loading
@@ -78,6 +85,7 @@ def _outcome_of(one_pass: _Pass, settings: Settings) -> Outcome:
     if not settings.real:
         tensors.assumptions.conclude(outcome)
         outcome.can_run_for_real, outcome.can_assume_ones = not tensors.has_meta, tensors.has_meta_integers
+        outcome.is_sharded = tensors.is_sharded
         outcome.may_differ = NoteKind.MAY_DIFFER in recording.notes or NoteKind.CAUGHT_ERROR in recording.notes
         if tensors.real_gpu is not None:
             outcome.real_gpu, outcome.has_weights_on_gpu = AssumedGpu.like(tensors.real_gpu), tensors.has_weights_on_gpu
@@ -125,9 +133,11 @@ class _Pass:
 
     def run(self) -> Graph:
         job, recording, scopes = self._job, self.recording, self.recording.scopes
-        with isolated(job, self.executor.tensors) as sandbox:
+        with isolated(job, self.executor.tensors, takes_sharded=not self.executor.is_real) as sandbox:
             self._holdings.measure_inputs(sandbox)
             try:
+                if not (self._settings.device or self.executor.is_real) and self.executor.tensors.has_gpu_mesh:
+                    raise NeedsCuda("its device mesh is of GPUs")
                 # With a tensor that is really on a GPU, the pass is to start again as on CUDA.
                 if self._settings.device or self.executor.is_real or self.executor.tensors.real_gpu is None:
                     self._record(sandbox)
@@ -141,6 +151,7 @@ class _Pass:
         graph = Graph(job.tracer, modules, scopes.calls, recording.nodes[:], sandbox.input_specs, scopes.outputs)
         graph.notes, graph.lifetimes, graph.formulas = [*recording.notes.values()], self._lifetimes, recording.formulas
         self._lifetimes.differs_from_cpu = self._pretence is not None and self._pretence.differs_from_cpu
+        self._note_rank(graph)
         self._report_escapes(graph)
         self.generation.describe(graph)
         return graph
@@ -177,15 +188,33 @@ class _Pass:
         executor = reading_packed(self.executor, recording, sandbox.held)
         if sandbox.loose:
             executor = LooseReads(executor, sandbox.loose)
-        recorder = Recorder(recording, executor, job.handles, Watch, owners, scripted)
+        may_meet_dtensors = dtensor_class() and (is_in_a_job() or self._is_sharded)
+        parts = recording, executor, job.handles, Watch, owners, scripted
+        recorder = DTensorRecorder(*parts) if may_meet_dtensors else Recorder(*parts)
+        shards = self._among_ranks(sandbox, recorder)
         launches = triton.recording_launches(recorder)
         steps = self.generation.watching(self._generating_models(sandbox))
-        with unfused() if scripted else nullcontext(), self._device(), launches, steps, recorder.active():
+        with unfused() if scripted else nullcontext(), self._device(), launches, steps, shards, recorder.active():
             self._call_model(sandbox, owners if self._backward else None)
         if sandbox.loose:
             sandbox.held = executor.in_use(sandbox.held)
         if scripted:
             scripted.assume_called()
+
+    @contextmanager
+    def _among_ranks(self, sandbox: Sandbox, recorder: Recorder) -> Iterator[None]:
+        with ExitStack() as stack:
+            if is_in_a_job():
+                replicas = follow_replicas(self._job.tree.objects, sandbox.modules, recorder, backward=self._backward)
+                self._holdings.buckets = stack.enter_context(replicas)
+                stack.enter_context(SYNCHRONISED_NORMS.applied(recorder))
+            if sandbox.fsdp_states:
+                stack.enter_context(fully_sharded(sandbox.fsdp_states, sandbox.modules, recorder))
+            yield
+
+    @property
+    def _is_sharded(self) -> bool:
+        return not self.executor.is_real and self.executor.tensors.is_sharded
 
     def _generating_models(self, sandbox: Sandbox) -> list[nn.Module]:
         """Spans divide the nodes of one forward pass, so they cannot be had where those are joined or replaced."""
@@ -242,6 +271,14 @@ class _Pass:
         for nbytes, _, node in lifetimes.events[start:]:
             if nbytes < 0 and node >= 0 and recording.nodes[node].phase == "forward":
                 lifetimes.saved[node] = lifetimes.saved.get(node, 0) - nbytes
+
+    def _note_rank(self, graph: Graph) -> None:
+        if self._is_sharded:  # its mesh may be a fake one, outside any job
+            graph.rank = rank_and_world() or (0, self.executor.tensors.ranks)
+        elif self.recording.communicates:
+            graph.rank = rank_and_world()
+            if not is_sharded(self._job.tree.objects):
+                graph.add_note(Note(NoteKind.OWN_COLLECTIVES))
 
     def _report_escapes(self, graph: Graph) -> None:
         """Code outside torch was handed a tensor's memory, and may have done any amount of work with it."""

@@ -14,6 +14,7 @@ from torch import Tensor
 from analyzer.graph import Kernel
 from analyzer.notes import NoteKind
 from analyzer.trace.devices import device_named
+from analyzer.trace.dispatch.collectives import Collectives
 from analyzer.trace.dispatch.custom import CustomOperators
 from analyzer.trace.dispatch.masks.watch import MaskWatch
 from analyzer.trace.dispatch.weight_uses import WeightUses, storage_of
@@ -28,8 +29,10 @@ from analyzer.trace.scopes.scripted import ScriptedOwners
 from analyzer.trace.standins.shape_rules import ATTENTION
 from analyzer.trace.standins.tensor import simulating
 from analyzer.trace.torch_internals.dispatcher import COMPOSITE, call_kernel
+from analyzer.trace.torch_internals.gpu_state import is_view
 from analyzer.trace.torch_internals.modes import below_autograd, dispatch_mode, no_function_modes
 from analyzer.trace.torch_internals.objects import generator_id
+from analyzer.trace.torch_internals.process_groups import NAMESPACES
 from handles import Op
 from handles.names import category_within
 from handles.registry import HandleSet
@@ -87,6 +90,7 @@ class Recorder:
         self._routes: dict[int, tuple[Route | None, Operator, Observer | None]] = {}
         # The generators that were passed to operators, each with a copy of how it was.
         self._generators: dict[int, tuple[torch.Generator, torch.Generator]] = {}
+        self._collectives = Collectives(recording, executor)
         self._custom = CustomOperators(
             recording, self._run, self._own_kernel, self.modes, recovers=not executor.is_real
         )
@@ -145,7 +149,9 @@ class Recorder:
         try:
             result = route(operator, args, kwargs)
             if scopes.phase == "backward" and len(storages.log) > start and operator.name in _WOULD_BE_IN_PLACE:
-                for operand in all_storages(args[0])[:1]:
+                # Autograd adds no gradient to one that is a view, such as a linear layer's for a weight that is tied.
+                is_kept = self.executor.is_on_gpu and operator.name == "aten::add" and is_view(args[0])
+                for operand in () if is_kept else all_storages(args[0])[:1]:
                     storages.mark_in_place(start, operand)
             return result
         finally:
@@ -159,6 +165,25 @@ class Recorder:
         if self._owners:
             self._owners.claim(position[0], position[2])
         return position
+
+    def stands_for(self, gathered: Tensor, shard: Tensor) -> None:
+        self._weights.stands_for(gathered, shard)
+
+    @contextmanager
+    def on_behalf_of(self, module: int | None) -> Iterator[None]:
+        """For work that only moves a module's weights or gradients. It goes to that module's latest call, if any."""
+        scopes, uses = self.recording.scopes, self.recording.weight_uses
+        before, locates, used = scopes.position, self._locates, len(uses)
+        call, phase, _ = self._locate(()) if locates else before
+        own = (index for index in reversed(range(len(scopes.calls))) if scopes.calls[index].module == module)
+        scopes.move_to((next(own, call), "forward" if phase == "forward" else "backward", None))
+        self._locates = False
+        try:
+            yield
+        finally:
+            self._locates = locates
+            scopes.move_to(before)
+            del uses[used:]
 
     def record_whole(self, start: int, op: Op, inputs: Any, result: Any) -> None:
         """Record one kernel that never reaches the dispatcher, in place of what was recorded since node ``start``."""
@@ -180,6 +205,8 @@ class Recorder:
         return None if self._is_simple and route == self._run else route, operator, observer
 
     def _choose_route(self, operator: Operator) -> Route:
+        if operator.name.startswith(NAMESPACES):
+            return self._collectives.run
         if operator.name == ATTENTION or (operator.name == "aten::_safe_softmax" and self.recording.autograd):
             return self._run_attention
         if operator.name.startswith("torch_attn::_varlen_attn"):

@@ -8,6 +8,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from analyzer.trace.tensors import footprint, footprints, is_wrapper, storages_of
+from analyzer.trace.torch_internals.dtensor import local_part
 from handles.packing import Packing
 
 _MARK = "_flop_analyzer_packing"  # an attribute, since the copy of a model keeps those of its tensors
@@ -18,10 +19,15 @@ def mark_packed(weight: Tensor, packing: Packing) -> None:
     setattr(weight, _MARK, packing)
 
 
+def keep_mark(weight: Tensor, twin: Tensor) -> None:
+    if _MARK in weight.__dict__:
+        mark_packed(twin, weight.__dict__[_MARK])
+
+
 def packings_of(tensors: Sequence[Any]) -> dict[Any, Packing]:
     """By the storage of each of these tensors that is quantized, which its views share."""
     found = {}
-    for tensor in tensors:
+    for tensor in map(local_part, tensors):
         if packing := tensor.__dict__.get(_MARK) or _packing_of_subclass(tensor):
             found[storages_of(tensor)[0]] = packing
     return found
@@ -38,6 +44,7 @@ def _packing_of_subclass(tensor: Any) -> Packing | None:
 
 def stored_sizes(weights: Sequence[Tensor]) -> list[int]:
     """The bytes of each storage behind these weights, with the marked ones at their packed size."""
+    weights = list(map(local_part, weights))
     marked = {storages_of(weight)[0]: vars(weight)[_MARK].nbytes for weight in weights if _MARK in weight.__dict__}
     if not marked:
         return footprints(weights)
