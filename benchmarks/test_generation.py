@@ -1,4 +1,4 @@
-"""A long generation and a long context: the counts of a full-size model, and the command's time beside a short one's."""
+"""A long generation and a long context: a full-size model's counts, and the command's time beside a short one's."""
 
 import subprocess
 import sys
