@@ -24,7 +24,7 @@ from analyzer.trace.tensors import (
     storages_of,
     tensors_in,
 )
-from analyzer.trace.torch_internals.dtensor import local_part
+from analyzer.trace.torch_internals.dtensor import local_part, local_parts
 from analyzer.trace.torch_internals.fsdp import padded_shards, parameters_of_state
 from analyzer.trace.torch_internals.modes import no_function_modes
 from analyzer.trace.torch_internals.objects import PARAMETER_FLAG
@@ -45,7 +45,7 @@ class Holdings:
         self._caches = CacheMeter(recording, lifetimes)
 
     def measure_inputs(self, sandbox: Sandbox) -> None:
-        self._lifetimes.inputs = footprint(map(local_part, sandbox.given))
+        self._lifetimes.inputs = footprint(local_parts(sandbox.given))
         weights = map(storage_of, [tensor for tensor in sandbox.held if _is_parameter(tensor)])
         self._recording.weights = {id(storage): storage for storage in weights if storage is not None}
         self._caches.before(sandbox)
@@ -117,9 +117,9 @@ class Holdings:
             self._recording.notes.setdefault(note.kind, note)
         if self._backward:
             trained = [p for p in twins if p.is_leaf and p.grad is not None]
-            lifetimes.trained = [spec_of(local_part(p)) for p in trained]
+            lifetimes.trained = list(map(spec_of, local_parts(trained)))
             padded = self._recording.storages if sandbox.fsdp_states else ()  # FSDP's lie in buffers, with gaps
-            lifetimes.gradients = footprint([local_part(p.grad) for p in trained], whole=padded)
+            lifetimes.gradients = footprint(local_parts([p.grad for p in trained]), whole=padded)
             lifetimes.stored = self._gradients.of(trained) if self._gradients else []
         if lifetimes.device == "cuda":
             places = self._gradients.places(trained) if self._gradients else {}

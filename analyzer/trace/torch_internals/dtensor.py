@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
@@ -39,6 +39,12 @@ def dtensor_class() -> Any:
 def local_part(tensor: Any) -> Any:
     """What this rank holds of a DTensor. Any other tensor is its own."""
     return tensor._local_tensor if isinstance(tensor, dtensor_class()) else tensor
+
+
+def local_parts(tensors: Sequence[Any]) -> Sequence[Any]:
+    """The same for many, and quick where none is a DTensor."""
+    cls = dtensor_class()
+    return list(map(local_part, tensors)) if any(issubclass(kind, cls) for kind in set(map(type, tensors))) else tensors
 
 
 def around(local: Tensor, like: Any) -> Tensor:

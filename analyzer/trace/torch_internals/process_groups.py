@@ -30,7 +30,7 @@ def size_of_group(arguments: dict[str, Any]) -> int:
     """From a collective's arguments by name; 0 if they name no group."""
     group = arguments.get("process_group", arguments.get("group_name"))
     if isinstance(group, str):
-        group = dist.distributed_c10d._resolve_process_group(group)
+        group = dist.distributed_c10d._resolve_process_group(group)  # type: ignore[arg-type]
     elif isinstance(group, torch.ScriptObject):
         group = dist.ProcessGroup.unbox(group)
     return 0 if group is None else group.size()

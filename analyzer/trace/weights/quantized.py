@@ -8,7 +8,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from analyzer.trace.tensors import footprint, footprints, is_wrapper, storages_of
-from analyzer.trace.torch_internals.dtensor import local_part
+from analyzer.trace.torch_internals.dtensor import local_parts
 from handles.packing import Packing
 
 _MARK = "_flop_analyzer_packing"  # an attribute, since the copy of a model keeps those of its tensors
@@ -27,7 +27,7 @@ def keep_mark(weight: Tensor, twin: Tensor) -> None:
 def packings_of(tensors: Sequence[Any]) -> dict[Any, Packing]:
     """By the storage of each of these tensors that is quantized, which its views share."""
     found = {}
-    for tensor in map(local_part, tensors):
+    for tensor in local_parts(tensors):
         if packing := tensor.__dict__.get(_MARK) or _packing_of_subclass(tensor):
             found[storages_of(tensor)[0]] = packing
     return found
@@ -44,7 +44,7 @@ def _packing_of_subclass(tensor: Any) -> Packing | None:
 
 def stored_sizes(weights: Sequence[Tensor]) -> list[int]:
     """The bytes of each storage behind these weights, with the marked ones at their packed size."""
-    weights = list(map(local_part, weights))
+    weights = local_parts(weights)
     marked = {storages_of(weight)[0]: vars(weight)[_MARK].nbytes for weight in weights if _MARK in weight.__dict__}
     if not marked:
         return footprints(weights)

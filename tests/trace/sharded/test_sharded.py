@@ -16,8 +16,10 @@ from torch.distributed.tensor.parallel import SequenceParallel, loss_parallel, p
 from torch.nn.parallel import DistributedDataParallel
 
 from analyzer import AnalysisError, Report, Training, analyze, estimate, trace
+from analyzer.trace.torch_internals import dtensor
 from handles import Op, TensorSpec
 from handles.collectives import collective_of
+from tests.mock_gpu import needs_modelled_torch
 from tests.trace.sharded.models import (
     BLOCK_PARAMS,
     END_PARAMS,
@@ -288,6 +290,14 @@ PART, WHOLE = TensorSpec((2, 3), "float16"), TensorSpec((8, 3), "float16")
 )
 def test_a_collectives_bytes_are_its_whole_tensors(name, arguments, kind):
     assert collective_of(Op(name, args={**arguments, "group_size": 4})) == (kind, 2 * 8 * 3, 4)
+
+
+@needs_modelled_torch
+def test_each_function_that_is_replaced_is_there():
+    """One that is absent is passed over, as it must be for another torch."""
+    places = [*dtensor.planning_functions(), *dtensor.shared_randomness(), *dtensor.mesh_device_types()]
+    assert len(places) == 12
+    assert [name for owner, name in places if not hasattr(owner, name)] == []
 
 
 def test_the_tracer_imports_none_of_torchs_packages_for_sharding():
