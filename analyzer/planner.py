@@ -113,6 +113,7 @@ class _Search:
         self._job, self._gpu, self._cluster, self._compiled = job, gpu, cluster, compiled
         self._global_batch = global_batch
         self._fastest = inf  # ms
+        self._gains: list[float] = []  # of speed from doubling a batch, for each GPU that divides a layer
         self.notes: dict[str, None] = {}
         self._most_stages = max(len(repeated_blocks(job.tree)), 1)
         can_choose = not training.checkpoint and self._most_stages > 1
@@ -133,8 +134,8 @@ class _Search:
         shares = ((tensor, self._global_batch // batch) for tensor in self._tensor_sizes for batch in self._batches)
         if not any(next(layouts(self._cluster, *share, self._most_stages), None) for share in shares):
             raise AnalysisError(
-                f"a global batch of {self._global_batch:,} cannot be shared evenly among {self._cluster.gpus:,} GPUs in "
-                "any way that the model allows; make it a multiple of their number"
+                f"a global batch of {self._global_batch:,} cannot be shared evenly among {self._cluster.gpus:,} GPUs "
+                "in any way that the model allows; make it a multiple of their number"
             )
 
     def fitting(self) -> Iterator[Plan]:
@@ -159,14 +160,17 @@ class _Search:
             yield from plans
             times = {(found.parallel.pipeline, found.parallel.shard): found.ms for found in plans}
             self._fastest = min([self._fastest, *times.values()])
-            if not any(self._may_gain(ms, before.get(layout, inf)) for layout, ms in times.items()):
+            gains = {layout: before[layout] / ms - 1 for layout, ms in times.items() if layout in before}
+            self._gains += [gain / tensor for gain in gains.values()]
+            # Before its first doubling, a layout is taken to gain as the others did, and more as its layers are cut.
+            guess = tensor * max(self._gains, default=inf)
+            if not any(self._may_lead(ms, gains.get(layout, guess)) for layout, ms in times.items()):
                 return
             before = times
 
-    def _may_gain(self, ms: float, at_half_the_batch: float) -> bool:
+    def _may_lead(self, ms: float, gain: float) -> bool:
         """Whether a larger batch is worth a trace. All further doublings together gain about as much as the last."""
-        gain = at_half_the_batch - ms
-        return gain > _WORTH_DOUBLING * ms and ms - _TO_BE_SAFE * gain < self._fastest
+        return gain > _WORTH_DOUBLING and ms / (1 + _TO_BE_SAFE * gain) < self._fastest
 
     def smallest(self) -> Plan | None:
         """With checkpoints and the smallest batch, which take the least memory."""

@@ -188,5 +188,5 @@ def test_spellings_of_a_parallel():
     [{"data": 0}, {"tensor": True}, {"shard": "zero2"}, {"network": 400}, {"network": "400G"}, {"tensor_plan": []}],
 )
 def test_a_parallel_that_cannot_be_read(fields):
-    with pytest.raises(AnalysisError, match="whole number|sharding|network|tensor_plan"):
+    with pytest.raises(AnalysisError, match=r"whole number|sharding|network|tensor_plan"):
         Parallel(**fields)
