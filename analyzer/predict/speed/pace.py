@@ -10,8 +10,8 @@ from statistics import NormalDist
 from analyzer.predict.gpu import Gpu
 
 # The standard deviation of the time that one product takes on the GPUs of a cluster, as a share of that time.
-# ``python -m benchmarks.prediction.many`` fitted them to whole steps. Those were all on eight GPUs or more, so they
-# also hold whatever else makes a long run slower than a timed kernel.
+# They were chosen with whole steps in view, near what ``python -m benchmarks.prediction.many`` fits. Those steps were
+# all on eight GPUs or more, so these also hold whatever else makes a long run slower than a timed kernel.
 SPREADS = {"up to Ada": 0.06, "from Hopper on": 0.12}
 
 
