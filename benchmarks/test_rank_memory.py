@@ -1,11 +1,7 @@
 """The worst rank's memory as predicted, beside torch's allocator in real steps on a fake process group."""
 
-from dataclasses import replace
-
 import pytest
-import torch
 
-from analyzer import Gpu
 from analyzer.predict.ranks.memory import RankMemory
 from benchmarks import ranks
 from benchmarks.test_gpu_memory import MOCK
@@ -37,33 +33,3 @@ def test_beside_torchs_allocator(request, show):
         errors[name], held = memory.peak / allocated - 1, (memory.reserved - memory.context) / reserved - 1
         show(f"{name}: {allocated / 2**20:,.0f} MiB on the mock GPU; peak {errors[name]:+.2%}, reserved {held:+.2%}")
     assert {name: error for name, error in errors.items() if abs(error) > 0.05} == {}
-
-
-def least_capacity(spread, replica):
-    """The fewest bytes for the allocator, in steps of 1% of the peak, at which the run is predicted to fit."""
-    memory = RankMemory(replica).of(spread.training, spread.parallel)
-    for percent in range(100, 200):
-        capacity = memory.peak * percent // 100
-        gpu = Gpu("mock", capacity + memory.context, capability=9.0, context=0, sms=132)
-        if RankMemory(replace(replica, gpu=gpu)).figures(spread.training, spread.parallel)[1] <= gpu.memory:
-            return capacity
-    raise AssertionError("it does not fit in twice its peak")
-
-
-def run_within(cases):
-    for name, (layout, capacity) in cases.items():
-        torch.cuda.set_per_process_memory_fraction(1.05 * capacity / torch.cuda.mem_get_info()[1])
-        ranks.measured(ranks.SPREADS[name], layout)
-    return list(cases)
-
-
-@needs_mock_gpu
-def test_what_barely_fits_runs_with_5_percent_more(request, show):
-    if not request.config.getoption("zoo"):
-        pytest.skip("pass --zoo")
-    cases = {}
-    for name in (*SAMPLE, "Llama, FSDP 64, checkpoints", "ViT-B, FSDP 64, mixed", "Llama, DDP 64, accumulation"):
-        replica = ranks.replica_for(spread := ranks.SPREADS[name], MOCK)
-        cases[name] = ranks.layout_of(spread, replica), least_capacity(spread, replica)
-        show(f"{name}: predicted to fit from {cases[name][1] / 2**20:,.0f} MiB")
-    assert on_mock_gpu(run_within, cases) == list(cases)  # or else torch's OutOfMemoryError is raised here

@@ -160,10 +160,31 @@ def test_a_tied_weight_is_at_both_ends():
         assert (found.params, found.gradients) == (TABLE + BLOCK, TABLE + BLOCK)
 
 
-def test_a_later_stage_holds_what_it_receives():
+def test_inference_runs_the_stages_in_turn():
     ranks, parallel = RankMemory(traced(rows=512, trains=False)), Parallel(pipeline=4)
     assert ranks.worst_stage(None, parallel) == 3
-    assert dict(ranks.of(None, parallel).at_peak)["activations"] == 512 * (WIDTH + WIDTH + WORDS) * 4
+    assert dict(ranks.of(None, parallel).at_peak)["activations"] == 512 * (WIDTH + WORDS) * 4
+
+
+def test_a_later_stage_holds_what_it_receives():
+    with torch.device("meta"):
+        model, x = nn.Sequential(Block(), Block()), torch.empty(512, WIDTH)
+    replica = replica_of(model, x, None, Parallel(pipeline=2))
+    assert dict(memory(replica, None, pipeline=2).at_peak)["activations"] == 2 * 512 * WIDTH * 4
+
+
+def test_a_generation_divides_its_cache_among_the_stages():
+    transformers = pytest.importorskip("transformers")
+    sizes = {"hidden_size": 64, "intermediate_size": 96, "num_attention_heads": 4, "vocab_size": 50}
+    with torch.device("meta"):
+        model = transformers.LlamaForCausalLM(transformers.LlamaConfig(num_hidden_layers=4, **sizes)).eval()
+    call = {"input_ids": torch.ones(8, 16, dtype=torch.int64), "max_new_tokens": 49, "min_new_tokens": 49}
+    replica = traced_replica(job_for(model, (), call, gpu=GPU, method="generate"), GPU, False)[0]
+    cache = 4 * 2 * 8 * 64 * 64 * 4  # layers, keys and values, sequences, tokens, width
+    alone, divided = memory(replica, None), memory(replica, None, pipeline=2)
+    assert (alone.cache, divided.cache, divided.peak_phase) == (cache, cache // 2, "decode")
+    assert cache // 2 <= dict(divided.at_peak)["activations"] < cache
+    assert memory(replica, None, data=2, shard="full").peak_phase == "decode"
 
 
 def test_fsdp_in_a_pipeline_keeps_whole_gradients():

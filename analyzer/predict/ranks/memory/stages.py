@@ -196,9 +196,15 @@ class DividedPass:
 
         inputs = [self._taken[name] for name in self._traced.replaced if name in self._taken and owns(name)]
         sent = {name for (unit, _), names in self._reads.items() if unit not in units for name in names}
+        read = {name for (unit, _), names in self._reads.items() if unit in units for name in names}
+
+        def holds(name: Hashable) -> bool:
+            """In inference, a copy that the stage receives lasts as long as the original."""
+            return owns(name) or (not self._is_training and name in read)
+
         stretches, held_back = [Stretch(_NO_UNIT, False, requests=inputs)], list[Request]()
         for stretch, shared in zip(self._stretches, self._shared):
-            is_own, own = stretch.unit in units, [request for request in shared if owns(request.name)]
+            is_own, own = stretch.unit in units, [request for request in shared if holds(request.name)]
             # A stage holds its outputs until its backward pass is over.
             ends = (request for request in own if request.nbytes < 0 and request.holder == "activations")
             late = [request for request in ends if self._is_training and (request.name in sent or not is_own)]
@@ -206,11 +212,11 @@ class DividedPass:
             if is_own and len(own) == len(shared) and not late:
                 stretches.append(stretch)
             elif is_own:
-                stretches.append(stretch.with_only([r for r in stretch.requests if owns(r.name) and r not in late]))
+                stretches.append(stretch.with_only([r for r in stretch.requests if holds(r.name) and r not in late]))
             elif left := [request for request in own if request not in late]:
                 stretches.append(Stretch(stretches[-1].unit, stretch.backward, stretches[-1].in_loss, left))
         stretches.append(Stretch(_NO_UNIT, self._is_training, requests=held_back))
-        if len(units) < self.replica.units:
+        if self._is_training and len(units) < self.replica.units:
             stretches = self._with_received(stretches, units)
         kept = [self._taken[name]._replace(name=("kept", name)) for name in self._traced.kept if owns(name)]
         blocks = len(range(max(units.start, 1), min(units.stop, self.replica.units - 1)))
@@ -225,7 +231,7 @@ class DividedPass:
         )
 
     def _with_received(self, stretches: list[Stretch], units: range) -> list[Stretch]:
-        """A copy lasts until the backward pass is over, or in inference until the pass leaves the stage."""
+        """In training, a copy lasts until the backward pass is over."""
         result: list[Stretch] = []
         received: dict[Hashable, Request] = {}
         for stretch in stretches:
@@ -234,7 +240,7 @@ class DividedPass:
                 received |= {name: self._taken[name]._replace(name=("received", name)) for name in new}
                 result.append(stretch.with_only([received[name] for name in new]))
             result.append(stretch)
-        result.append(Stretch(_NO_UNIT, self._is_training, requests=undone(received.values())))
+        result.append(Stretch(_NO_UNIT, backward=True, requests=undone(received.values())))
         return result
 
     def _resident(self, own_blocks: int) -> list[Request]:
