@@ -97,7 +97,7 @@ def _weightless_copy(job: Job) -> tuple[list[nn.Module], tuple, dict[str, Any]]:
 
 def _share_out_heads(tree: Tree, modules: Sequence[nn.Module], widths: list[Width], ranks: int) -> list[str]:
     """Torch leaves it to the user to tell a module of its own number of heads. Gives the notes on that."""
-    changed = {}
+    changed: dict[str, None] = {}
     for size, _, index, attribute, _ in widths:
         if attribute:
             vars(modules[index])[attribute] = size // ranks
@@ -145,7 +145,8 @@ def _keep_packing(whole: Tensor, shard: DTensor) -> None:
 def _job_for(job: Job, modules: Sequence[nn.Module], args: tuple, kwargs: dict[str, Any]) -> RankJob:
     model = vars(modules[0])["forward"] if job.subject else modules[0]
     given = {field.name: getattr(job, field.name) for field in fields(Job)}
-    rank_job = RankJob(**given | {"model": model, "args": args, "kwargs": kwargs, "subject": None})
+    given.update(model=model, args=args, kwargs=kwargs, subject=None)
+    rank_job = RankJob(**given)
     originals = set(map(id, job.tree.objects))
     if rank_job.tree.names != job.tree.names or not originals.isdisjoint(map(id, rank_job.tree.objects)):
         raise AnalysisError(_UNREACHABLE if job.subject else "a style in tensor_plan= adds or removes modules")
