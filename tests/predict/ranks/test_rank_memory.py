@@ -178,12 +178,12 @@ def test_a_generation_divides_its_cache_among_the_stages():
     sizes = {"hidden_size": 64, "intermediate_size": 96, "num_attention_heads": 4, "vocab_size": 50}
     with torch.device("meta"):
         model = transformers.LlamaForCausalLM(transformers.LlamaConfig(num_hidden_layers=4, **sizes)).eval()
-    call = {"input_ids": torch.ones(8, 16, dtype=torch.int64), "max_new_tokens": 49, "min_new_tokens": 49}
+    call = {"input_ids": torch.ones(8, 16, dtype=torch.int64), "max_new_tokens": 497, "min_new_tokens": 497}
     replica = traced_replica(job_for(model, (), call, gpu=GPU, method="generate"), GPU, False)[0]
-    cache = 4 * 2 * 8 * 64 * 64 * 4  # layers, keys and values, sequences, tokens, width
+    cache = 4 * 2 * 8 * 512 * 64 * 4  # layers, keys and values, sequences, tokens, width
     alone, divided = memory(replica, None), memory(replica, None, pipeline=2)
     assert (alone.cache, divided.cache, divided.peak_phase) == (cache, cache // 2, "decode")
-    assert cache // 2 <= dict(divided.at_peak)["activations"] < cache
+    assert cache // 2 <= dict(divided.at_peak)["activations"] < 0.75 * cache
     assert memory(replica, None, data=2, shard="full").peak_phase == "decode"
 
 

@@ -139,6 +139,7 @@ class DividedPass:
         stored_at: dict[int, list[int]] = defaultdict(list)
         for storage, position in traced.gradients.items():
             stored_at[position].append(storage)
+        grown = _readers_of_grown(lifetimes, unit_of_node) if self.replica.graph.generation else {}
         stretches.append(current := Stretch(0, backward=False))
         for position, (nbytes, storage, node) in enumerate(lifetimes.events):
             if position in stored_at:
@@ -147,7 +148,7 @@ class DividedPass:
                 place = START
                 if node >= 0:
                     place, backward = nodes[node][1:3], current.backward or node >= backward_from
-                    where = unit_of_node[node], backward, position in loss
+                    where = grown.get(storage, unit_of_node[node]), backward, position in loss
                     if where != (current.unit, current.backward, current.in_loss):
                         stretches.append(current := Stretch(*where))
                 request = self._taken[storage] = Request(storage, nbytes, self._holder(storage, place), place)
@@ -256,6 +257,18 @@ class DividedPass:
             each, rest = divmod(len(names), blocks) if blocks else (0, len(names))
             requests += [Request(name, nbytes, holder) for name in names[: each * own_blocks + rest]]
         return requests
+
+
+def _readers_of_grown(lifetimes: Lifetimes, unit_of_node: list[int]) -> dict[int, int]:
+    """Where steps of decoding are left out, no kernel makes the grown cache. Each entry is its first reader's."""
+    made, readers = set[int](), dict[int, int]()
+    for node, unit in zip(lifetimes.nodes, unit_of_node):
+        for kernel in node.kernels:
+            for place in kernel.inputs:
+                if place.storage not in made:
+                    readers.setdefault(place.storage, unit)
+            made.update(place.storage for place in kernel.outputs)
+    return readers
 
 
 def _external_loss(lifetimes: Lifetimes) -> range:
