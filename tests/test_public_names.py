@@ -14,6 +14,8 @@ from analyzer.analysis.counts import Memory, ModuleRow, Moment
 from analyzer.analysis.timings import Layer
 from analyzer.cli import main
 from analyzer.comparison import Comparison
+from analyzer.plans import Plans
+from analyzer.predict.plans import Plan
 from analyzer.predict.records import GpuMemory, Remedy
 from analyzer.scaling import Scaling
 from tests.render.samples import check_golden
@@ -26,7 +28,8 @@ PUBLIC |= {"analyzer.measure.Profile": measure.Profile, "analyzer.errors.Analysi
 RESULTS = {"compare()": Comparison, "scale()": Scaling, "Report.memory": Memory}
 RESULTS |= {"Report.modules[i]": ModuleRow, "Report.memory.timeline[i]": Moment, "compare().changes()[i]": Change}
 RESULTS |= {"Profile.layers()[i]": Layer, "Estimate.memory": GpuMemory, "Estimate.remedies[i]": Remedy}
-INTERNAL = {"entries", "unknown", "roof", "time", "cache_overlap"}  # fields that the renderers read
+RESULTS |= {"plan()": Plans, "plan()[i]": Plan}
+INTERNAL = {"entries", "unknown", "roof", "time", "cache_overlap", "cluster", "plans"}  # fields that the renderers read
 NOT_CONSTRUCTED = (analyzer.Report, analyzer.Estimate, measure.Profile, *RESULTS.values())
 
 
@@ -50,7 +53,7 @@ def describe(name, thing):
 
 def test_signatures_and_flags(capsys):
     lines = [line for name, thing in (PUBLIC | RESULTS).items() for line in describe(name, thing)]
-    for command in ([], ["calibrate"], ["check"], ["diff"], ["estimate"], ["gpus"], ["profile"], ["scale"]):
+    for command in ([], ["calibrate"], ["check"], ["diff"], ["estimate"], ["gpus"], ["plan"], ["profile"], ["scale"]):
         assert main([*command, "--help"]) == 0
         flags = set(re.findall(r"(?:^  |, )(--?[a-z][\w-]*)", capsys.readouterr().out.partition("options:")[2], re.M))
         lines.append(" ".join(["flop-analyzer", *command, *sorted(flags)]))

@@ -1,0 +1,40 @@
+"""A search for plans, beside one analysis of the same training step."""
+
+import subprocess
+import sys
+
+import pytest
+
+pytestmark = pytest.mark.timing
+
+# In a process of its own, for the peak of its memory.
+SEARCH = """
+import resource, sys, time
+import torch
+from analyzer import analyze, plan
+from benchmarks import zoo
+
+def measured(run):
+    start = time.process_time()
+    run()
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+    return time.process_time() - start, peak
+
+model, ids = zoo.llama(zoo.LLAMA_70B, dtype=torch.bfloat16).train(), zoo.tokens(8192)["input_ids"]
+batch = {"input_ids": ids, "labels": ids, "use_cache": False}
+for _ in range(2):
+    step, before = measured(lambda: analyze(model, (), batch, backward=True))
+gpus, global_batch = map(int, sys.argv[1:])
+search, after = measured(lambda: plan(model, (), batch, gpu="h100", gpus=gpus, global_batch=global_batch))
+print(search / step, (after - before) / 1e6)
+"""
+
+
+@pytest.mark.parametrize(("gpus", "global_batch"), [(64, 512), (16_384, 2048), (16_384, 131_072)])
+def test_planning_llama_70b(gpus, global_batch, show, pytestconfig):
+    line = [sys.executable, "-c", SEARCH, str(gpus), str(global_batch)]
+    done = subprocess.run(line, cwd=pytestconfig.rootpath, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    ratio, megabytes = map(float, done.stdout.split())
+    show(f"{gpus:,} GPUs, a global batch of {global_batch:,}: {ratio:.0f} analyses, and {megabytes:.0f} MB")
+    assert ratio <= 50 and megabytes < 500
