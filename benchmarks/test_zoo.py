@@ -110,12 +110,12 @@ def test_causal_lm(causal):
     try:
         analyze(model, args, kwargs)
     except AnalysisError as error:
-        if "needs values" in str(error):
-            pytest.xfail(f"{causal} routes by values, and so needs real weights")
+        assert "needs values" not in str(error)
         with pytest.raises(type(error.__cause__)):
             reference_macs(model, args, kwargs)
         pytest.skip(f"{causal} does not run from its default config")
-    real = zoo.causal_lm(causal, "cpu")[0] if causal in ("xlm", "xlnet") else None  # torch's counter needs that
+    needs_values = causal in ("jetmoe", "xlm", "xlnet")  # under torch's counter
+    real = zoo.causal_lm(causal, "cpu")[0] if needs_values else None
     writes_saved_tensors = causal in ("rwkv", "xlstm")  # in eval mode, so autograd refuses them
     check(model, args, kwargs, backward=not writes_saved_tensors, reference=real)
 

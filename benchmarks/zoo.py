@@ -89,8 +89,9 @@ def causal_lm_names():
 def causal_lm(name, device="meta"):
     import transformers
 
+    fields = {"num_hidden_layers": 1} if name == "jetmoe" else {}  # torch's counter needs its real weights
     with torch.device(device):
-        model = transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.for_model(name))
+        model = transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.for_model(name, **fields))
     return model.eval(), (), tokens(64)
 
 
