@@ -32,9 +32,17 @@ from analyzer.predict.training import Training
 from analyzer.progress import report_progress
 from analyzer.remedies import remedies_for
 from analyzer.report import Report
-from analyzer.spreading import check_is_on_cuda, one_rank_of, replica_of
+from analyzer.spreading import (
+    check_is_on_cuda,
+    notes_on_layout,
+    one_rank_of,
+    replica_of,
+    why_no_pipeline,
+    with_communicators,
+)
 from analyzer.tensor_parallel import notes_on_split
 from analyzer.trace import AssumedGpu, Job, as_arguments, guarded_interrupts, no_collection, trace
+from analyzer.trace.isolation.sharded import ranks_in_a_replica
 from analyzer.trace.scopes.blocks import chosen_blocks, repeated_blocks
 from analyzer.trace.torch_internals.objects import is_compiled
 from handles.registry import Handle
@@ -91,15 +99,20 @@ def estimate(
         report = report_of(graph, job.handles, plain_name(training.optimizer) if training else None)
         report_progress("predicting")
         compiled = compiled and not graph.compiles_decoding  # the whole pass, that is
-        replica = replica_of(job, graph, gpu, compiled, by_block=parallel is not None)
+        sharers = ranks_in_a_replica(job.tree.objects) if report.world_size > 1 and not parallel else 0
+        own_gpu = with_communicators(gpu, sharers, report.world_size) if sharers else gpu
+        replica = replica_of(job, graph, own_gpu, compiled, by_block=parallel is not None)
         graph = replica.graph
         memory, time = _on_many(replica, training, parallel) if parallel else _on_one(replica, report, training)
         notes = [*notes_on_loop(job, graph, gpu, training, compiled), *_notes_on_generation(graph, compiled)]
+        if sharers:
+            time = time and replace(time, gpus=sharers)
+            notes.append(Note(NoteKind.ONE_REPLICA, detail=f"{sharers:,} of the {report.world_size:,} GPUs"))
         if time is not None:
             notes += notes_on_time(job, graph, time, replica.cost_of)
             time = replace(time, extrapolated=(*time.extrapolated, *why_unlike_measured(job, graph, notes)))
         needs_remedies = memory.reserved > gpu.memory and not parallel
-        remedies = remedies_for(job, graph, gpu, training, memory, compiled) if needs_remedies else ()
+        remedies = remedies_for(job, graph, own_gpu, training, memory, compiled) if needs_remedies else ()
     return Estimate(
         report=report,
         gpu=gpu,
@@ -110,7 +123,12 @@ def estimate(
         compiled=compiled or graph.compiles_decoding,
         parallel=parallel and replace(parallel, tensor_plan=None),
         remedies=remedies,
-        notes=(*report.notes, *notes_on_split(job), *(note.text(graph.modules[note.module].place) for note in notes)),
+        notes=(
+            *report.notes,
+            *notes_on_split(job),
+            *(notes_on_layout(replica, parallel) if parallel else ()),
+            *(note.text(graph.modules[note.module].place) for note in notes),
+        ),
     )
 
 
@@ -140,6 +158,8 @@ def _on_one(replica: Replica, report: Report, training: Training | None) -> tupl
 def _on_many(replica: Replica, training: Training | None, parallel: Parallel) -> tuple[GpuMemory, Time | None]:
     if replica.graph.generation and (parallel.pipeline > 1 or (parallel.shard and parallel.data > 1)):
         raise AnalysisError("a generation can have tensor parallelism and plain replicas, but no pipeline or sharding")
+    if parallel.pipeline > 1 and (reason := why_no_pipeline(replica)):
+        raise AnalysisError(f"a pipeline needs repeated blocks that run one after another, but {reason}")
     memory = RankMemory(replica).of(training, parallel)
     if not has_rates(replica.gpu):
         return memory, None

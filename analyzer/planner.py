@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
 from math import inf
 from typing import Any
@@ -17,14 +17,15 @@ from analyzer.estimator import check_choices, checkpointed, job_for
 from analyzer.plans import Plans
 from analyzer.predict.gpu import Gpu
 from analyzer.predict.parallel import Parallel, whole_number
-from analyzer.predict.plans import Plan, RankBytes, layouts, leanest_layouts
+from analyzer.predict.plans import Plan, RankBytes, divisors, layouts, leanest_layouts
 from analyzer.predict.ranks.memory import RankMemory
 from analyzer.predict.ranks.replica import Replica
 from analyzer.predict.ranks.timing import RankTime
 from analyzer.predict.speed.chip import has_rates
+from analyzer.predict.speed.links import links_of
 from analyzer.predict.training import Training
 from analyzer.progress import progress_stage
-from analyzer.spreading import gathers_in_half, one_rank_of, traced_replica
+from analyzer.spreading import gathers_in_half, one_rank_of, traced_replica, why_no_pipeline
 from analyzer.tensor_parallel import tensor_sizes
 from analyzer.trace import Job, guarded_interrupts, no_collection
 from analyzer.trace.scopes.blocks import repeated_blocks
@@ -33,7 +34,12 @@ from analyzer.trace.torch_internals.clues import BATCH_OF_ONE
 from handles.registry import Handle
 
 MOST_SAMPLES = 2**32
-_WORTH_DOUBLING, _TO_BE_SAFE = 0.02, 2  # the least share of the time to gain, and a factor on the gain that is expected
+_WORTH_A_TRACE, _TO_BE_SAFE = 0.02, 2  # the least share of the time to gain, and a factor on the gain that is expected
+_LEAST_STEP, _WIDEST_STEP = 1.5, 1024  # from one micro-batch to the next. The inputs are really made that large
+_OWN_PLAN = (
+    "Tensor parallelism is by the model's own plan; sequence parallelism (docs/tensor-parallel.md) saves memory."
+)
+_OVER_PCIE = "These GPUs exchange data over PCIe, whose speed differs severalfold by host, and so may the plans' order."
 
 
 def plan(
@@ -113,7 +119,7 @@ class _Search:
         self._job, self._gpu, self._cluster, self._compiled = job, gpu, cluster, compiled
         self._global_batch = global_batch
         self._fastest = inf  # ms
-        self._gains: list[float] = []  # of speed from doubling a batch, for each GPU that divides a layer
+        self._overheads: list[float] = []  # all that were found, over the number of GPUs that divided a layer
         self.notes: dict[str, None] = {}
         self._most_stages = max(len(repeated_blocks(job.tree)), 1)
         can_choose = not training.checkpoint and self._most_stages > 1
@@ -123,9 +129,13 @@ class _Search:
             self.notes["The model has no repeated blocks, so neither a pipeline nor checkpointing was tried."] = None
         if self._tensor_sizes == [1]:
             self.notes["Tensor parallelism was not tried: the model has no plan for it that a node allows."] = None
+        elif cluster.tensor_plan is None and cluster.gpus > 1:
+            self.notes[_OWN_PLAN] = None
+        if links_of(gpu).is_pcie and min(cluster.gpus, cluster.gpus_per_node) > 1:
+            self.notes[_OVER_PCIE] = None
         if (given := batch_of(job).samples) is None:
             raise AnalysisError("the inputs show no batch, of which a global batch could be made")
-        self._batches = [2**power for power in range(global_batch.bit_length()) if global_batch % 2**power == 0]
+        self._batches = divisors(global_batch)
         if not is_batch_first(job, ()):
             self._batches = [given] if global_batch % given == 0 else []
             self.notes[f"The batch is not the inputs' first dimension, so every plan has the given {given}."] = None
@@ -148,43 +158,53 @@ class _Search:
                         yield from self._over_batches(job, tensor, in_half, training)
 
     def _over_batches(self, job: Job, tensor: int, in_half: bool, training: Training) -> Iterator[Plan]:
-        before: dict[tuple, float] = {}
+        """A batch is traced if it is the next step for a layout that may yet lead. The others share that trace."""
+        latest: dict[tuple, Plan] = {}
+        too_large: set[tuple] = set()
+        behind: set[tuple] = set()
         for batch in self._batches:
             possible = layouts(self._cluster, tensor, self._global_batch // batch, self._most_stages)
-            if not (ways := [way for way in possible if gathers_in_half(self._job, way) == in_half]):
-                return
+            ways = {_key(way): way for way in self._among(possible, in_half) if _key(way) not in too_large}
+            if not (due := {key for key in ways.keys() - behind if _is_next(batch, latest.get(key))}):
+                continue
             with progress_stage(f"tensor {tensor}, batch {batch}{', checkpoints' if training.checkpoint else ''}"):
                 if (trial := self._trial(job, batch, training)) is None:
                     continue
-                plans = list(filter(None, map(trial.plan, ways)))
-            yield from plans
-            times = {(found.parallel.pipeline, found.parallel.shard): found.ms for found in plans}
-            self._fastest = min([self._fastest, *times.values()])
-            gains = {layout: before[layout] / ms - 1 for layout, ms in times.items() if layout in before}
-            self._gains += [gain / tensor for gain in gains.values()]
-            # Before its first doubling, a layout is taken to gain as the others did, and more as its layers are cut.
-            guess = tensor * max(self._gains, default=inf)
-            if not any(self._may_lead(ms, gains.get(layout, guess)) for layout, ms in times.items()):
-                return
-            before = times
+                plans = {key: found for key, way in ways.items() if (found := trial.plan(way))}
+            yield from plans.values()
+            too_large |= ways.keys() - plans.keys()
+            self._fastest = min([self._fastest, *(found.ms for found in plans.values())])
+            stepped = {key: found for key, found in plans.items() if key in due}
+            overheads = {key: _overhead(latest[key], found) for key, found in stepped.items() if key in latest}
+            self._overheads += [overhead / tensor for overhead in overheads.values()]
+            # Before its first step, a layout is taken to have the others' overhead, and more as its layers are cut.
+            guess = max(tensor * max(self._overheads, default=inf), trial.time.host_share)
+            behind |= {key for key, found in stepped.items() if not self._may_lead(found, overheads.get(key, guess))}
+            latest |= stepped
 
-    def _may_lead(self, ms: float, gain: float) -> bool:
-        """Whether a larger batch is worth a trace. All further doublings together gain about as much as the last."""
-        return gain > _WORTH_DOUBLING and ms / (1 + _TO_BE_SAFE * gain) < self._fastest
+    def _among(self, ways: Iterable[Parallel], in_half: bool) -> list[Parallel]:
+        """Those that a trace in that precision serves. ZeRO-1 has nothing to divide without an optimizer."""
+        served = (way for way in ways if gathers_in_half(self._job, way) == in_half)
+        return [way for way in served if way.shard != "optimizer" or self._trainings[0].optimizer]
+
+    def _may_lead(self, found: Plan, overhead: float) -> bool:
+        """Whether a larger batch is worth a trace. At the very best, one would take the time of one of these."""
+        left = max(min(1 - overhead, 1 / (1 + _TO_BE_SAFE * max(overhead, 0))), 1 / found.training.accumulate)
+        return overhead > _WORTH_A_TRACE and left * found.ms < self._fastest
 
     def smallest(self) -> Plan | None:
         """With checkpoints and the smallest batch, which take the least memory."""
         best: Plan | None = None
         for tensor in reversed(self._tensor_sizes):
-            sharded = replace(self._cluster, data=min(self._global_batch, 2), shard="full", tensor=tensor)
-            with one_rank_of(self._job, sharded) as job:
-                trials = (self._trial(job, batch, self._trainings[-1]) for batch in self._batches)
-                if (trial := next(filter(None, trials), None)) is not None:
-                    ways = leanest_layouts(self._cluster, tensor, self._global_batch // trial.batch, self._most_stages)
-                    ways = [way for way in ways if gathers_in_half(self._job, way) == bool(job.half_dtype)]
-                    best = (
-                        trial.first_to_fit([way for way in ways if not best or way.gpus < best.parallel.gpus]) or best
-                    )
+            kinds = (replace(self._cluster, data=2, shard=shard, tensor=tensor) for shard in ("full", None))
+            for in_half, kind in {gathers_in_half(self._job, kind): kind for kind in kinds}.items():
+                with one_rank_of(self._job, kind) as job:
+                    trials = (self._trial(job, batch, self._trainings[-1]) for batch in self._batches)
+                    if (trial := next(filter(None, trials), None)) is None:
+                        continue
+                    ways = leanest_layouts(self._cluster, tensor, self._global_batch // trial.batch, trial.most_stages)
+                    fewer = [way for way in self._among(ways, in_half) if not best or way.gpus < best.parallel.gpus]
+                    best = trial.first_to_fit(fewer) or best
         return best
 
     def _trial(self, job: Job, batch: int, training: Training) -> _Trial | None:
@@ -198,15 +218,33 @@ class _Search:
                 return None
             raise
         self.notes.update(dict.fromkeys(notes))
-        return _Trial(replica, batch, self._global_batch, training)
+        if (reason := why_no_pipeline(replica)) and self._most_stages > 1:
+            self.notes[f"No pipeline was tried, since {reason}."] = None
+        most_stages = 1 if reason else len(replica.called_blocks)  # some blocks may never be called
+        return _Trial(replica, batch, self._global_batch, training, most_stages)
+
+
+def _key(way: Parallel) -> tuple:
+    """What tells the layouts of one tensor size apart."""
+    return way.pipeline, way.shard
+
+
+def _is_next(batch: int, latest: Plan | None) -> bool:
+    """Whether it is enough of a step from a layout's ``latest`` micro-batch."""
+    return latest is None or _LEAST_STEP <= batch / latest.micro_batch <= _WIDEST_STEP
+
+
+def _overhead(smaller: Plan, larger: Plan) -> float:
+    """The share of the larger's time that ever larger batches would save, if each micro-batch has a fixed cost."""
+    return (smaller.ms / larger.ms - 1) * smaller.micro_batch / (larger.micro_batch - smaller.micro_batch)
 
 
 class _Trial:
     """One traced replica, and the plans that can be made of it."""
 
-    def __init__(self, replica: Replica, batch: int, global_batch: int, training: Training) -> None:
-        self.batch, self._global_batch, self._training = batch, global_batch, training
-        self._replica, self._memory, self._time = replica, RankMemory(replica), RankTime(replica)
+    def __init__(self, replica: Replica, batch: int, global_batch: int, training: Training, most_stages: int) -> None:
+        self.batch, self.most_stages, self._global_batch, self._training = batch, most_stages, global_batch, training
+        self._replica, self._memory, self.time = replica, RankMemory(replica), RankTime(replica)
 
     def plan(self, parallel: Parallel) -> Plan | None:
         """None if it does not fit."""
@@ -214,7 +252,7 @@ class _Trial:
             if (memory := self._memory_if_fitting(parallel)) is None:
                 return None
             training = self._training_for(parallel)
-            ms, tokens = self._time.ms(training, parallel), self._replica.batch.tokens
+            ms, tokens = self.time.ms(training, parallel), self._replica.batch.tokens
             per_second = 1e3 * self._global_batch / ms
             return Plan(
                 parallel=parallel,
@@ -224,20 +262,24 @@ class _Trial:
                 ms=ms,
                 samples_per_second=per_second,
                 tokens_per_second=tokens and per_second * tokens / self.batch,
-                mfu=self._time.mfu(training, parallel),
+                mfu=self.time.mfu(training, parallel),
             )
 
     def first_to_fit(self, ways: list[Parallel]) -> Plan | None:
-        """``ways`` are from the fewest GPUs up. If the last does not fit, none does."""
-        if not ways or self._memory_if_fitting(ways[-1]) is None:
-            return None
-        return next(filter(None, map(self.plan, ways)))
+        """``ways`` are from the fewest GPUs up. If none with the most replicas or the most stages fits, none does."""
+        hopeful = set()
+        for shard in {way.shard for way in ways}:
+            alike = [way for way in ways if way.shard == shard]
+            ends = max(alike, key=lambda x: (x.data, x.pipeline)), max(alike, key=lambda x: (x.pipeline, x.data))
+            if any(map(self._memory_if_fitting, ends)):
+                hopeful.add(shard)
+        return next(filter(None, (self.plan(way) for way in ways if way.shard in hopeful)), None)
 
     def _training_for(self, parallel: Parallel) -> Training:
         return replace(self._training, accumulate=self._global_batch // self.batch // parallel.data)
 
     def _memory_if_fitting(self, parallel: Parallel) -> RankBytes | None:
-        if parallel.pipeline > max(len(self._replica.called_blocks), 1):  # some blocks are never called
+        if parallel.pipeline > self.most_stages:
             return None
         memory = RankBytes(*self._memory.figures(self._training_for(parallel), parallel))
         return memory if memory.reserved <= self._replica.gpu.memory else None

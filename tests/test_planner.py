@@ -98,6 +98,43 @@ def test_if_none_fits_the_fewest_gpus_are_given():
     assert f"The fewest that would do are {none.fewest_gpus}" in none.table()
 
 
+def test_the_fewest_gpus_may_be_stages_alone_under_autocast():
+    """Weights, gradients and moments take 32 MiB a block. A batch of 7 allows only 1 or 7 replicas."""
+    settings = {"gpu": card(1000 * MIB), "global_batch": 7, "autocast": "bfloat16"}
+    gpus = plan(Stack(depth=32), ids(), gpus=1, **settings).fewest_gpus
+    assert gpus < 7 and plan(Stack(depth=32), ids(), gpus=gpus, **settings)
+
+
+@pytest.mark.parametrize("share", [12, 125])
+def test_a_micro_batch_need_not_be_a_power_of_two(share):
+    """The host sets the pace of so small a model, so one pass for each step is fastest."""
+    model, x = nn.Linear(8, 8), torch.ones(1, 8)
+    assert plan(model, x, gpu="h100", gpus=2, global_batch=2 * share)[0].micro_batch == share
+
+
+def test_a_layout_that_is_slow_only_on_small_batches_is_not_given_up():
+    settings = {"tensor_plan": STYLES, "gpus_per_node": 2, "network": "1Gb/s"}
+    best = plan(Stack(), ids(), gpu="a100-40gb", gpus=4, global_batch=256, **settings)[0]
+    halved = Parallel(data=2, tensor=2, **settings)  # each GPU sends half of the gradients over the slow network
+    assert best.ms <= 1.02 * estimate(Stack(), ids(128), gpu="a100-40gb", training=Training(), parallel=halved).ms
+
+
+def test_without_an_optimizer_no_plan_shards_its_state():
+    found = plan(Stack(), ids(), gpu="h100", gpus=2, global_batch=2, training=Training(None))
+    assert {p.parallel.shard for p in found} == {None, "full"}
+
+
+def test_blocks_that_run_again_make_no_pipeline():
+    class Recurrent(Stack):
+        def forward(self, ids):
+            return self.blocks(super().forward(ids))
+
+    with pytest.raises(AnalysisError, match=r"blocks\.0.* runs again after a later block"):
+        estimate(Recurrent(), ids(), gpu="h100", parallel=Parallel(pipeline=2))
+    found = plan(Recurrent(), ids(), gpu="h100", gpus=2, global_batch=2)
+    assert {p.parallel.pipeline for p in found} == {1} and "No pipeline was tried" in found.table()
+
+
 def test_no_number_of_gpus_helps_a_layer_that_is_too_large():
     found = plan(Stack(), ids(), gpu=card(16 * MIB), gpus=2, global_batch=4)
     assert (len(found), found.fewest_gpus) == (0, None) and "No number of these GPUs" in found.table()
@@ -108,6 +145,8 @@ def test_a_model_without_blocks_has_replicas_alone():
     found = plan(model, torch.ones(2, 8), gpu="h100", gpus=2, global_batch=8)
     assert {(p.parallel.data, p.micro_batch > 1, p.tokens_per_second) for p in found} == {(2, True, None)}
     assert "no repeated blocks" in found.table()
+    sharded = estimate(model, torch.ones(2, 8), gpu="h100", parallel=Parallel(data=2, shard="full"))
+    assert "FSDP gathers all the weights at once" in sharded.table()
 
 
 def test_plans_are_saved_and_pickled(plans, tmp_path):

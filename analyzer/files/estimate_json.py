@@ -92,7 +92,7 @@ def decode(data: Any) -> Prediction:
         parallel=_parallel(parallel) if (parallel := document.get("parallel")) else None,
         time=None if time is None else time_json.decode(time, index),
     )
-    if prediction.time and prediction.time.gpus != (prediction.parallel or Parallel()).gpus:
+    if prediction.time and prediction.parallel and prediction.time.gpus != prediction.parallel.gpus:
         raise document["time"].damaged("is for another number of GPUs than parallel gives")
     _check_verdict(document["fits"], prediction.memory.reserved, gpu)
     for item, remedy in zip(document["remedies"], prediction.remedies):

@@ -66,14 +66,15 @@ def layouts(cluster: Parallel, tensor: int, micro_batches: int, most_stages: int
 
 
 def leanest_layouts(cluster: Parallel, tensor: int, micro_batches: int, most_stages: int) -> list[Parallel]:
-    """Those that shard all they can, on any number of whole nodes or part of one, from the fewest GPUs up."""
+    """Those whose replicas shard something, on any number of whole nodes or part of one, from the fewest GPUs up."""
     node = cluster.gpus_per_node
     sizes = ((data, stages) for data in divisors(micro_batches) for stages in range(1, most_stages + 1))
     whole = [size for size in sizes if (gpus := size[0] * size[1] * tensor) < node or gpus % node == 0]
     return [
-        replace(cluster, data=data, shard="full" if data > 1 else None, tensor=tensor, pipeline=stages)
+        replace(cluster, data=data, shard=shard, tensor=tensor, pipeline=stages)
         for data, stages in sorted(whole, key=lambda size: (size[0] * size[1], size[1]))
         if data * stages * tensor <= MOST_GPUS
+        for shard in (SHARDINGS if data > 1 else (None,))
     ]
 
 

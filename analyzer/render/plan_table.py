@@ -26,7 +26,7 @@ def _options_of(plan: Plan) -> str:
     """What ``flop-analyzer estimate`` needs, beside the search's own options, to give this plan."""
     parallel = plan.parallel
     sizes = {"dp": parallel.data, "tp": parallel.tensor, "pp": parallel.pipeline}
-    words = [f"--{name} {size}" for name, size in sizes.items() if size > 1]
+    words = [f"--{name} {size}" for name, size in sizes.items()]  # even a 1, which --network and --tp-plan need
     words += [f"--shard {parallel.shard}"] if parallel.shard else []
     words += [f"--batch {plan.micro_batch} --accumulate {plan.training.accumulate}"]
     return " ".join([*words, *(["--checkpoint"] if plan.training.checkpoint is True else [])])
@@ -81,9 +81,8 @@ def _days(plan: Plan, view: PlanView) -> float | None:
 
 def _remarks(search: Search, view: PlanView) -> list[str]:
     shown = search.plans[: view.top] or tuple(filter(None, [search.smallest]))
-    remarks = ["All figures are predicted. Need is the fullest GPU's, and Batch one replica's micro-batch."] * bool(
-        shown
-    )
+    legend = "All figures are predicted. Need is the fullest GPU's, and Batch one replica's micro-batch."
+    remarks = [legend, "A row's estimate has the range of its time, and says if that is extrapolated."] if shown else []
     if shown and view.work:
         remarks.append(f"Days are for {speed.work_text(*view.work)}, without data loading or restarts.")
     if any(is_close(plan.memory.reserved, search.gpu) for plan in shown):

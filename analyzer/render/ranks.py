@@ -24,4 +24,4 @@ def layout_words(parallel: Parallel, *, trains: bool = True) -> str:
 def cluster_words(parallel: Parallel) -> str:
     if parallel.gpus <= parallel.gpus_per_node:
         return "one node"
-    return f"nodes of {parallel.gpus_per_node:,}, with {parallel.network * 8 / 1e9:,g} Gb/s for each GPU"
+    return f"nodes of {parallel.gpus_per_node:,}, with {float(parallel.network) * 8 / 1e9:,g} Gb/s for each GPU"

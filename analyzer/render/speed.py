@@ -126,11 +126,14 @@ def _batch_sentences(prediction: Prediction, time: Time) -> list[str]:
 def _waiting_sentences(prediction: Prediction, time: Time) -> list[str]:
     """On many GPUs, the time in which one has nothing to do."""
     phases, parallel = prediction.by_phase(), prediction.parallel
+    has_stages = parallel is not None and parallel.pipeline > 1
     waits = {"communication": "communication that nothing overlaps"} if parallel or "communication" in phases else {}
-    waits |= {"bubble": "the pipeline's bubble"} if parallel and parallel.pipeline > 1 else {}
+    waits |= {"bubble": "the pipeline's bubble"} if has_stages and prediction.training else {}
     times = {what: phases.get(phase, 0.0) for phase, what in waits.items() if time.ms}
     shares = [f"{duration(ms)} ({percent(ms / time.ms)}) is {what}" for what, ms in times.items()]
-    return [f"Of that time, {', and '.join(shares)}."] if shares else []
+    sentences = [f"Of that time, {', and '.join(shares)}."] if shares else []
+    in_turn = "The stages run in turn, so all but one are idle at any time. Calls that overlap would raise the rate."
+    return [*sentences, in_turn] if has_stages and not prediction.training else sentences
 
 
 def job_proviso(prediction: Prediction) -> str:
@@ -181,7 +184,9 @@ def _job_sentences(prediction: Prediction, time: Time, view: EstimateView) -> li
         figures = f"{least}{rough(cost.value)} (range {span_range(cost)})"
         sentences.append(f"Predicted cost at {price_text(view.price)} a GPU-hour: {figures}.")
     if time.gpus > 1:
-        sentences.insert(1, f"On {time.gpus:,} GPUs they take {rough(hours.value / time.gpus / _HOURS_PER_DAY)} days.")
+        each = hours.value / time.gpus
+        length = f"{rough(each)} hours" if each < _HOURS_PER_DAY else f"{rough(each / _HOURS_PER_DAY)} days"
+        sentences.insert(1, f"On {time.gpus:,} GPUs they take {least}{length}.")
     return [*sentences, job_proviso(prediction)]
 
 

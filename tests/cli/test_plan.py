@@ -36,6 +36,12 @@ def test_each_row_can_be_run_as_an_estimate(cli):
         )
 
 
+def test_the_printed_command_runs_where_an_option_of_the_cluster_has_no_effect(cli):
+    cluster = "--gpus 1 --network 1Gb/s --tp-plan 0=colwise,2=rowwise"
+    out = cli(f"plan models.py:wider --gpu h100 --global-batch 1 {cluster}").out
+    assert cli(out.split("flop-analyzer ")[1].splitlines()[0]).status == 0
+
+
 def test_the_options_make_a_parallel_and_gpu_hours_are_of_all(cli):
     line = "estimate llama --gpu h100 --seq 16 --train --dp 4 --shard FSDP --pp 2 --gpus-per-node 4 --network 100Gb/s"
     assert cli(f"{line} --tokens 1B -o e.json -o e.csv").status == 0

@@ -60,6 +60,11 @@ class RankTime:
         flops = 2 * (training.accumulate if training else 1) * (loop.macs - loop.repeated_macs) // parallel.pipeline
         return flops / (1e-3 * ms * loop.chip.peaks[self._workload.dtype]) if ms else 0.0
 
+    @property
+    def host_share(self) -> float:
+        """Of one pass, that in which the GPU waits for the host. A larger batch fills it."""
+        return self._workload.host_share
+
     def of(self, training: Training | None, parallel: Parallel) -> Time:
         training, parallel = _deciding(training, parallel)
         if _is_as_traced(training, parallel):
