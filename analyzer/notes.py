@@ -15,17 +15,17 @@ class NoteKind(Enum):
         "taken to be all ones (a mask with no padding)."
     )
     ASSUMED_TOKENS = (
-        "On meta weights the tokens that are generated cannot be known. None was taken to end the text, so it runs to "
-        "the length asked for."
+        "Without the weights' values the tokens that are generated cannot be known. None was taken to end the text, so "
+        "it runs to the length asked for."
     )
     BALANCED_ROUTING = (
-        "On meta weights the routing cannot be known. In {place} and layers like it, the tokens were spread evenly "
-        "over the {detail} experts."
+        "Without the weights' values the routing cannot be known. In {place} and layers like it, the tokens were "
+        "spread evenly over the {detail} experts."
     )
     BLANK_PICTURE = "The picture's pixels were not computed. It was taken to be black, and to pass any safety checker."
     PLACEHOLDERS = (
-        "On meta weights {place} got placeholder values for {detail}. What is made from them means nothing, and they "
-        "were taken to decide no work."
+        "Without the weights' values {place} got placeholder values for {detail}. What is made from them means "
+        "nothing, and they were taken to decide no work."
     )
     RANDOM_BRANCH = (
         "The count is for one random draw: {place} acts on {detail}, as when layers are dropped at random in training. "
@@ -154,6 +154,10 @@ class NoteKind(Enum):
         "only this rank's part."
     )
     COMMUNICATION_HOOK = "DDP has a communication hook, which was not run. comm_bytes counts the gradients as they are."
+    ONE_REPLICA = (
+        "The prediction is for this rank of a job. Samples and tokens are not the whole job's, but those of one "
+        "replica, which was taken to have {detail}."
+    )
     NO_CACHE = "The model generates without a cache, so each step computes on the whole text again."
     COMPILED_GENERATION = (
         "transformers does not compile this generation by itself, as with beam search or a cache that grows. The "

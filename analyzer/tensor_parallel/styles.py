@@ -75,7 +75,23 @@ def _sum_output(mesh: Any, module: nn.Module, args: tuple, output: Any) -> Any:
     if isinstance(output, tuple):
         return _sum_output(mesh, module, args, output[0]), *output[1:]
     part = output if isinstance(output, DTensor) else DTensor.from_local(output, mesh, [Partial()], run_check=False)
-    return part.redistribute(placements=[Replicate()]).to_local()
+    return _Writable.apply(part.redistribute(placements=[Replicate()]).to_local())
+
+
+class _Writable(torch.autograd.Function):
+    """DTensor's local part is a view that autograd forbids writing to, as Llama 4 does with a layer's output."""
+
+    @staticmethod
+    def forward(ctx: Any, tensor: Tensor) -> Tensor:
+        return tensor.detach()
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> Tensor:
+        return gradient
+
+
+def _writable_output(module: nn.Module, args: tuple, output: Tensor) -> Tensor:
+    return _Writable.apply(output) if output.requires_grad and not isinstance(output, DTensor) else output
 
 
 class GatherSequence(ParallelStyle):
@@ -120,7 +136,14 @@ class Colwise(ColwiseParallel):
 
     def _apply(self, module: nn.Module, device_mesh: Any) -> nn.Module:
         module.register_forward_pre_hook(_gather_if_divided)
-        return super()._apply(module, device_mesh)
+        super()._apply(module, device_mesh).register_forward_hook(_writable_output)
+        return module
+
+
+class Rowwise(RowwiseParallel):
+    def _apply(self, module: nn.Module, device_mesh: Any) -> nn.Module:
+        super()._apply(module, device_mesh).register_forward_hook(_writable_output)
+        return module
 
 
 def _gather_if_divided(module: nn.Module, args: tuple) -> tuple | None:
@@ -158,7 +181,7 @@ def _local(module: nn.Module, dims: dict[str, int]) -> OnShards:
 
 def _rowwise(module: nn.Module, **options: Any) -> RowwiseParallel:
     """An embedding's input is the token ids, which every rank has."""
-    return RowwiseParallel(input_layouts=Replicate() if isinstance(module, nn.Embedding) else None, **options)
+    return Rowwise(input_layouts=Replicate() if isinstance(module, nn.Embedding) else None, **options)
 
 
 def _latent_projection(module: nn.Module, parent: nn.Module) -> _LatentProjection:
@@ -172,7 +195,7 @@ STYLES: dict[str, Callable[[nn.Module, nn.Module], ParallelStyle]] = {
     "colwise": lambda module, _: Colwise(),
     "rowwise": lambda module, _: _rowwise(module),
     "colwise_gather_output": lambda module, _: Colwise(output_layouts=Replicate()),
-    "rowwise_split_input": lambda module, _: RowwiseParallel(input_layouts=Replicate()),
+    "rowwise_split_input": lambda module, _: Rowwise(input_layouts=Replicate()),
     "packed_colwise": lambda module, _: PackedColwise(),
     "local_colwise": lambda module, _: _local(module, {"weight": 0, "bias": 0}),
     "local_rowwise": lambda module, _: _local(module, {"weight": 1}),

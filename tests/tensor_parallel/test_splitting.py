@@ -94,6 +94,12 @@ def test_the_first_rank_has_the_larger_part_of_an_odd_vocabulary():
     assert report.total("macs") == LAYERS * BLOCK_MACS // 4 + TOKENS * WIDTH * 51
 
 
+def test_a_layers_output_may_be_changed_in_place():
+    model = nn.Sequential(nn.Linear(6, 20), nn.ReLU(inplace=True), nn.Linear(20, 6), nn.ReLU(inplace=True))
+    report = rank_of(model, 4, {"0": "colwise", "2": "rowwise"}, torch.ones(3, 6), trains=True).report
+    assert report.total("macs") == (2 + 3) * 3 * 6 * 20 // 4  # the input needs no gradient
+
+
 def test_a_tied_weight_stays_one():
     report, _, notes = rank_of(Decoder(tied=True), 4, PLAIN | {"head": "colwise_gather_output"})
     assert report.memory.params == 2 * (LAYERS * 3 * WIDTH + (VOCABULARY * WIDTH + LAYERS * (MATRICES + INNER)) // 4)

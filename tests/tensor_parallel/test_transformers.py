@@ -69,6 +69,14 @@ def test_stacked_experts_by_their_parameters():
         rank_of(model, 64, spelled)
 
 
+def test_active_parameters_are_the_whole_models():
+    model = model_of("mixtral", num_local_experts=4, num_experts_per_tok=1)
+    if not hasattr(model.model.layers[0], "mlp"):
+        pytest.skip("these experts are not stacked")
+    report = rank_of(model, 4).report
+    assert report.params - report.active_params == (4 - 1) * 3 * 64 * 96
+
+
 def test_lora():
     peft = pytest.importorskip("peft")
     model = peft.get_peft_model(model_of("llama"), peft.LoraConfig(r=3, target_modules=["q_proj", "down_proj"]))

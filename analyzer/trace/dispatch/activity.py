@@ -12,6 +12,10 @@ from analyzer.analysis.experts import Routing, Weight, may_have_experts
 from analyzer.trace.dispatch.weight_uses import storage_of
 from analyzer.trace.job import Job
 from analyzer.trace.recording import Recording
+from analyzer.trace.tensors import spec_of
+from analyzer.trace.torch_internals import fsdp
+from analyzer.trace.torch_internals.dtensor import local_part
+from handles import TensorSpec
 
 Held = Sequence[tuple[int, str, Tensor]]  # each weight with its module in the job's tree, and its name
 
@@ -42,8 +46,9 @@ def active_shares(
         holders = Counter(keys)
         by_name = {(names[module], name): key for (module, name, _), key in zip(parameters, keys) if holders[key] == 1}
         modules = job.modules(copies, recording.scopes)
+        divided = _divided_weights(copies, parameters)
         weights = {
-            by_name[module.name, name]: Weight(index, spec)
+            by_name[module.name, name]: Weight(index, divided.get(by_name[module.name, name], spec))
             for index, module in enumerate(modules)
             for name, spec, _ in module.parameters
             if (module.name, name) in by_name
@@ -51,3 +56,12 @@ def active_shares(
         routed = Routing(recording.nodes, recording.scopes.calls, modules, weights).shares(uses)
         shares |= {name: routed[key] for name, key in by_name.items() if key in routed}
     return shares
+
+
+def _divided_weights(copies: Sequence[nn.Module], parameters: Held) -> dict[int, TensorSpec]:
+    """Each DTensor as operators read it, by its storage's id: this rank's part, after any gather by FSDP."""
+    specs = {id(storage_of(x)): spec_of(local_part(x)) for _, _, x in parameters if local_part(x) is not x}
+    for state in filter(None, map(fsdp.state_of, copies if specs else ())):
+        for parameter in fsdp.parameters_of_state(state):
+            specs[id(storage_of(parameter.sharded_param))] = TensorSpec(fsdp.gathered_shape(parameter))
+    return specs

@@ -14,10 +14,14 @@ from analyzer.trace.placements import own_kernel
 from analyzer.trace.recording import Recording
 from analyzer.trace.standins.tensor import StandIn, stand_in
 from analyzer.trace.tensors import META, specs_of, swap, tensors_in
+from analyzer.trace.torch_internals import clues
 from analyzer.trace.torch_internals.modes import unrecorded
 from analyzer.trace.torch_internals.process_groups import WAITS, finished_work, size_of_group, with_meta_kernel
 from handles import Op
 from handles.collectives import collective_of
+
+# Under FSDP, generate sums a flag at each step to learn whether any rank goes on. All are taken to end with this one.
+_ASKS_WHO_IS_DONE = "transformers.generation.utils"
 
 
 class Collectives:
@@ -45,7 +49,8 @@ class Collectives:
         op = self._described(operator, {**given, "group_size": group_size}, received)
         if (collective := collective_of(op)) is not None:
             sent = [tensor for tensor in tensors_in(given) if all(tensor is not other for other in received)]
-            self._receive(received, sent, is_known=group_size == 1 or collective.kind == "broadcast")
+            is_known = group_size == 1 or collective.kind == "broadcast" or clues.models_module() == _ASKS_WHO_IS_DONE
+            self._receive(received, sent, is_known=is_known)
         recording = self._recording
         recording.communicates |= group_size > 1
         recording.add(op, 0, own_kernel(op, given, received, recording.storages) if recording.detail else ())

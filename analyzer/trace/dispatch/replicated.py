@@ -91,6 +91,8 @@ class _Replica:
             self._filling[spec.dtype] += spec.numel
         for dtype, numel in self._filling.items():
             self._send("c10d::allreduce_", TensorSpec((numel,), dtype))
+        if self._ddp.finds_unused:
+            self._send("c10d::allreduce_", TensorSpec((len(self._trained),), "int32"))
 
     def _send(self, name: str, spec: TensorSpec) -> None:
         _record(self._recorder, self._index, name, spec, self._ddp.group_size)

@@ -42,7 +42,8 @@ class fake_mesh:
     """
 
     def __init__(self, size: int, device_type: str) -> None:
-        self._size, self._device_type, self._name = size, device_type, f"flop_analyzer_{size}"
+        self._size, self._device_type = size, device_type
+        self._name: Any = f"flop_analyzer_{size}"  # torch has a type of its own for these
 
     def __enter__(self) -> Any:
         mesh = _mesh(self._name, self._size, self._device_type)

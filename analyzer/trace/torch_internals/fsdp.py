@@ -79,6 +79,11 @@ def parameters_of_state(state: Any) -> list[Any]:
     return [parameter for group in groups_of(state) for parameter in group.fsdp_params]
 
 
+def replicas_of(parameter: Any) -> int:
+    """The ranks of the mesh that ``fully_shard`` was given."""
+    return parameter.mesh_info.mesh.size()
+
+
 def registered(parameter: Any) -> Tensor:
     """What the module holds now. Between a forward pass and its backward pass, that may be the gathered weight."""
     return getattr(parameter._module_info.module, parameter._module_info.param_name)
@@ -92,6 +97,11 @@ def shard_of(parameter: Any) -> Tensor:
 
 def gathered(parameter: Any) -> Tensor | None:
     return getattr(parameter, "_unsharded_param", None)
+
+
+def gathered_shape(parameter: Any) -> tuple[int, ...]:
+    """Under tensor parallelism, that of this rank's part."""
+    return tuple(parameter._orig_size)
 
 
 def gathers_another_form(parameter: Any) -> bool:

@@ -55,6 +55,7 @@ class Replication(NamedTuple):
     gradients_are_buckets: bool = False
     broadcasts_buffers: bool = True
     has_hook: bool = False  # which may send something else than the gradients
+    finds_unused: bool = False  # the ranks then tell each other which parameters got a gradient
     ignored: frozenset[int] = frozenset()  # the ids of parameters and buffers
 
 
@@ -79,6 +80,7 @@ def replication_of(module: nn.Module) -> Replication | None:
             (_MIB, 25 * _MIB) if cap is None else (int(cap * _MIB),) * 2,
             options.get("gradient_as_bucket_view", False),
             has_hook=bool(state._comm_hook_args),
+            finds_unused=options.get("find_unused_parameters", False) and not options.get("static_graph", False),
             ignored=frozenset(map(id, left_out)),
         )
     return found._replace(broadcasts_buffers=False)
@@ -92,4 +94,5 @@ def _of_wrapper(ddp: Any) -> Replication:
         ddp.gradient_as_bucket_view,
         getattr(ddp, "forward_sync_buffers", ddp.broadcast_buffers),
         bool(ddp._comm_hooks),
+        ddp.find_unused_parameters and not ddp.static_graph,
     )

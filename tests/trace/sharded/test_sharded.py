@@ -157,6 +157,43 @@ def test_both_together_under_an_estimate(mesh):
     assert sent(found.report, "recompute") == {"all_reduce": LAYERS * STREAM}  # it stops before the last product
 
 
+@pytest.mark.parametrize(("tensor", "shards", "groups"), [(1, True, 1), (4, True, 2), (4, False, 2)])
+def test_an_estimate_is_of_one_replica_and_has_room_for_nccl(mesh, tensor, shards, groups):
+    model = divided(on_meta(), mesh["inner"]) if tensor > 1 else on_meta()
+    found = estimate(sharded(model, mesh["outer"]) if shards else model, IDS, gpu="h100")
+    assert (found.time.tokens, found.time.gpus) == (TOKENS, tensor)  # which the GPU-hours go by
+    assert found.memory.context == found.gpu.context + groups * 2**29
+    assert f"{tensor} of the 8 GPUs" in found.notes[-1]
+
+
+def test_a_generation_asks_the_other_ranks_at_each_step_whether_they_go_on(mesh):
+    transformers = pytest.importorskip("transformers")
+    sizes = {"hidden_size": 16, "intermediate_size": 24, "num_attention_heads": 2, "num_hidden_layers": 1}
+    model = transformers.LlamaForCausalLM(transformers.LlamaConfig(vocab_size=40, **sizes))
+    for module in (model.model.layers[0], model):
+        fully_shard(module, mesh=mesh["inner"])
+    report = analyze(model.generate, IDS[:1], {"max_new_tokens": 40, "do_sample": False})
+    assert report.generation.new_tokens == 40
+    assert sent(report)["all_reduce"] == 4 * (40 + 1)  # before each token, and after the last
+    assert report.by_module("macs")["lm_head"] == 40 * 16 * 40
+
+
+@pytest.mark.parametrize(("divides", "shards"), [(True, False), (False, True), (True, True)])
+def test_active_parameters_are_the_whole_models(mesh, divides, shards):
+    class Experts(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.router, stack = nn.Linear(6, 4, bias=False), torch.ones(4, 6, 20)
+            self.stack = nn.Parameter(distribute_tensor(stack, mesh["inner"], [Shard(2)]) if divides else stack)
+
+        def forward(self, x):
+            stack = self.stack.to_local() if divides else self.stack
+            return x.unsqueeze(1) @ stack[self.router(x).topk(1).indices[:, 0]]
+
+    model = fully_shard(Experts(), mesh=mesh["outer"]) if shards else Experts()
+    assert analyze(model, torch.ones(3, 6)).active_params == 6 * 4 + 6 * 20
+
+
 def test_a_function_of_a_sharded_model_and_a_block_of_one(mesh):
     model = sharded(Decoder(), mesh["inner"])
     model(IDS)  # the root keeps its weights gathered after this
@@ -172,6 +209,11 @@ def test_distributed_data_parallel(mesh):
     assert (report.rank, report.memory.buffers, report.notes) == (5, buffers + weights, ())
     with model.no_sync():
         assert analyze(model, torch.ones(3, 7), backward=True) == report
+
+
+def test_ddp_sends_a_flag_for_each_parameter_to_find_the_unused(mesh):
+    model = DistributedDataParallel(nn.Linear(7, 5), find_unused_parameters=True)
+    assert sent(analyze(model, torch.ones(3, 7), backward=True)) == {"all_reduce": 4 * (7 * 5 + 5) + 4 * 2}
 
 
 def test_a_synchronised_batch_norm_is_a_batch_norm_with_two_collectives(mesh):
