@@ -64,7 +64,9 @@ def isolated(job: Job, tensors: Tensors, *, compiles: bool = False) -> Iterator[
             with watch, quiet_pipelines() if subject else nullcontext():
                 yield sandbox
         finally:
-            ran = [*sandbox.modules, vars(sandbox.modules[0]).get("forward")]  # a root's forward is its callable
+            # A root's own forward is its callable. The scope around it is ours, and leads back to the originals.
+            forward = vars(sandbox.modules[0]).get("forward")
+            ran = [*sandbox.modules, getattr(forward, "own", forward)]
             sandbox.close()
             with no_function_modes():
                 tensors.close()
