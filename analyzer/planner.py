@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
 from math import inf
@@ -119,7 +120,7 @@ class _Search:
         self._job, self._gpu, self._cluster, self._compiled = job, gpu, cluster, compiled
         self._global_batch = global_batch
         self._fastest = inf  # ms
-        self._overheads: list[float] = []  # all that were found, over the number of GPUs that divided a layer
+        self._overheads: list[float] = []  # of all layouts so far
         self.notes: dict[str, None] = {}
         self._most_stages = max(len(repeated_blocks(job.tree)), 1)
         can_choose = not training.checkpoint and self._most_stages > 1
@@ -159,13 +160,13 @@ class _Search:
 
     def _over_batches(self, job: Job, tensor: int, in_half: bool, training: Training) -> Iterator[Plan]:
         """A batch is traced if it is the next step for a layout that may yet lead. The others share that trace."""
-        latest: dict[tuple, Plan] = {}
+        steps: dict[tuple, list[Plan]] = defaultdict(list)
         too_large: set[tuple] = set()
         behind: set[tuple] = set()
         for batch in self._batches:
             possible = layouts(self._cluster, tensor, self._global_batch // batch, self._most_stages)
             ways = {_key(way): way for way in self._among(possible, in_half) if _key(way) not in too_large}
-            if not (due := {key for key in ways.keys() - behind if _is_next(batch, latest.get(key))}):
+            if not (due := {key for key in ways.keys() - behind if self._is_next(batch, steps[key])}):
                 continue
             with progress_stage(f"tensor {tensor}, batch {batch}{', checkpoints' if training.checkpoint else ''}"):
                 if (trial := self._trial(job, batch, training)) is None:
@@ -175,12 +176,24 @@ class _Search:
             too_large |= ways.keys() - plans.keys()
             self._fastest = min([self._fastest, *(found.ms for found in plans.values())])
             stepped = {key: found for key, found in plans.items() if key in due}
-            overheads = {key: _overhead(latest[key], found) for key, found in stepped.items() if key in latest}
-            self._overheads += [overhead / tensor for overhead in overheads.values()]
-            # Before its first step, a layout is taken to have the others' overhead, and more as its layers are cut.
-            guess = max(tensor * max(self._overheads, default=inf), trial.time.host_share)
-            behind |= {key for key, found in stepped.items() if not self._may_lead(found, overheads.get(key, guess))}
-            latest |= stepped
+            overheads = {key: _overhead(steps[key][-1], found) for key, found in stepped.items() if steps[key]}
+            self._overheads += overheads.values()
+            # Before its first step, a layout is taken to have the largest overhead of the others, or the host's.
+            guess = max(max(self._overheads, default=inf), trial.time.host_share)
+            for key, found in stepped.items():
+                steps[key].append(found)
+                if not self._may_lead(found, overheads.get(key, guess)):
+                    behind.add(key)
+
+    def _is_next(self, batch: int, steps: list[Plan]) -> bool:
+        """Whether it is enough of a step after a layout's others, and may fit if the peak grows as it has."""
+        if steps and not _LEAST_STEP <= batch / steps[-1].micro_batch <= _WIDEST_STEP:
+            return False
+        if len(steps) < 2:
+            return True
+        smaller, larger = steps[-2:]
+        per_sample = (larger.memory.peak - smaller.memory.peak) / (larger.micro_batch - smaller.micro_batch)
+        return larger.memory.peak + per_sample * (batch - larger.micro_batch) <= self._gpu.memory
 
     def _among(self, ways: Iterable[Parallel], in_half: bool) -> list[Parallel]:
         """Those that a trace in that precision serves. ZeRO-1 has nothing to divide without an optimizer."""
@@ -227,11 +240,6 @@ class _Search:
 def _key(way: Parallel) -> tuple:
     """What tells the layouts of one tensor size apart."""
     return way.pipeline, way.shard
-
-
-def _is_next(batch: int, latest: Plan | None) -> bool:
-    """Whether it is enough of a step from a layout's ``latest`` micro-batch."""
-    return latest is None or _LEAST_STEP <= batch / latest.micro_batch <= _WIDEST_STEP
 
 
 def _overhead(smaller: Plan, larger: Plan) -> float:

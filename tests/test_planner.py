@@ -135,6 +135,15 @@ def test_blocks_that_run_again_make_no_pipeline():
     assert {p.parallel.pipeline for p in found} == {1} and "No pipeline was tried" in found.table()
 
 
+def test_blocks_that_are_called_with_keywords_are_checkpointed_under_autocast():
+    class ByKeyword(Stack):
+        def forward(self, ids):
+            return self.blocks[1](x=self.blocks[0](x=self.embed(ids)))
+
+    settings = {"gpu": "h100", "autocast": "bfloat16", "training": Training(checkpoint=True)}
+    assert estimate(ByKeyword(2), ids(), **settings).memory.peak == estimate(Stack(2), ids(), **settings).memory.peak
+
+
 def test_no_number_of_gpus_helps_a_layer_that_is_too_large():
     found = plan(Stack(), ids(), gpu=card(16 * MIB), gpus=2, global_batch=4)
     assert (len(found), found.fewest_gpus) == (0, None) and "No number of these GPUs" in found.table()

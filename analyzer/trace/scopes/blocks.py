@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from analyzer.errors import AnalysisError, unknown_name
 from analyzer.trace.scopes.tree import Tree
-from analyzer.trace.tensors import swap
+from analyzer.trace.tensors import swap, tensors_in
 from analyzer.trace.torch_internals.torchscript import is_scripted
 
 _LISTS = (nn.ModuleList, nn.ModuleDict, nn.Sequential)
@@ -87,7 +87,10 @@ def apply_checkpoints(copies: Sequence[nn.Module], indices: Sequence[int], kwarg
         # Lists are copied, since the caller may add to them before the second run, as a DenseNet does.
         args, kwargs = swap((args, kwargs), Tensor, lambda tensor: tensor)
         # The keywords are bound first, since checkpoint has some of its own.
-        return checkpoint(functools.partial(forward, **kwargs), *args, use_reentrant=False)
+        bound = functools.partial(forward, **kwargs)
+        if not args:  # checkpoint restores autocast only on the device of its positional arguments
+            return checkpoint(lambda *_: bound(), *tensors_in(kwargs), use_reentrant=False)
+        return checkpoint(bound, *args, use_reentrant=False)
 
     for module in (copies[index] for index in indices):
         if is_scripted(module):
