@@ -185,7 +185,7 @@ def test_ctrl_c_and_debug(cli):
         ("models.py:mlp --batch-size 2", "did you mean --batch?"),
         ("models.py:mlp --max_depth=2", "did you mean --depth?"),
         ("models.py:mlp --input 1 7", "write a shape without spaces"),
-        ("compare a.json b.json", "start with a command: estimate, gpus, calibrate, diff"),
+        ("compare a.json b.json", "start with a command: estimate, plan, gpus, calibrate"),
         ("models.py:mlp --train --tracer jit", "use --tracer dispatch"),
         ("models.py:conv --input 3x8x8", "starts with the batch size"),
         ("'models.py:mlp(3)'", "passes arguments"),

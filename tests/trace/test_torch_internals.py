@@ -13,7 +13,7 @@ from torch import Tensor, nn, ones
 
 import analyzer
 import tests.nets
-from analyzer.trace.torch_internals import clues, dispatcher, gpu_state, modes, objects, torchscript
+from analyzer.trace.torch_internals import clues, dispatcher, fake_mesh, gpu_state, modes, objects, torchscript
 
 C, aten = torch._C, torch.ops.aten
 COMPOSITE = C.DispatchKey.CompositeImplicitAutograd
@@ -460,7 +460,79 @@ def test_cudas_operators_are_declared(name):
 
 PACKAGE = Path(analyzer.__file__).parent
 # Private by their spelling, but Python's or our own.
+def lacking(owner, names):
+    return [name for name in names.split() if not hasattr(owner, name)]
+
+
+@pytest.fixture
+def job_of_four():
+    fake_pg = pytest.importorskip("torch.testing._internal.distributed.fake_pg")
+    if reason := fake_mesh.why_no_fake_mesh():
+        pytest.skip(reason)
+    torch.distributed.init_process_group("fake", rank=0, world_size=4, store=fake_pg.FakeStore())
+    yield torch.distributed.device_mesh.init_device_mesh("cpu", (2, 2), mesh_dim_names=("data", "tensor"))
+    torch.distributed.destroy_process_group()
+
+
+def test_what_a_copy_of_fully_shards_state_reads_and_sets(job_of_four):
+    """Setting a name that torch has dropped would raise nothing."""
+    from torch.distributed import _composable_state
+    from torch.distributed.fsdp import fully_shard
+    from torch.distributed.fsdp._fully_shard import _fsdp_state
+    from torch.distributed.tensor import _api
+    from torch.distributed.tensor.parallel import ColwiseParallel, parallelize_module
+
+    layer = parallelize_module(nn.Linear(4, 8), job_of_four["tensor"], ColwiseParallel())
+    state = _fsdp_state._get_module_fsdp_state(fully_shard(layer, mesh=job_of_four["data"]))
+    layer(torch.ones(3, 4))
+    [group] = getattr(state, "_fsdp_param_groups", None) or [state._fsdp_param_group]
+    weight = group.fsdp_params[0]
+    assert lacking(state, "_device_handle _modules_to_run_forward") == []
+    assert lacking(group, "_all_gather_comm _reduce_scatter_comm") == []
+    assert lacking(weight, "_module_info _setattr_on_modules _sharding_spec _tp_spec _unsharded_param") == []
+    assert (tuple(weight._orig_size), weight._sharded_param_data.numel()) == ((4, 4), 8)
+    assert isinstance(shard := weight.sharded_param, _api.DTensor)
+    assert (shard._local_tensor.shape, shard._spec.shape) == ((2, 4), (8, 4))
+    assert callable(_composable_state._insert_module_state)
+
+
+def test_what_tells_how_a_module_is_replicated(job_of_four):
+    from torch.distributed._composable import replicate
+    from torch.distributed._shard.sharded_tensor import ShardedTensor
+
+    state = replicate.state(layer := replicate(nn.Linear(4, 8), bucket_cap_mb=3))
+    assert (state._init_kwargs["bucket_cap_mb"], list(state._init_args[1]), state._comm_hook_args) == (3, [], [])
+    layer(torch.ones(3, 4))
+    assert (len(state._param_list), state._ddp._comm_hooks) == (2, [])
+    assert ShardedTensor.__module__.startswith(objects.SHARDING_PACKAGES)
+
+
+def test_what_a_mesh_without_a_job_is_made_of(job_of_four):
+    from torch.distributed.tensor import DTensor, _collective_utils
+    from torch.distributed.tensor.parallel import ParallelStyle, loss
+
+    c10d, group = torch._C._distributed_c10d, job_of_four["data"].get_group()
+    assert lacking(c10d, "_register_process_group _unregister_process_group") == []
+    assert lacking(c10d.ProcessGroup, "_set_default_backend _register_backend _set_group_name") == []
+    assert getattr(c10d.FakeProcessGroup, "_create_internal", c10d.FakeProcessGroup)(0, 3).size() == 3
+    assert job_of_four["data"]._dim_group_names == [group.group_name]
+    assert torch.distributed.distributed_c10d._resolve_process_group(group.group_name) is group
+    assert lacking(_collective_utils, "get_rank get_group_rank") == []
+    assert lacking(loss, "_enable_custom_loss_ops _disable_custom_loss_ops") == []
+    assert isinstance(DTensor._op_dispatcher._custom_op_handlers, dict)
+    assert torch.ops._c10d_functional.all_reduce.default._opname == "all_reduce"
+    assert ParallelStyle.__abstractmethods__ == {"_apply"}
+
+
+def test_a_dispatch_key_can_be_left_out_for_a_block():
+    key = torch._C.DispatchKey.Python
+    with torch._C._ExcludeDispatchKeyGuard(torch._C.DispatchKeySet(key)):
+        assert torch._C._dispatch_tls_is_dispatch_key_excluded(key)
+    assert not torch._C._dispatch_tls_is_dispatch_key_excluded(key)
+
+
 NOT_TORCHS = {
+    "_apply",  # the method that a style of tensor parallelism has to have
     "_active_params",
     "_replace",
     "_fields",
@@ -482,6 +554,7 @@ NOT_TORCHS = {
     "_keep_in_fp32_modules_strict",
     "_defaults",
     "_sample",
+    "_tp_plan",
 }
 LOOK_UP = re.compile(r"(attr|getter|caller|\.get|\.pop)$")
 OUR_OBJECTS = {"self", "cls", "Copier", "guarded_interrupts", "in_dict"}
