@@ -126,7 +126,7 @@ def estimate(
         notes=(
             *report.notes,
             *notes_on_split(job),
-            *(notes_on_layout(replica, parallel) if parallel else ()),
+            *(notes_on_layout(replica, training, parallel) if parallel else ()),
             *(note.text(graph.modules[note.module].place) for note in notes),
         ),
     )

@@ -30,7 +30,7 @@ from analyzer.spreading import gathers_in_half, one_rank_of, traced_replica, why
 from analyzer.tensor_parallel import tensor_sizes
 from analyzer.trace import Job, guarded_interrupts, no_collection
 from analyzer.trace.scopes.blocks import repeated_blocks
-from analyzer.trace.tensors import torch_name
+from analyzer.trace.tensors import tensors_in, torch_name
 from analyzer.trace.torch_internals.clues import BATCH_OF_ONE
 from handles.registry import Handle
 
@@ -103,8 +103,9 @@ def plan(
         gpu=gpu,
         cluster=cluster,
         global_batch=global_batch,
+        is_batch_first=is_batch_first(job, ()),
         training=training,
-        autocast=job.autocast and torch_name(job.autocast),
+        autocast=torch_name(job.autocast) if job.autocast else None,
         compiled=compiled,
         smallest=smallest,
         notes=tuple(search.notes),
@@ -140,6 +141,8 @@ class _Search:
         if not is_batch_first(job, ()):
             self._batches = [given] if global_batch % given == 0 else []
             self.notes[f"The batch is not the inputs' first dimension, so every plan has the given {given}."] = None
+        elif any(x.dim() > 1 and not x.is_nested and len(x) != given for x in tensors_in((job.args, job.kwargs))):
+            self.notes[f"Inputs whose first dimension is not {given} are the same for every micro-batch."] = None
 
     def check_divides(self) -> None:
         shares = ((tensor, self._global_batch // batch) for tensor in self._tensor_sizes for batch in self._batches)

@@ -17,9 +17,10 @@ from analyzer.graph import Graph
 from analyzer.notes import NoteKind
 from analyzer.predict.fusion import compiled_pass
 from analyzer.predict.gpu import Gpu
-from analyzer.predict.parallel import Parallel
+from analyzer.predict.parallel import TOO_FEW_FOR_1F1B, Parallel
 from analyzer.predict.ranks.memory.worst import COMMUNICATOR_BYTES
 from analyzer.predict.ranks.replica import Replica
+from analyzer.predict.training import Training
 from analyzer.tensor_parallel import notes_on_split, split_across
 from analyzer.trace import Job, no_collection
 from analyzer.trace.dispatch.tracer import trace_lifetimes
@@ -74,7 +75,9 @@ def why_no_pipeline(replica: Replica) -> str | None:
     return None
 
 
-def notes_on_layout(replica: Replica, parallel: Parallel) -> Iterator[str]:
+def notes_on_layout(replica: Replica, training: Training | None, parallel: Parallel) -> Iterator[str]:
+    if training and training.accumulate < parallel.pipeline:
+        yield TOO_FEW_FOR_1F1B
     if parallel.shard == "full" and parallel.data > 1 and not replica.called_blocks:
         yield f"FSDP gathers all the weights at once, since {NO_BLOCKS}."
     if 1 < parallel.tensor < parallel.gpus:

@@ -90,9 +90,9 @@ def test_a_plan_on_one_gpu_is_the_plain_estimate():
 
 def test_if_none_fits_the_fewest_gpus_are_given():
     def on(gpus):
-        return plan(Stack(depth=64), ids(), gpu=card(1400 * MIB), gpus=gpus, global_batch=16)
+        return plan(Stack(depth=32), ids(), gpu=card(1000 * MIB), gpus=gpus, global_batch=16)
 
-    none = on(1)  # weights, gradients and two moments take 4 x 512 MiB
+    none = on(1)  # weights, gradients and two moments take 4 x 256 MiB
     assert not none and len(on(none.fewest_gpus)) > 0
     assert not on(none.fewest_gpus - 1)
     assert f"The fewest that would do are {none.fewest_gpus}" in none.table()
@@ -205,6 +205,11 @@ def test_such_an_estimate_is_saved(spread, tmp_path):
     for extension in ("json", "csv", "html", "md", "tex"):
         spread.save(tmp_path / f"e.{extension}")
     assert Estimate.load(tmp_path / "e.json") == spread == pickle.loads(pickle.dumps(spread))
+
+
+def test_stages_take_turns_in_inference():
+    said = estimate(Stack(), ids(), gpu="h100", parallel=Parallel(pipeline=2)).table()
+    assert "The stages run in turn" in said and "bubble" not in said
 
 
 def test_one_gpu_is_one_gpu_however_it_is_said():

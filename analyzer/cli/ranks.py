@@ -52,7 +52,7 @@ def parallel_of(args: argparse.Namespace) -> Parallel | None:
     for option, size in (("shard", "dp"), ("tp_plan", "tp")):
         if option in given and size not in given:
             raise AnalysisError(f"{flag(option)} needs {flag(size)} N")
-    sizes = {field: getattr(args, option) or 1 for option, field in _SIZES.items()}
+    sizes: dict[str, Any] = {field: getattr(args, option) or 1 for option, field in _SIZES.items()}
     return Parallel(**sizes, shard=args.shard, **cluster_of(args))
 
 

@@ -12,6 +12,7 @@ from analyzer.errors import AnalysisError, unknown_name
 
 MOST_GPUS = 2**20
 SHARDINGS = ("optimizer", "full")
+TOO_FEW_FOR_1F1B = "With fewer micro-batches than stages, torch refuses Schedule1F1B; its ScheduleGPipe is the nearest."
 _SPELLINGS = {"none": None, "ddp": None, "zero1": "optimizer", "fsdp": "full", "zero3": "full"}
 _RATE = re.compile(r"([0-9]{1,6}(?:\.[0-9]{0,6})?) ?([MGT])(b|bit|bits|B|[Bb]yte|[Bb]ytes)(?:/s|ps)")
 _PREFIXES = {"M": 1e6, "G": 1e9, "T": 1e12}

@@ -49,6 +49,7 @@ class Search:
     gpu: Gpu
     cluster: Parallel  # all the GPUs as replicas, with the nodes and the network
     global_batch: int
+    is_batch_first: bool  # otherwise every plan has the inputs as they were given
     training: Training
     autocast: str | None
     compiled: bool

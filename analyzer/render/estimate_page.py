@@ -22,8 +22,8 @@ _COLOURS = {
     "optimizer state": "matmul",
     "temporaries": "recurrent",
     "workspace": "activation",
-    "gathered weights": "conv",
-    "communication buffers": "context",
+    "gathered weights": "forward",
+    "communication buffers": "communication",
     verdict.CACHE: "other",
     verdict.CONTEXT: "context",
 }

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import NamedTuple
 
+from analyzer.predict.parallel import TOO_FEW_FOR_1F1B
 from analyzer.predict.plans import Plan, Search
 from analyzer.render import speed
 from analyzer.render.estimate_table import Block, blocks_as_latex, blocks_as_markdown, blocks_as_text
@@ -22,20 +23,23 @@ class PlanView(NamedTuple):
     command: str = ""  # an estimate's, up to the options that a row adds
 
 
-def _options_of(plan: Plan) -> str:
+def _options_of(search: Search, plan: Plan) -> str:
     """What ``flop-analyzer estimate`` needs, beside the search's own options, to give this plan."""
     parallel = plan.parallel
     sizes = {"dp": parallel.data, "tp": parallel.tensor, "pp": parallel.pipeline}
     words = [f"--{name} {size}" for name, size in sizes.items()]  # even a 1, which --network and --tp-plan need
     words += [f"--shard {parallel.shard}"] if parallel.shard else []
-    words += [f"--batch {plan.micro_batch} --accumulate {plan.training.accumulate}"]
-    return " ".join([*words, *(["--checkpoint"] if plan.training.checkpoint is True else [])])
+    words += [f"--batch {plan.micro_batch}"] if search.is_batch_first else []
+    words += [f"--accumulate {plan.training.accumulate}"]
+    return " ".join([*words, *(["--checkpoint"] if plan.training.checkpoint != search.training.checkpoint else [])])
 
 
 def plans_text(search: Search, view: PlanView, width: int | None) -> str:
     """The command is one line however long it is, so that it can be copied."""
     best = search.plans[0] if search.plans else search.smallest
-    rerun = f"\n\nFor the first row in full:\n  {view.command} {_options_of(best)}" if view.command and best else ""
+    rerun = ""
+    if view.command and best:
+        rerun = f"\n\nFor the first row in full:\n  {view.command} {_options_of(search, best)}"
     return f"{blocks_as_text(_blocks(search, view), width)}{rerun}\n\n{blocks_as_text([_remarks(search, view)], width)}"
 
 
@@ -87,6 +91,8 @@ def _remarks(search: Search, view: PlanView) -> list[str]:
         remarks.append(f"Days are for {speed.work_text(*view.work)}, without data loading or restarts.")
     if any(is_close(plan.memory.reserved, search.gpu) for plan in shown):
         remarks.append(f"A need within {CLOSE_PERCENT}% of the GPU's memory (*) may go either way in a real run.")
+    if any(plan.training.accumulate < plan.parallel.pipeline for plan in shown):
+        remarks.append(TOO_FEW_FOR_1F1B)
     return [*remarks, "Not tried: expert and context parallelism.", *(f"Note: {note}" for note in search.notes)]
 
 

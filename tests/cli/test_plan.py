@@ -42,9 +42,16 @@ def test_the_printed_command_runs_where_an_option_of_the_cluster_has_no_effect(c
     assert cli(out.split("flop-analyzer ")[1].splitlines()[0]).status == 0
 
 
+def test_the_printed_command_leaves_an_input_alone_whose_batch_is_second(cli):
+    with open("recurrent.py", "w", encoding="utf-8") as file:
+        file.write("import torch\nmodel = torch.nn.GRU(8, 8)\n")
+    out = cli("plan recurrent.py:model --input 5x2x8 --gpu h100 --gpus 2 --global-batch 4").out
+    assert "Input: 5x2x8" in cli(out.split("flop-analyzer ")[1].splitlines()[0]).out
+
+
 def test_the_options_make_a_parallel_and_gpu_hours_are_of_all(cli):
     line = "estimate llama --gpu h100 --seq 16 --train --dp 4 --shard FSDP --pp 2 --gpus-per-node 4 --network 100Gb/s"
-    assert cli(f"{line} --tokens 1B -o e.json -o e.csv").status == 0
+    assert "fewer micro-batches than stages" in cli(f"{line} --tokens 1B -o e.json -o e.csv").out
     found = Estimate.load("e.json")
     assert found.parallel == Parallel(data=4, shard="full", pipeline=2, gpus_per_node=4, network=12.5e9)
     with open("e.csv", encoding="utf-8-sig") as file:

@@ -57,7 +57,7 @@ class Added(NamedTuple):
 class Sizes(NamedTuple):
     """Of some weights together."""
 
-    count: int = 0
+    tensors: int = 0
     nbytes: int = 0
     trained_bytes: int = 0
     gradient_bytes: int = 0
@@ -200,11 +200,11 @@ class Replicas:
             added.forward.add(self._sharded(stage, forward), count)
             added.backward.add(self._sharded(stage, backward, reduces=training), count)
             shard_bytes = self._reduced_bytes(stage.sizes, training) / self.group.size
-            added.backward[_ADDING] += (count - 1) * self.streaming(3 * shard_bytes, stage.sizes.count)
+            added.backward[_ADDING] += (count - 1) * self.streaming(3 * shard_bytes, stage.sizes.tensors)
         elif self._is_fsdp:
             self._sharded_in_pipeline(stage, forward, backward, training, added)
         else:
-            added.backward[_ADDING] += (count - 1) * self.streaming(3 * stage.sizes.gradient_bytes, stage.sizes.count)
+            added.backward[_ADDING] += (count - 1) * self.streaming(3 * stage.sizes.gradient_bytes, stage.sizes.tensors)
             if self.group.size > 1:
                 added.tail.add(self._bucketed(stage, backward))
         lead = sum(stretch.seconds - stretch.host for stretch in stretches) + added.tail.total()
@@ -233,7 +233,7 @@ class Replicas:
         if root and reduces:
             reduced = self._reduce(streams, root, reduces, reduced)
         streams.wait("reduce_scatter", reduced)
-        hooks = sum(host.FSDP_UNIT + host.FSDP_WEIGHT * sizes.count for sizes, _ in steps if sizes)
+        hooks = sum(host.FSDP_UNIT + host.FSDP_WEIGHT * sizes.tensors for sizes, _ in steps if sizes)
         issuing = self._launch * hooks + sum(stretch.host for stretch in stretches)
         added = streams.added()
         added[_HOOKS] += max(0.0, min(self._launch * hooks, issuing - streams.now))
@@ -260,7 +260,7 @@ class Replicas:
         added.forward.add(self._sharded(stage, forward))
         added.backward.add(self._sharded(stage, backward), count)
         summing = sizes.gradient_bytes + 2 * self._reduced_bytes(sizes, training)
-        added.backward[_ADDING] += (count - 1) * self.streaming(summing, sizes.count)
+        added.backward[_ADDING] += (count - 1) * self.streaming(summing, sizes.tensors)
         streams, reduced = _Streams(self), 0.0
         for group in stage.groups.values():
             reduced = self._reduce(streams, group, training, reduced)
@@ -278,7 +278,7 @@ class Replicas:
         for _, nbytes in (bucket for left in buckets.values() for bucket in left):
             reduced = streams.start("all_reduce", nbytes)
         streams.wait("all_reduce", reduced)
-        streams.stream_through(4 * stage.sizes.gradient_bytes, launches=2 * stage.sizes.count)
+        streams.stream_through(4 * stage.sizes.gradient_bytes, launches=2 * stage.sizes.tensors)
         return streams.added()
 
     def _update(self, stage: Stage, training: Training, lead: float, tail: Seconds) -> None:

@@ -63,7 +63,7 @@ def bytes_entering(replica: Replica) -> list[int]:
 
     What is made before the blocks for all of them, such as a mask, each stage of a pipeline makes for itself.
     """
-    lifetimes, made, read = replica.graph.lifetimes, {}, {}
+    lifetimes, made, read = replica.graph.lifetimes, dict[int, tuple[int, int]](), dict[int, int]()
     for node, unit in zip(lifetimes.nodes, replica.unit_of_node):
         for kernel in node.kernels if node.phase == "forward" else ():
             for tensor in kernel.inputs:
