@@ -22,8 +22,7 @@ def measured(run):
 
 model, ids = zoo.llama(zoo.LLAMA_70B, dtype=torch.bfloat16).train(), zoo.tokens(8192)["input_ids"]
 batch = {"input_ids": ids, "labels": ids, "use_cache": False}
-for _ in range(2):
-    step, before = measured(lambda: analyze(model, (), batch, backward=True))
+step, before = sorted(measured(lambda: analyze(model, (), batch, backward=True)) for _ in range(5))[2]
 gpus, global_batch = map(int, sys.argv[1:])
 search, after = measured(lambda: plan(model, (), batch, gpu="h100", gpus=gpus, global_batch=global_batch))
 print(search / step, (after - before) / 1e6)

@@ -3,6 +3,7 @@
 import csv
 import pickle
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
 import torch
@@ -210,6 +211,14 @@ def test_such_an_estimate_is_saved(spread, tmp_path):
 def test_stages_take_turns_in_inference():
     said = estimate(Stack(), ids(), gpu="h100", parallel=Parallel(pipeline=2)).table()
     assert "The stages run in turn" in said and "bubble" not in said
+
+
+def test_a_stored_estimate_for_many_gpus_still_opens():
+    stored = Estimate.load(Path(__file__).parent / "files/samples/estimate-v1-many-gpus.json")
+    assert stored.parallel == Parallel(data=4, shard="full", tensor=2, pipeline=2)
+    assert stored.tokens_per_second == pytest.approx(4 * 3 * TOKENS / stored.ms * 1e3)
+    assert stored.report.total("comm_bytes", phase="forward") == 2 * TOKENS * WIDTH * 4  # an all-reduce for each block
+    assert stored.by_phase()["bubble"] > 0
 
 
 def test_one_gpu_is_one_gpu_however_it_is_said():

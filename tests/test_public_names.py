@@ -29,7 +29,16 @@ RESULTS = {"compare()": Comparison, "scale()": Scaling, "Report.memory": Memory}
 RESULTS |= {"Report.modules[i]": ModuleRow, "Report.memory.timeline[i]": Moment, "compare().changes()[i]": Change}
 RESULTS |= {"Profile.layers()[i]": Layer, "Estimate.memory": GpuMemory, "Estimate.remedies[i]": Remedy}
 RESULTS |= {"plan()": Plans, "plan()[i]": Plan}
-INTERNAL = {"entries", "unknown", "roof", "time", "cache_overlap", "cluster", "plans"}  # fields that the renderers read
+INTERNAL = {
+    "entries",
+    "unknown",
+    "roof",
+    "time",
+    "cache_overlap",
+    "cluster",
+    "plans",
+    "is_batch_first",
+}  # fields that the renderers read
 NOT_CONSTRUCTED = (analyzer.Report, analyzer.Estimate, measure.Profile, *RESULTS.values())
 
 

@@ -459,6 +459,8 @@ def test_cudas_operators_are_declared(name):
 
 
 PACKAGE = Path(analyzer.__file__).parent
+
+
 # Private by their spelling, but Python's or our own.
 def lacking(owner, names):
     return [name for name in names.split() if not hasattr(owner, name)]
@@ -489,7 +491,8 @@ def test_what_a_copy_of_fully_shards_state_reads_and_sets(job_of_four):
     weight = group.fsdp_params[0]
     assert lacking(state, "_device_handle _modules_to_run_forward") == []
     assert lacking(group, "_all_gather_comm _reduce_scatter_comm") == []
-    assert lacking(weight, "_module_info _setattr_on_modules _sharding_spec _tp_spec _unsharded_param") == []
+    assert lacking(weight, "_module_info _setattr_on_modules _sharding_spec _unsharded_param") == []
+    assert len(lacking(weight, "_tp_spec _unsharded_dtensor_spec")) < 2  # the later one follows the dtype by itself
     assert (tuple(weight._orig_size), weight._sharded_param_data.numel()) == ((4, 4), 8)
     assert isinstance(shard := weight.sharded_param, _api.DTensor)
     assert (shard._local_tensor.shape, shard._spec.shape) == ((2, 4), (8, 4))
