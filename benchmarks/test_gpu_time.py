@@ -100,7 +100,9 @@ def test_beside_published_times(kind, flags, show):
 
 
 @pytest.mark.parametrize("run", decoding.PUBLISHED, ids=lambda run: f"{run.model}-{run.scheme}")
-def test_beside_gpt_fast(run, tmp_path, show):
+def test_beside_gpt_fast(run, tmp_path, show, pytestconfig):
+    if "70" in run.model and not pytestconfig.getoption("zoo"):
+        pytest.skip("the large model runs with --zoo")
     config, saved = tmp_path / "config.json", tmp_path / "estimate.json"
     config.write_text(json.dumps(decoding.CONFIGS[run.model]), encoding="utf-8")
     options = f"--gpu {decoding.GPU} --seq {decoding.PROMPT} --generate {decoding.NEW_TOKENS} --compile"

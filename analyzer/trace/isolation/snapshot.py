@@ -40,6 +40,7 @@ class Snapshot:
     def __init__(
         self, modules: list[nn.Module], tensors: list[Tensor], others: list[Any], *, backs_up_others: bool = False
     ) -> None:
+        self._threads = threading.active_count()
         self._seen = {*map(id, modules), *map(id, tensors)}
         self._saved: list[tuple[Any, _Aspect, list]] = []
         # Nearly all of a model is its modules' tables, most of them empty. They are recorded in bulk, for speed.
@@ -81,7 +82,8 @@ class Snapshot:
 
     def restore(self, copies: list[Any]) -> None:
         changed = self.changes()
-        if changed and threading.active_count() > 1:  # what the copies have no way to reach is another thread's doing
+        # What the copies have no way to reach is another thread's doing. That thread may have ended meanwhile.
+        if changed and max(self._threads, threading.active_count()) > 1:
             reachable = reachable_from(copies)
             changed = [entry for entry in changed if id(entry[0]) in reachable]
         for item, aspect, old in changed:
