@@ -1,6 +1,7 @@
 """One rank's loop among many, to predict and to run. Running one takes a GPU, real or mock; the others are fake."""
 
 import gc
+import time
 from contextlib import contextmanager, nullcontext
 from typing import NamedTuple
 
@@ -125,18 +126,27 @@ def measured(spread, layout):
     """For each stage, the most bytes that torch's allocator had allocated, and had reserved, over two real steps."""
     figures = []
     for stage in range(spread.pipeline):
-        gc.collect()
-        torch._C._cuda_clearCublasWorkspaces()
-        torch.cuda.empty_cache()
-        assert torch.cuda.memory_reserved() == 0
+        allocated, reserved = _after_release()
         torch.cuda.reset_peak_memory_stats()
         with fake_mesh(spread.data, spread.tensor) as mesh:
             step = on_gpu(spread, mesh, layout, stage)
             step()
             step()
             del step
-        figures.append((torch.cuda.max_memory_allocated(), torch.cuda.max_memory_reserved()))
+        figures.append((torch.cuda.max_memory_allocated() - allocated, torch.cuda.max_memory_reserved() - reserved))
     return figures
+
+
+def _after_release():
+    """What is still allocated and reserved. One collection does not always free all that the last loop held."""
+    for _ in range(5):
+        gc.collect()
+        torch._C._cuda_clearCublasWorkspaces()
+        torch.cuda.empty_cache()
+        if not torch.cuda.memory_reserved():
+            break
+        time.sleep(0.2)
+    return torch.cuda.memory_allocated(), torch.cuda.memory_reserved()
 
 
 @contextmanager
