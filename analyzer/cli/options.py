@@ -41,6 +41,18 @@ SEARCHABLE = {
 COUNTED_OPTIMIZERS = ("sgd", "sgd-momentum", "adam", "adamw")  # those whose state a report can hold
 
 
+class OptionRefused(AnalysisError):
+    """A model does not take an option. The arguments are the option's field in ``Request``, the model and the reason."""
+
+    @property
+    def option(self) -> str:
+        return self.args[0]
+
+    def __str__(self) -> str:
+        option, model, why = self.args
+        return f"{flag(option)} does not apply to {model}: {why}; leave it out"
+
+
 @dataclass(frozen=True)
 class Request:
     """The model options of one command. Each field is named as its option is; what was not given is falsy or None."""

@@ -29,7 +29,7 @@ from analyzer.measure.result import FORMATS, Profile
 from analyzer.render.profile_table import SORTS, sort_key
 
 _RUN_OPTIONS = ("device", "warmup", "repeats", "peak_flops", "bandwidth")
-_NOT_TIMED = {
+NOT_TIMED = {
     "generate": "it times one forward pass; --seq N times the prompt, and --past N a step of decoding",
     "steps": "it times one forward pass; name the pipeline's denoiser, such as its unet folder, to time a step",
     "quantize": "that only predicts the weights' size; to time quantized layers, return them from a factory",
@@ -72,7 +72,7 @@ def run(args: argparse.Namespace) -> int:
         refuse_for_saved([*Request.of(args).given(), *options], args.model)
         result, heading = Profile.load(args.model), ""
     else:
-        result, heading = _measure(args, options, only)
+        result, heading = measure(args, options, only)
     if only:
         from analyzer.measure import filter_modules
 
@@ -86,9 +86,9 @@ def run(args: argparse.Namespace) -> int:
     return 0
 
 
-def _measure(args: argparse.Namespace, options: dict[str, Any], only: list[str]) -> tuple[Profile, str]:
+def measure(args: argparse.Namespace, options: dict[str, Any], only: list[str]) -> tuple[Profile, str]:
     request = Request.of(args)
-    for option, why in _NOT_TIMED.items():
+    for option, why in NOT_TIMED.items():
         if option in request.given():
             raise AnalysisError(f"{flag(option)} does not apply to profile: {why}")
     from torch import nn

@@ -19,8 +19,8 @@ Cell = str | int | float
 _FORMULA_STARTS = ("=", "+", "-", "@")
 
 
-def csv_text(header: Sequence[str], rows: Iterable[Sequence[Cell]]) -> str:
-    """Numbers bare and text quoted. Text that starts like a formula gets an apostrophe before it."""
+def csv_text(header: Sequence[str], rows: Iterable[Sequence[Cell | None]]) -> str:
+    """Numbers bare, text quoted and None empty. Text that starts like a formula gets an apostrophe before it."""
     buffer = io.StringIO()
     csv.writer(buffer).writerow(header)
     cells = ([_as_text(cell) if isinstance(cell, str) else cell for cell in row] for row in rows)
@@ -36,6 +36,11 @@ def _as_text(cell: str) -> str:
 
 
 def as_csv(counts: Counts, view: View) -> str:
+    columns = csv_columns(counts, view)
+    return csv_text(list(columns), zip(*columns.values()))
+
+
+def csv_columns(counts: Counts, view: View) -> dict[str, Sequence[Cell]]:
     """Every metric, unfolded. The first row is the whole model's, and carries the notes."""
     measures: dict[str, Measure] = {metric: (metric, None) for metric in OPERATOR_METRICS}
     measures |= {f"{phase}_{view.convention}": (view.convention, phase) for phase in parts_of(counts)}
@@ -58,7 +63,7 @@ def as_csv(counts: Counts, view: View) -> str:
     columns["notes"] = [" | ".join(notes), *[""] * (len(columns[view.by]) - 1)]
     for name in last:
         columns[name] = columns.pop(name)
-    return csv_text(list(columns), zip(*columns.values()))
+    return columns
 
 
 def _module_columns(counts: Counts, view: View, work: dict[str, Measure]) -> dict[str, Sequence[Cell]]:

@@ -11,7 +11,7 @@ from types import ModuleType
 from typing import Any, NamedTuple
 
 from analyzer.cli.models.tensors import Arguments, Maker, resized
-from analyzer.cli.options import Request, flag
+from analyzer.cli.options import OptionRefused, Request
 from analyzer.cli.terminal import tell
 from analyzer.errors import AnalysisError
 from analyzer.progress import report_progress
@@ -118,7 +118,7 @@ class Source:
     def refuse(self, request: Request, *options: str, why: str) -> None:
         for option in options:
             if option in request.given():
-                raise AnalysisError(f"{flag(option)} does not apply to {self.name}: {why}; leave it out")
+                raise OptionRefused(option, self.name, why)
 
 
 def modules_of(model: Any, args: tuple, kwargs: dict[str, Any]) -> Any:
