@@ -38,6 +38,7 @@ if TYPE_CHECKING:
     from analyzer.predict.training import Training
     from analyzer.report import Report
     from analyzer.scaling import scale
+    from analyzer.tables import side_by_side
 
 __all__ = [
     "ActivationAnalyzer",
@@ -69,6 +70,7 @@ __all__ = [
     "plan",
     "profile",
     "scale",
+    "side_by_side",
 ]
 
 _HOMES = {
@@ -87,6 +89,7 @@ _HOMES = {
     "plan": "planner",
     "profile": "measure",
     "scale": "scaling",
+    "side_by_side": "tables",
 }
 
 

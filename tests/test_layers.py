@@ -14,7 +14,7 @@ WITHOUT_TORCH = """
     handles errors notes progress graph analysis predict render files report estimates plans comparison scaling testing
 """.split()
 WITH_TORCH = """
-    trace api batches caveats remedies tensor_parallel spreading estimator largest planner measure compat cli
+    trace api batches caveats remedies tensor_parallel spreading estimator largest planner measure tables compat cli
 """.split()
 ORDER = [*WITHOUT_TORCH, *WITH_TORCH]
 FILES = {

@@ -22,6 +22,7 @@ _COMMANDS = {
     "plan": "the ways to train a model on many GPUs that fit, fastest first",
     "gpus": "the GPUs that estimate knows by name",
     "calibrate": "measure the GPU at hand into a file for estimate",
+    "table": "several models in one table, as text, Markdown, CSV or LaTeX",
     "diff": "what changed between two models or saved reports",
     "scale": "how the cost grows with sequence length, batch, resolution or another size",
     "check": "hold a model to a budget, a baseline or a GPU, by exit status",

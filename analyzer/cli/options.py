@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import re
 from collections.abc import Callable
 from dataclasses import dataclass, fields
 from functools import partial
@@ -42,7 +43,7 @@ COUNTED_OPTIMIZERS = ("sgd", "sgd-momentum", "adam", "adamw")  # those whose sta
 
 
 class OptionRefused(AnalysisError):
-    """A model does not take an option. The arguments are the option's field in ``Request``, the model and the reason."""
+    """A model does not take an option. Its arguments are the option's field in ``Request``, the model, and why."""
 
     @property
     def option(self) -> str:
@@ -169,8 +170,13 @@ def add_input_arguments(parser: argparse.ArgumentParser, *, searches: bool = Fal
     add("--quantize", type=reader(parse_scheme), metavar="SCHEME[:GROUP]", help=described)
 
 
-def add_analysis_arguments(parser: argparse.ArgumentParser, *, optimizer: bool = True) -> None:
-    """A command that takes a training loop has that loop's --optimizer, and not this one."""
+def add_analysis_arguments(
+    parser: argparse.ArgumentParser, *, optimizer: bool = True, numbered_gpus: bool = False
+) -> None:
+    """A command that takes a training loop has that loop's --optimizer, and not this one.
+
+    A command that can also run the model takes ``numbered_gpus``, such as cuda:1.
+    """
     group = parser.add_argument_group("the analysis")
     add = group.add_argument
     add_train_argument(group)
@@ -182,7 +188,10 @@ def add_analysis_arguments(parser: argparse.ArgumentParser, *, optimizer: bool =
             help="add its state to the memory of --train",
         )
     described = "whose kernels and memory; cuda needs no GPU (default: cpu, unless the model asks for cuda)"
-    add("--device", type=str.lower, choices=("cpu", "cuda"), help=described)
+    if numbered_gpus:
+        add("--device", type=reader(_device), metavar="{cpu,cuda,cuda:N}", help=described)
+    else:
+        add("--device", type=str.lower, choices=("cpu", "cuda"), help=described)
     add("--tracer", type=str.lower, choices=("auto", "dispatch", "fx", "jit"), help="default: auto")
     add_real_weights_argument(group)
 
@@ -215,6 +224,12 @@ def add_strict_argument(parser: Any) -> None:
 
 def _size_or_largest(text: str, least: int) -> int | str:
     return LARGEST if text.strip().lower() == LARGEST else parse_whole(text, least)
+
+
+def _device(text: str) -> str:
+    if not re.fullmatch("cpu|cuda(:[0-9]+)?", name := text.strip().lower()):
+        raise AnalysisError(f"no device named {text!r}; choose from cpu, cuda and cuda:N")
+    return name
 
 
 def _float_dtype(text: str) -> str:

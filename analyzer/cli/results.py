@@ -5,8 +5,10 @@ from __future__ import annotations
 from collections.abc import Iterable, Sequence
 from typing import Any
 
+from analyzer.analysis.counts import Counts
+from analyzer.cli.names import public_name
 from analyzer.cli.options import Request, flag
-from analyzer.cli.terminal import FAILED, tell
+from analyzer.cli.terminal import FAILED, one_line, tell
 from analyzer.errors import AnalysisError
 from analyzer.estimates import Estimate
 from analyzer.files import document, estimate_json
@@ -46,9 +48,17 @@ def _saved_report(name: str) -> Report:
     return Estimate.load(name).report if saved_format(name) == estimate_json.FORMAT else Report.load(name)
 
 
-def strict_status(strict: bool, reports: Iterable[Report]) -> int:
+def strict_status(strict: bool, reports: Iterable[Counts]) -> int:
     for report in reports if strict else ():
         if report.unknown:
             tell(f"--strict: {caveats(report)[0]} Give each a handle with handles.register.")
             return FAILED
     return 0
+
+
+def public_cause(error: Exception, model: str) -> str:
+    """For a table that may be passed around, and so without the folders of an absolute MODEL."""
+    said = str(error) if isinstance(error, AnalysisError) else f"{type(error).__name__}: {error}"
+    for private in (model, model.rpartition(":")[0]):  # the whole, and a factory's file
+        said = said.replace(private, public_name(private))
+    return one_line(said)

@@ -10,6 +10,10 @@ from analyzer.render.table import Table
 from analyzer.render.text import printable
 
 _ROWS_PER_TABULAR = 40  # a tabular cannot break across pages
+_SIGNS = ("geq", "leq", "approx", "pm", "cdot", "rightarrow", "uparrow", "downarrow")
+_GREEK = """
+    alpha beta gamma delta epsilon zeta eta theta iota kappa lambda mu nu xi pi rho sigma tau upsilon phi chi psi omega
+""".split()
 _SPECIAL = {
     **{char: "\\" + char for char in "#$%&_"},
     "{": r"\textbraceleft{}",
@@ -28,6 +32,19 @@ _SPECIAL = {
     "ß": r"\ss{}",
     "ø": r"\o{}",
     "æ": r"\ae{}",
+    "\N{EN DASH}": r"\textendash{}",
+    "\N{EM DASH}": r"\textemdash{}",
+    "\N{NO-BREAK SPACE}": "~",
+    "\N{LEFT SINGLE QUOTATION MARK}": r"\textquoteleft{}",
+    "\N{RIGHT SINGLE QUOTATION MARK}": r"\textquoteright{}",
+    "“": r"\textquotedblleft{}",
+    "”": r"\textquotedblright{}",
+    "…": r"\dots{}",
+    "\N{MULTIPLICATION SIGN}": r"$\times$",
+    "\N{MICRO SIGN}": r"$\mu$",
+    **{char: rf"$\{name}$" for char, name in zip("≥≤≈±·→↑↓", _SIGNS)},
+    **{char: f"$^{power}$" for char, power in zip("¹²³†‡", ("1", "2", "3", r"\dagger", r"\ddagger"))},
+    **{unicodedata.lookup(f"GREEK SMALL LETTER {name.replace('mbda', 'mda')}"): rf"$\{name}$" for name in _GREEK},
 }
 # Combining marks that every font encoding has.
 _ACCENTS = dict(zip("\u0300\u0301\u0302\u0303\u0304\u0306\u0307\u0308\u030a\u030b\u030c\u0327", "`'^~=u.\"rHvc"))
@@ -75,12 +92,18 @@ def latex_document(blocks: Iterable[str | Sheet], remarks: Iterable[str]) -> str
 
 
 def _tabulars(sheet: Sheet) -> list[str]:
-    lines = []
-    for start in range(0, len(sheet.rows), _ROWS_PER_TABULAR):
-        lines += [r"\sbox0{%", rf"\begin{{tabular}}{{{sheet.align}}}", r"\toprule", _row(sheet.header), r"\midrule"]
-        lines += map(_row, sheet.rows[start : start + _ROWS_PER_TABULAR])
-        lines += [r"\bottomrule", r"\end{tabular}}", _PLACE]
-    return lines
+    pages = in_pages(list(map(_row, sheet.rows)))
+    return [line for body in pages for line in fitted_tabular(sheet.align, [_row(sheet.header)], body)]
+
+
+def in_pages(rows: Sequence[str]) -> list[Sequence[str]]:
+    return [rows[start : start + _ROWS_PER_TABULAR] for start in range(0, len(rows), _ROWS_PER_TABULAR)]
+
+
+def fitted_tabular(align: str, header: Sequence[str], body: Sequence[str]) -> list[str]:
+    """The lines of one tabular, from rows that are LaTeX already."""
+    opening = [r"\sbox0{%", rf"\begin{{tabular}}{{{align}}}", r"\toprule"]
+    return [*opening, *header, r"\midrule", *body, r"\bottomrule", r"\end{tabular}}", _PLACE]
 
 
 def _row(cells: Sequence[str]) -> str:

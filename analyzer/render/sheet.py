@@ -110,9 +110,15 @@ def markdown_sheet(sheet: Sheet) -> str:
     |:-------|-----:|
     | a\|b   | 118M |
     """
+    escapes = [_markdown_cell if align == "l" else markdown_inline for align in sheet.align]
+    header, *rows = ([escape(cell) for escape, cell in zip(escapes, row)] for row in (sheet.header, *sheet.rows))
+    return markdown_pipes(Sheet(header, rows, sheet.align))
+
+
+def markdown_pipes(sheet: Sheet) -> str:
+    """A pipe table of cells that are Markdown already."""
     padded, rules = [], []
-    for align, column in zip(sheet.align, zip(sheet.header, *sheet.rows)):
-        cells = list(map(_markdown_cell if align == "l" else _inline, column))
+    for align, cells in zip(sheet.align, zip(sheet.header, *sheet.rows)):
         width = max(1, *map(cell_len, cells))
         padded.append(_pad(cells, width, align))
         rules.append("-" * (width + 1) + ":" if align == "r" else ":" + "-" * (width + 1))
@@ -126,13 +132,13 @@ def markdown_text(text: str) -> str:
     >>> print(markdown_text("q_proj in <b>*x*"))
     q_proj in \<b\>\*x\*
     """
-    return _LIST_MARK.sub(r"\1\\\2", _inline(text.strip(" ")))
+    return _LIST_MARK.sub(r"\1\\\2", markdown_inline(text.strip(" ")))
 
 
-def _inline(text: str) -> str:
+def markdown_inline(text: str) -> str:
     return _MARKUP.sub(r"\\\g<0>", printable(text))
 
 
 def _markdown_cell(cell: str) -> str:
     text = cell.lstrip(" ")
-    return "&emsp;" * ((len(cell) - len(text) + 1) // 2) + _inline(text)
+    return "&emsp;" * ((len(cell) - len(text) + 1) // 2) + markdown_inline(text)

@@ -1,0 +1,57 @@
+"""What a user asks of the table."""
+
+from __future__ import annotations
+
+import re
+from dataclasses import dataclass
+
+from analyzer.errors import AnalysisError
+from analyzer.render.table import View
+
+COUNT_UNITS = ("", "K", "M", "G", "T", "P", "E")  # by power of 1000
+_UNIT = re.compile(r"(1|[kmgtpeb]?) ?(mac|flop|)s?")
+_LABEL = re.compile(r"[A-Za-z0-9_:./+-]+")
+
+
+@dataclass(frozen=True)
+class Choices:
+    """The options of ``side_by_side``, as they were given. Making one checks them."""
+
+    convention: str | None = None
+    unit: str | None = None
+    memory: bool = False
+    best: bool = True
+    caption: str | None = None
+    label: str | None = None
+
+    def __post_init__(self) -> None:
+        named = self._unit_parts()[1]
+        if named and named != self.metric:
+            raise AnalysisError(
+                f"the unit {self.unit!r} is one of {named}, but the convention is {self.metric}; "
+                "give the unit as a letter alone, such as G"
+            )
+        if self.caption is not None and not isinstance(self.caption, str):
+            raise AnalysisError(f"the caption must be text, not {self.caption!r}")
+        if self.label is not None and not (isinstance(self.label, str) and _LABEL.fullmatch(self.label)):
+            raise AnalysisError(f"{self.label!r} cannot be a LaTeX label; write it like tab:models, without spaces")
+
+    @property
+    def metric(self) -> str:
+        """The convention. A unit such as GFLOPs chooses it too."""
+        return View(convention=self.convention or self._unit_parts()[1] or "macs").convention
+
+    @property
+    def power(self) -> int | None:
+        """The count's unit as a power of 1000, or None if the figures are to decide."""
+        return self._unit_parts()[0]
+
+    def _unit_parts(self) -> tuple[int | None, str]:
+        text = "auto" if self.unit is None else str(self.unit).strip().lower()
+        if text == "auto":
+            return None, ""
+        found = _UNIT.fullmatch(text)
+        if found is None or not (found[1] or found[2]):
+            raise AnalysisError(f"no unit named {self.unit!r}; choose from K, M, G, T, P and E, or 1 for exact counts")
+        prefix = {"1": "", "b": "G"}.get(found[1], found[1].upper())  # B is a billion
+        return COUNT_UNITS.index(prefix), found[2] and f"{found[2]}s"
