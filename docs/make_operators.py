@@ -13,14 +13,18 @@ PAGE = Path(__file__).with_name("operators.md")
 _INTRODUCTION = """\
 # Operators
 
-Every operator that has a built-in handle, with its MACs and flops. [What is counted](counting.md) derives the
-constants, and gives the `fvcore` and `thop` terms. A bare name is in the `aten` namespace, and a name covers all its
-overloads and its in-place spelling.
+Look up an operator here to see how its MACs and flops are counted. [What is counted](counting.md) explains where the
+constants come from, and gives the `fvcore` and `thop` terms.
 
-An operator that is not listed, but that torch builds from others, costs what its pieces do. Any other is unknown until
-you [give it a handle](handles.md).
+- A name without a prefix is in torch's `aten` namespace, so `mm` is `aten::mm`.
+- A name covers all the operator's overloads and its in-place form, so `add` covers `add_`.
+- Several rows may share a formula, and "Here:" then gives the constants for that row. For example, "`each` flops per
+  element. Here: `each` = 5." means 5 flops per element.
 
-`python -m docs.make_operators` writes this page from the registry.
+If an operator is not listed, it may still be counted [by its tags](#by-tag), or as the sum of the operators that torch
+builds it from. Otherwise it is unknown, and is left out of the totals until you [write a handle](handles.md) for it.
+
+`python -m docs.make_operators` writes this page from the built-in handles. Each section is one of their source files.
 """
 
 _SHOWN = {
@@ -65,7 +69,7 @@ def page() -> str:
     by_tag = [
         "## By tag",
         "",
-        "For an `aten` operator with no handle under its name.",
+        "torch tags its operators by kind. An `aten` operator that is not listed above is counted by its tag.",
         "",
         "| tag | cost |",
         "|---|---|",
