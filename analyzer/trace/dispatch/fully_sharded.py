@@ -14,6 +14,7 @@ from analyzer.errors import AnalysisError
 from analyzer.trace.devices.carriers import GPU, carrier_of
 from analyzer.trace.dispatch.recorder import Recorder
 from analyzer.trace.isolation.patches import PatchSet
+from analyzer.trace.isolation.process import SharedByThreads
 from analyzer.trace.standins.layout import dense_layout
 from analyzer.trace.standins.tensor import StandIn, stand_in
 from analyzer.trace.storages import StorageTracker
@@ -40,7 +41,7 @@ def fully_sharded(states: Sequence[Any], modules: Sequence[nn.Module], recorder:
                 owner = numbers.get(id(group.modules[0]))
                 setattr(group, name, functools.partial(_run_step, recorder, group, owner, getattr(group, name)))
     try:
-        with _RESIZING.applied(recorder.recording.storages):
+        with _RESIZING.applied(recorder.recording.storages), _CPU_EVENTS:
             yield
     finally:
         fsdp.register_shards(states)
@@ -78,6 +79,20 @@ def _resize(allocates: bool, tracker: StorageTracker, original: Any, tensor: Any
         tracker.end(storage)
 
 
+@contextmanager
+def _events_on_cpu_streams() -> Iterator[None]:
+    """FSDP records events and waits for them. In an older torch, the CPU's streams lack even the idle methods."""
+    missing = [name for name in ("record_event", "wait_event") if not hasattr(torch.cpu.Stream, name)]
+    for name in missing:
+        setattr(torch.cpu.Stream, name, lambda *args: None)
+    try:
+        yield
+    finally:
+        for name in missing:
+            delattr(torch.cpu.Stream, name)
+
+
+_CPU_EVENTS = SharedByThreads(_events_on_cpu_streams)
 _RESIZING = PatchSet(
     lambda: [(*place, functools.partial(_resize, allocates)) for *place, allocates in fsdp.resizing_functions()]  # type: ignore[misc]
 )

@@ -18,7 +18,7 @@ from analyzer.trace.standins.layout import Layout, Storage
 from analyzer.trace.standins.values import ASSUMED, keep
 from analyzer.trace.standins.views import ITSELF, VIEW_METHODS, view_layout
 from analyzer.trace.tensors import show_specs, swap
-from analyzer.trace.torch_internals.clues import is_asked_past_function_modes
+from analyzer.trace.torch_internals.clues import is_alignment_check, is_asked_past_function_modes
 from analyzer.trace.torch_internals.modes import is_below_autograd, no_function_modes, no_python_dispatch
 from analyzer.trace.torch_internals.objects import (
     NO_TORCH_FUNCTION,
@@ -170,7 +170,12 @@ class StandIn(Tensor):
         array.flags.writeable = False
         return array
 
-    data_ptr = __dlpack__ = __reduce_ex__ = _need_memory
+    def data_ptr(self) -> int:
+        if is_alignment_check():  # torch's allocators align every storage
+            return self.standin_layout.offset * self.standin_layout.dtype.itemsize
+        return _need_memory(self)
+
+    __dlpack__ = __reduce_ex__ = _need_memory
 
     def untyped_storage(self) -> torch.UntypedStorage:
         storage = super().untyped_storage()

@@ -137,6 +137,11 @@ def is_flex_device_check(frame: FrameType) -> bool:
     return frame.f_code.co_name == "_validate_device"
 
 
+def is_alignment_check() -> bool:
+    """Whether an address is read only to test its alignment, as transformers' experts do up to torch 2.10."""
+    return _caller().f_code.co_name == "_can_use_grouped_mm"
+
+
 def is_reentrant_checkpoint(node: Any) -> bool:
     return isinstance(node, torch.autograd.function.FunctionCtx) and hasattr(node, "run_function")
 

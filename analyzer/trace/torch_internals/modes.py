@@ -99,3 +99,13 @@ def autocast_as_at_call(keys: Any) -> Iterator[None]:
         _C._ForceDispatchKeyGuard(included, _C._dispatch_tls_local_exclude_set() | excluded),
     ):
         yield
+
+
+def hide_from_dynamo(function: Any) -> None:
+    """Dynamo leaves the function's frames alone. Unlike ``torch.compiler.disable``, this does not import it."""
+    frames: Any = torch._C._dynamo.eval_frame
+    if hasattr(frames, "skip_code"):
+        frames.skip_code(function.__code__)
+    else:
+        strategy = frames._FrameExecStrategy(frames._FrameAction.SKIP, frames._FrameAction.DEFAULT)
+        frames.set_code_exec_strategy(function.__code__, strategy)

@@ -38,7 +38,10 @@ def size_of_group(arguments: dict[str, Any]) -> int:
 
 def finished_work() -> Any:
     """What a ``c10d`` operator returns to be waited for."""
-    return torch._C._distributed_c10d.FakeWork().boxed()
+    c10d: Any = torch._C._distributed_c10d
+    if hasattr(c10d, "FakeWork"):
+        return c10d.FakeWork().boxed()
+    return c10d.FakeProcessGroup(0, 1).barrier(c10d.BarrierOptions()).boxed()  # an older torch has it without a name
 
 
 def with_meta_kernel(func: Any) -> Any:

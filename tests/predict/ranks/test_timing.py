@@ -17,6 +17,7 @@ from analyzer.predict.speed.links import CONTENTION, Group, links_of
 from analyzer.spreading import one_rank_of, traced_replica
 from tests.nets import dense
 from tests.predict.speed.cards import card, halves
+from tests.tensor_parallel.ranks import needs_dtensor
 from tests.trace.sharded.models import fake_job
 
 WIDTH, HIDDEN, ROWS, BLOCKS = 1024, 16384, 4096, 4
@@ -159,6 +160,7 @@ def test_sends_cross_nodes_where_the_stages_do():
     assert time.ms == pytest.approx(time_of(None).ms + 2 * near + far)
 
 
+@needs_dtensor
 @pytest.mark.parametrize("compiled", [False, True])
 @pytest.mark.parametrize(("gpus_per_node", "group"), [(8, Group(4)), (2, Group(4, 2, 2))])
 def test_tensor_parallelism_is_not_overlapped(compiled, gpus_per_node, group):
@@ -192,7 +194,6 @@ def test_what_was_not_measured_is_said(options, clause):
     assert clause not in " ".join(time_of(Training(), data=2).extrapolated)
 
 
-@pytest.mark.skipif(not hasattr(torch.cpu.Stream, "record_event"), reason="FSDP2 needs a GPU in this torch")
 @pytest.mark.parametrize("link", [100e9, 1e9, 50e6])
 def test_a_model_that_is_sharded_already_takes_as_long(link):
     gpu, model = card(link_bandwidth=link, launch_us=1), Stack()
@@ -205,6 +206,7 @@ def test_a_model_that_is_sharded_already_takes_as_long(link):
     assert math.isclose(waited(traced).total(), waited(derived).total(), rel_tol=0.15, abs_tol=0.01 * derived.ms)
 
 
+@needs_dtensor
 @pytest.mark.parametrize("compiled", [False, True])
 def test_generation_exchanges_in_the_prefill_and_in_every_step(compiled):
     transformers = pytest.importorskip("transformers")

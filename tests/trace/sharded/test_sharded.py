@@ -36,7 +36,6 @@ from tests.trace.sharded.models import (
     sharded,
 )
 
-pytestmark = pytest.mark.skipif(not hasattr(torch.cpu.Stream, "record_event"), reason="FSDP2 needs a GPU in this torch")
 STREAM = 4 * TOKENS * WIDTH  # the bytes of the residual stream
 
 

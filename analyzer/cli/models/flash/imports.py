@@ -15,6 +15,7 @@ from typing import Any
 
 from analyzer.cli.models.flash import attention, padding
 from analyzer.cli.models.flash.uses import Use, collecting
+from analyzer.trace.torch_internals.modes import hide_from_dynamo
 
 PACKAGE = "flash_attn"
 _VERSION = "2.8.3"  # the release whose signatures the stand-in has
@@ -53,6 +54,7 @@ def flash_attn_provided(uses: set[Use]) -> Iterator[None]:
                 return _imported(name, fromlist or ())
         return original(name, globals, locals, fromlist, level)
 
+    hide_from_dynamo(answer)  # or an export in the factory would try to trace its own imports
     builtins.__import__ = answer
     try:
         with collecting(uses):
