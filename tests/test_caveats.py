@@ -68,7 +68,7 @@ def test_a_compiled_part_gets_a_note():
     assert "compiled" not in " ".join(said(on_4090(model, halves(8192, 4096), compiled=True)))
 
 
-def test_quantized_weights_do_not_pass_for_checked():
+def test_weights_of_torchao_do_not_pass_for_checked():
     quantization = pytest.importorskip("torchao.quantization")
     model = nn.Sequential(nn.Linear(64, 32)).bfloat16()
     quantization.quantize_(model, quantization.Int8WeightOnlyConfig())
