@@ -362,6 +362,7 @@ def test_an_excluded_dispatch_key_can_be_let_in_again():
 def test_a_failed_trace_leaves_torchscript_no_address_of_a_freed_operator():
     with pytest.raises(analyzer.AnalysisError):
         analyzer.analyze(tests.nets.Net(lambda m, x: x.view(x.size(0), 8 / 4, -1)), ones(2, 8), tracer="jit")
+    gc.unfreeze()  # or get_objects would leave out the older ones
     gc.collect()
     known = {address for address, name in torch.jit._builtins._get_builtin_table().items() if "flop_analyzer" in name}
     assert known and known <= {id(item) for item in gc.get_objects() if type(item) is type(len)}
@@ -537,6 +538,7 @@ def test_a_dispatch_key_can_be_left_out_for_a_block():
 NOT_TORCHS = {
     "_apply",  # the method that a style of tensor parallelism has to have
     "_active_params",
+    "_ties",
     "_replace",
     "_fields",
     "_asdict",
@@ -616,3 +618,17 @@ def test_the_operators_that_kernels_are_listed_by_end_in_these_arguments(name, a
 def test_a_tensor_on_a_gpu_makes_its_context():
     ones(1, device="cuda:0")
     assert C._cuda_hasPrimaryContext(0) and gpu_state.has_context(torch.device("cuda", 0))
+
+
+def test_dynamo_leaves_a_hidden_function_alone():
+    def hidden(x):
+        return x + torch.compiler.is_dynamo_compiling()
+
+    def shown(x):
+        return x + torch.compiler.is_dynamo_compiling()
+
+    assert hasattr(C._dynamo.eval_frame, "skip_code") or C._dynamo.eval_frame._FrameExecStrategy(
+        C._dynamo.eval_frame._FrameAction.SKIP, C._dynamo.eval_frame._FrameAction.DEFAULT
+    )
+    modes.hide_from_dynamo(hidden)
+    assert [torch.compile(function, backend="eager")(ones(())).item() for function in (hidden, shown)] == [1, 2]
