@@ -4,18 +4,23 @@ from __future__ import annotations
 
 import os
 from dataclasses import dataclass
+from typing import Any
 
 from analyzer.analysis.changes import COMPARED, Change, changes_between
 from analyzer.analysis.counts import PLAIN
 from analyzer.analysis.quantities import measured
 from analyzer.errors import AnalysisError, unknown_name
 from analyzer.files.atomic import write_atomically
-from analyzer.render.changes import Difference, as_markdown, as_text, difference
+from analyzer.render.changes import Difference, as_latex, as_markdown, as_records, as_text, difference
 from analyzer.render.formats import format_among
+from analyzer.render.frames import data_frame
+from analyzer.render.spreadsheet import csv_text
 from analyzer.render.table import View, limit
+from analyzer.render.table_text import TableText
 from analyzer.report import Report
 
-FORMATS = (".md", ".txt")
+FORMATS = (".txt", ".md", ".csv", ".tex")
+_RANKED = (*COMPARED, *PLAIN, "comm_bytes")
 
 
 @dataclass(frozen=True, repr=False)
@@ -37,15 +42,15 @@ class Comparison:
 
     def changes(self, metric: str = "macs", *, max_depth: int | None = None) -> list[Change]:
         """The modules in which any count differs, or that only one report has; the largest in ``metric`` first."""
-        if metric not in (*COMPARED, *PLAIN):
-            raise unknown_name("metric to compare", metric, (*COMPARED, *PLAIN))
+        if metric not in _RANKED:
+            raise unknown_name("metric to compare", metric, _RANKED)
         return changes_between(self.a, self.b, first=metric, max_depth=limit("max_depth", max_depth, 0))
 
     def table(
         self, *, convention: str = "macs", max_depth: int | None = None, top: int | None = 20, width: int | None = 100
-    ) -> str:
+    ) -> TableText:
         """The totals and the ``top`` largest changes, as plain text. The rest are summed in one row."""
-        return as_text(self._shown(convention, max_depth, top), limit("width", width, 1))
+        return TableText(as_text(self._shown(convention, max_depth, top), limit("width", width, 1)))
 
     def markdown(self, *, convention: str = "macs", max_depth: int | None = None, top: int | None = 20) -> str:
         """The same as Markdown."""
@@ -59,14 +64,29 @@ class Comparison:
         max_depth: int | None = None,
         top: int | None = 20,
     ) -> None:
-        """Write a .md or .txt file."""
-        shown = self._shown(convention, max_depth, top)
-        write_atomically(
-            path, as_markdown(shown) if format_among(path, FORMATS) == ".md" else as_text(shown, None) + "\n"
-        )
+        """Write a .txt, .md, .csv or .tex file. CSV has every change in every metric, whatever ``top`` is."""
+        extension, shown = format_among(path, FORMATS), self._shown(convention, max_depth, top)
+        if extension == ".csv":
+            text = csv_text(*self._records(convention, max_depth))
+        elif extension == ".txt":
+            text = as_text(shown, None) + "\n"
+        else:
+            text = as_markdown(shown) if extension == ".md" else as_latex(shown)
+        write_atomically(path, text)
+
+    def to_pandas(self, *, convention: str = "macs", max_depth: int | None = None) -> Any:
+        """A DataFrame with the rows of the CSV file: the totals, and then the changes, largest first."""
+        return data_frame(*self._records(convention, max_depth))
 
     def __repr__(self) -> str:
-        return self.table()
+        return str(self.table())
+
+    def _repr_html_(self) -> str:
+        return self.table(width=None)._repr_html_()
+
+    def _records(self, convention: str, max_depth: int | None) -> tuple[list[str], list[list[Any]]]:
+        changes = self.changes(View(convention=convention).convention, max_depth=max_depth)
+        return as_records(self.a, self.b, self.names, changes)
 
     def _shown(self, convention: str, max_depth: int | None, top: int | None) -> Difference:
         convention = View(convention=convention).convention

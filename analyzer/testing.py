@@ -39,6 +39,7 @@ def assert_budget(
     effective_macs: Limit = None,
     active_params: Limit = None,
     cache: Limit = None,
+    comm_bytes: Limit = None,
 ) -> None:
     """Raise an AssertionError, naming the largest modules, if a figure is over its limit or an operator is unknown.
 
@@ -62,6 +63,7 @@ def assert_budget(
         "effective_macs": effective_macs,
         "active_params": active_params,
         "cache": cache,
+        "comm_bytes": comm_bytes,
     }
     limits = {metric: parse_quantity(value, metric) for metric, value in given.items() if value is not None}
     if not limits:

@@ -1,10 +1,14 @@
+import csv
 from collections import OrderedDict
+from dataclasses import replace
 
 import pytest
 import torch
 from torch import nn
 
 from analyzer import AnalysisError, analyze, compare
+from analyzer.analysis.counts import Entry
+from analyzer.testing import assert_budget
 
 
 def report(**children):
@@ -81,6 +85,37 @@ def test_names_stay_text(tmp_path):
     assert "\x1b" not in result.markdown() + result.table()
 
 
+def test_csv_has_every_change_exactly(pair, tmp_path):
+    result = compare(*pair)
+    result.save(tmp_path / "diff.csv", top=1)
+    total, *rows = csv.DictReader((tmp_path / "diff.csv").read_text().splitlines())
+    assert [int(total[f"macs_{side}"]) for side in ("a", "b", "change")] == [16 * 9, 16 * 18, 16 * 9]
+    assert [(row["module"], row["status"], int(row["macs_change"])) for row in rows] == summary(result.changes())
+    assert int(total["peak_memory_b"]) == pair[1].memory.peak and rows[0]["peak_memory_b"] == ""
+    pytest.importorskip("pandas")
+    assert list(result.to_pandas()["params_change"]) == [8 * 9, 8 * 7, 4 * 3, 4 * 3, -8 * 1]
+
+
+def test_latex_and_notebooks(pair, tmp_path):
+    result = compare(*pair, names=("old_1", "<new>"))
+    result.save(tmp_path / "diff.tex")
+    text = (tmp_path / "diff.tex").read_text()
+    assert r"A: old\_1" in text and rf"MACs & {16 * 9} & {16 * 18} & +{16 * 9} & +100\% \\" in text
+    assert repr(result.table()) == str(result) and "&lt;new&gt;" in result._repr_html_()
+
+
+def test_communication_is_compared_and_budgeted(pair):
+    gather = Entry(1, "all_gather", "communication", "forward", 1, 0, 0, 0, 0, 0, 0, comm_bytes=3 * 2**20, group_size=2)
+    sharded = replace(pair[0], entries=(*pair[0].entries, gather))
+    result = compare(pair[0], sharded)
+    assert [(change.module, change.delta("comm_bytes")) for change in result.changes()] == [("same", 3 * 2**20)]
+    assert "Comm bytes 0 B 3 MiB +3 MiB" in " ".join(result.table().split())
+    assert "Comm" not in compare(*pair).table()
+    assert_budget(sharded, comm_bytes="3MiB")
+    with pytest.raises(AssertionError, match=r"(?s)over the budget of 2 MiB.*same: 3 MiB"):
+        assert_budget(sharded, comm_bytes="2MiB")
+
+
 def test_bad_arguments(pair):
     with pytest.raises(AnalysisError, match="got a Linear"):
         compare(pair[0], nn.Linear(1, 1))
@@ -88,5 +123,5 @@ def test_bad_arguments(pair):
         compare(*pair, names="ab")
     with pytest.raises(AnalysisError, match="no convention named 'mac'"):
         compare(*pair).table(convention="mac")
-    with pytest.raises(AnalysisError, match=r"use \.md or \.txt"):
+    with pytest.raises(AnalysisError, match=r"use \.txt, \.md, \.csv or \.tex"):
         compare(*pair).save("diff.json")

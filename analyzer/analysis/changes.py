@@ -27,10 +27,15 @@ def compared(*reports: Counts) -> tuple[str, ...]:
     return (*COMPARED, *figures_that_differ(*reports))
 
 
+def communication_if_any(*reports: Counts) -> list[str]:
+    """The name of that metric, if one of these reports has a collective."""
+    return ["comm_bytes"] if any(counts.total("comm_bytes") for counts in reports) else []
+
+
 def changes_between(a: Counts, b: Counts, *, first: str = "macs", max_depth: int | None = None) -> list[Change]:
     """Largest first, by the metric ``first`` and then by the others. A subtree that came or went is one change."""
     names_a, names_b = ({row.name for row in counts.modules} for counts in (a, b))
-    metrics = list(dict.fromkeys((*compared(a, b), first)))
+    metrics = list(dict.fromkeys((*compared(a, b), *communication_if_any(a, b), first)))
     before, after = parts(a, metrics, names_b, max_depth), parts(b, metrics, names_a, max_depth)
     nothing = dict.fromkeys(metrics, 0)
     changes = []

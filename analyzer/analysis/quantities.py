@@ -25,8 +25,10 @@ BUDGETS = {
     "effective_macs": "macs?",
     "active_params": "params?|parameters?",
     "cache": "",
+    "comm_bytes": "",
 }
 SIZES = ("peak_memory", "cache")  # in bytes, and of the whole model
+IN_BYTES = (*SIZES, "comm_bytes")
 _PREFIXES = "kmgtpe"
 _NUMBER = re.compile(
     r"((?:[0-9](?:_?[0-9]){0,39}|[1-9][0-9]{0,2}(?:,[0-9]{3}){1,12})(?:\.[0-9]{0,40})?|\.[0-9]{1,40})"
@@ -59,7 +61,7 @@ def parse_quantity(value: object, metric: str) -> int:
     >>> parse_quantity("4.2G", "macs"), parse_quantity("7B", "params"), parse_quantity("2 GiB", "peak_memory")
     (4200000000, 7000000000, 2147483648)
     """
-    in_bytes = metric in SIZES
+    in_bytes = metric in IN_BYTES
     number, unit = _read(value)
     if number is not None and not unit and (number.denominator == 1 or not isinstance(value, str)):
         return math.floor(number)

@@ -28,7 +28,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     view.add_argument("--top", type=options.reader(parse_limit), default=20, metavar="N", help=described)
     options.add_convention_argument(view)
     view.add_argument("--markdown", action="store_true", help="print Markdown, as for a pull request")
-    options.add_output_argument(view, ".md or .txt")
+    options.add_output_argument(view, ".txt, .md, .csv or .tex")
     options.add_strict_argument(view)
 
 

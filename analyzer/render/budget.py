@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from analyzer.analysis.changes import Change, compared, parts
 from analyzer.analysis.counts import Counts
-from analyzer.analysis.quantities import measured
+from analyzer.analysis.quantities import IN_BYTES, measured
 from analyzer.render.changes import NAMES, amount_cell, fold, fold_changes, percent_cell
 from analyzer.render.summary import memory_sentences, subject, title
 from analyzer.render.table import count_cell, share_cell
@@ -39,13 +39,14 @@ def overrun(counts: Counts, metric: str, limit: int, module: str) -> str:
             outputs = {row.name: row.output_bytes for at, row in enumerate(counts.modules) if at not in parents}
             lines += _heaviest("Largest outputs", outputs, None)
     else:
+        whole = None if metric in IN_BYTES else amount
         totals, own = counts.by_module(metric), _own(counts, metric, module)
         children = {
             row.name: totals[row.name] for row in counts.modules[1:] if counts.modules[row.parent].name == module
         }
         if any(own[name] != total for name, total in children.items()):
-            lines += _heaviest("Largest parts", children, amount)
-        lines += _heaviest("Largest modules, less their children", own, amount)
+            lines += _heaviest("Largest parts", children, whole)
+        lines += _heaviest("Largest modules, less their children", own, whole)
     return "\n  ".join(map(printable, lines))
 
 

@@ -7,10 +7,12 @@ from collections.abc import Hashable, Iterable, Sequence
 from itertools import count, takewhile
 from typing import NamedTuple
 
-from analyzer.analysis.changes import Change
+from analyzer.analysis.changes import Change, communication_if_any, compared
 from analyzer.analysis.counts import Counts, figures_that_differ
-from analyzer.analysis.quantities import SIZES, cache_if_any, measured
+from analyzer.analysis.quantities import IN_BYTES, cache_if_any, measured
+from analyzer.render.latex import latex_document
 from analyzer.render.sheet import Sheet, markdown_sheet, markdown_text, text_paragraph, text_sheet
+from analyzer.render.spreadsheet import Cell
 from analyzer.render.summary import FIGURES, LABELS, caveats, title
 from analyzer.render.table import count_cell, share_cell
 from analyzer.render.units import format_bytes
@@ -23,6 +25,7 @@ NAMES = {
     "trainable_params": "Trainable params",
     "peak_memory": "Peak memory",
     "cache": "Cache",
+    "comm_bytes": "Comm bytes",
 }
 _INDEX = re.compile(r"(?<![0-9])(0|[1-9][0-9]{0,8})(?![^.])")  # a number that ends a part of a name
 _SHORTEST_RUN = 3
@@ -78,7 +81,7 @@ def fold_changes(changes: Sequence[Change], first: str) -> list[Change]:
 
 
 def amount_cell(metric: str, amount: int) -> str:
-    return format_bytes(amount) if metric in SIZES else count_cell(amount)
+    return format_bytes(amount) if metric in IN_BYTES else count_cell(amount)
 
 
 def delta_cell(metric: str, delta: int) -> str:
@@ -100,8 +103,9 @@ def difference(
 ) -> Difference:
     metrics = ["macs", "flops", convention, "activations", "params"]
     metrics += ["trainable_params"] if any(side.trainable_params != side.params for side in (a, b)) else []
+    metrics += [*figures_that_differ(a, b), *communication_if_any(a, b)]
     totals = []
-    for metric in dict.fromkeys([*metrics, *figures_that_differ(a, b), "peak_memory", *cache_if_any(a, b)]):
+    for metric in dict.fromkeys([*metrics, "peak_memory", *cache_if_any(a, b)]):
         old, new = measured(a, metric), measured(b, metric)
         cells = amount_cell(metric, old), amount_cell(metric, new), delta_cell(metric, new - old)
         totals.append([NAMES[metric], *cells, percent_cell(old, new)])
@@ -113,9 +117,15 @@ def difference(
         remarks += ["xN: the total over N modules that changed alike."] if len(rows) < len(changes) else []
     else:
         remarks = ["No module's counts differ."]
-    remarks += [f"{side}: {caveat}" for side, counts in zip("AB", (a, b)) for caveat in caveats(counts)]
-    titles = (_side_title(name, counts) for name, counts in zip(names, (a, b)))
-    return Difference([f"{side}: {text}" for side, text in zip("AB", titles)], sheets, remarks)
+    return Difference(_titles(a, b, names), sheets, [*remarks, *_caveats(a, b)])
+
+
+def _titles(a: Counts, b: Counts, names: Sequence[str]) -> list[str]:
+    return [f"{side}: {_side_title(name, counts)}" for side, name, counts in zip("AB", names, (a, b))]
+
+
+def _caveats(a: Counts, b: Counts) -> list[str]:
+    return [f"{side}: {caveat}" for side, counts in zip("AB", (a, b)) for caveat in caveats(counts)]
 
 
 def _side_title(name: str, counts: Counts) -> str:
@@ -154,3 +164,25 @@ def as_text(shown: Difference, width: int | None) -> str:
 def as_markdown(shown: Difference) -> str:
     blocks = [*map(markdown_text, shown.titles), *map(markdown_sheet, shown.sheets), *map(markdown_text, shown.remarks)]
     return "\n\n".join(blocks) + "\n"
+
+
+def as_latex(shown: Difference) -> str:
+    return latex_document([*shown.titles, *shown.sheets], shown.remarks)
+
+
+def as_records(
+    a: Counts, b: Counts, names: Sequence[str], changes: Sequence[Change]
+) -> tuple[list[str], list[list[Cell | None]]]:
+    """A header, and exact figures in every metric: the totals with the notes, and then each change, none folded."""
+    metrics = [*compared(a, b), *communication_if_any(a, b), "peak_memory", *cache_if_any(a, b)]
+    before, after = ({metric: measured(side, metric) for metric in metrics} for side in (a, b))
+    notes = " | ".join([*_titles(a, b, names), *_caveats(a, b)])
+    rows = []
+    for change in (Change("(total)", "total", before, after), *changes):
+        row: list[Cell | None] = [change.module or "(root)", change.status]
+        for metric in metrics:
+            is_known = metric in change.before  # memory belongs to no module
+            row += [change.before[metric], change.after[metric], change.delta(metric)] if is_known else [None] * 3
+        rows.append([*row, notes if change.status == "total" else ""])
+    figures = (f"{metric}_{side}" for metric in metrics for side in ("a", "b", "change"))
+    return ["module", "status", *figures, "notes"], rows

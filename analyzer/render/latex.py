@@ -9,6 +9,7 @@ from analyzer.render.sheet import Sheet
 from analyzer.render.table import Table
 from analyzer.render.text import printable
 
+PACKAGES_NEEDED = r"% Needs \usepackage{booktabs}. With graphicx too, a table wider than the line is scaled to fit."
 _ROWS_PER_TABULAR = 40  # a tabular cannot break across pages
 _SIGNS = ("geq", "leq", "approx", "pm", "cdot", "rightarrow", "uparrow", "downarrow")
 _GREEK = """
@@ -81,10 +82,7 @@ def as_latex(table: Table) -> str:
 
 def latex_document(blocks: Iterable[str | Sheet], remarks: Iterable[str]) -> str:
     """Paragraphs and tables in their order, and then the remarks in small print."""
-    lines = [
-        r"% Needs \usepackage{booktabs}. With graphicx too, a table wider than the line is scaled to fit.",
-        r"\begingroup\small\raggedright",
-    ]
+    lines = [PACKAGES_NEEDED, r"\begingroup\small\raggedright"]
     for block in blocks:
         lines += [rf"\noindent {latex_text(block)}\par\medskip"] if isinstance(block, str) else _tabulars(block)
     lines += [rf"{{\footnotesize\noindent {latex_text(remark)}\par}}" for remark in remarks]
