@@ -9,7 +9,7 @@ import shlex
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, NoReturn
 
-from analyzer.cli.names import public_name
+from analyzer.cli.names import public_name, public_settings
 from analyzer.errors import AnalysisError
 
 _OWN_OPTIONS = re.compile(r"\s+(?=--[a-z])")
@@ -20,6 +20,7 @@ class Entry(NamedTuple):
     name: str
     model: str
     own: dict[str, Any]  # the options that were given for this row alone
+    own_text: str  # the same, for its name
 
     def options(self, shared: argparse.Namespace) -> argparse.Namespace:
         """The row's own options take the place of the shared ones, and its own ``--input`` that of the shared sizes."""
@@ -49,9 +50,16 @@ def read_entries(
         if any(entry.name for entry in entries):
             raise AnalysisError("rows are named both with NAME=MODEL and with --names; keep one")
         return [entry._replace(name=name) for entry, name in zip(entries, _listed(names, len(entries)))]
-    models = {entry.model for entry in entries}
-    are_distinct = len(set(map(public_name, models))) == len(models)
-    return [e._replace(name=e.name or (public_name(e.model) if are_distinct else e.model)) for e in entries]
+    return [entry._replace(name=entry.name or _default_name(entry, entries)) for entry in entries]
+
+
+def _default_name(entry: Entry, entries: Sequence[Entry]) -> str:
+    """The MODEL without its folders. They stay, and the row's own options are added, where that tells rows apart."""
+    name = public_name(entry.model)
+    namesakes = [other for other in entries if other is not entry and public_name(other.model) == name]
+    if any(other.model != entry.model for other in namesakes):
+        name = entry.model
+    return f"{name} {entry.own_text}".strip() if any(other.model == entry.model for other in namesakes) else name
 
 
 def _entry(word: str, parser: argparse.ArgumentParser) -> Entry:
@@ -62,10 +70,21 @@ def _entry(word: str, parser: argparse.ArgumentParser) -> Entry:
     lexer = shlex.shlex(" ".join(rest), posix=True)
     lexer.whitespace_split, lexer.escape, lexer.commenters = True, "", ""  # a Windows path has backslashes
     try:
-        given = vars(parser.parse_args(list(lexer)))
+        words = list(lexer)
+        given = vars(parser.parse_args(words))
     except (AnalysisError, ValueError) as error:  # ValueError: a quote that is not closed
         raise AnalysisError(f"in the row {word!r}: {error}") from None
-    return Entry(name, model, {option: value for option, value in given.items() if value != parser.get_default(option)})
+    own = {option: value for option, value in given.items() if value != parser.get_default(option)}
+    return Entry(name, model, own, _public_text(words, own))
+
+
+def _public_text(words: Sequence[str], own: dict[str, Any]) -> str:
+    """The options as they were typed, less any folder or secret, since the table is passed around."""
+    kept, option = [], ""
+    for word in words:
+        option = word.partition("=")[0] if word.startswith("--") else option
+        kept += [] if option in ("--arg", "--gpu") else [word]  # the GPU has a column
+    return " ".join([*kept, public_settings(own.get("arg", ()))])
 
 
 def split_name(text: str) -> tuple[str, str]:

@@ -33,8 +33,17 @@ def check_outputs(
         folder = os.path.dirname(os.path.expanduser(path))
         if folder and not os.path.isdir(folder):
             raise AnalysisError(f"cannot write {path!r}: the directory {folder!r} does not exist; create it first")
+        _refuse_unwritable(path)
         protect_models(path, models, settings)
         protect_gpus(path, gpus)
+
+
+def _refuse_unwritable(path: str) -> None:
+    target = os.path.realpath(os.path.expanduser(path))
+    if os.path.isdir(target):
+        raise AnalysisError(f"cannot write {path!r}: it is a directory; name a file")
+    if os.path.exists(target) and not os.access(target, os.W_OK):
+        raise AnalysisError(f"cannot write {path!r}: the file is read-only")
 
 
 def protect_gpus(path: str, gpus: Sequence[str]) -> None:

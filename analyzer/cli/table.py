@@ -73,6 +73,7 @@ def run(args: argparse.Namespace) -> int:
         gc.collect()  # a model's modules refer to each other, so only this frees it before the next is built
     if not any(row.report for row in rows):
         raise AnalysisError("no model could be counted, so there is no table")
+    _refuse_unused(makers)
     table = SideBySide(tuple(rows), choices)
     try:  # first, so that a reader who leaves early, such as head, costs no file
         for path in args.output:
@@ -81,7 +82,6 @@ def run(args: argparse.Namespace) -> int:
         print(table.markdown().rstrip("\n") if args.markdown else table.table(width=terminal.width()))
     if failed := dict.fromkeys(row.name for row in rows if row.failure):
         raise AnalysisError(f"{', '.join(failed)} failed; the table says why")
-    _refuse_unused(makers)
     return strict_status(args.strict, [row.report for row in rows if row.report])
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import contextlib
 import gc
 from collections.abc import Callable
 from dataclasses import replace
@@ -34,9 +35,10 @@ class RowMaker:
         self._check_latency()
         self._gpus = read_gpus(args.gpu) if args.gpu else []
         if self._gpus:
-            for option, allowed in (("device", args.device if args.latency else "cuda"), ("tracer", "auto")):
-                if getattr(args, option) not in (None, allowed):
-                    raise AnalysisError(f"--{option} {getattr(args, option)} does not go with --gpu; leave it out")
+            if args.tracer not in (None, "auto"):
+                raise AnalysisError(f"--tracer {args.tracer} does not go with --gpu; leave it out")
+            if args.device == "cpu" and not args.latency:  # with --latency, it is where the model is run
+                raise AnalysisError("--device cpu does not go with --gpu; leave it out")
             request, self._loop = loop.read(args, self._gpus[0])
             self._request = replace(request, device=None)
         else:
@@ -45,10 +47,9 @@ class RowMaker:
             if args.optimizer not in (None, *options.COUNTED_OPTIMIZERS):
                 raise AnalysisError(f"--optimizer {args.optimizer} needs --gpu NAME")
             self._request = replace(Request.of(args), device=args.device and args.device.partition(":")[0])
-        try:
+        self.is_saved = False
+        with contextlib.suppress(AnalysisError):  # a missing or damaged file is that row's failure, and no more
             self.is_saved = bool(saved_format(entry.model))
-        except AnalysisError:  # a missing or damaged file, which is that row's failure
-            self.is_saved = True
         if self.is_saved:
             refuse_for_saved(list(entry.own), entry.model)
 
@@ -88,6 +89,7 @@ class RowMaker:
     def _attempt(self, make: Callable[[], Row], verdict: str) -> Row:
         while True:
             try:
+                saved_format(self._entry.model)  # refuses a JSON file that is neither a result nor a config
                 return make()
             except Exception as error:
                 if not (isinstance(error, OptionRefused) and self._leave_out(error.option)):
@@ -108,7 +110,6 @@ class RowMaker:
         return True
 
     def _saved(self) -> Row:
-        saved_format(self._entry.model)  # its error names the kinds of JSON file that the command takes
         row = row_of(self._entry.model, self._entry.name)
         for option, figure, has in (("gpu", "predicted", row.prediction), ("latency", "measured", row.timings)):
             if getattr(self._args, option) and not has:

@@ -30,7 +30,7 @@ class Sheet(NamedTuple):
     spare: Sequence[int] = ()  # columns that a narrow terminal can do without, the least useful first
 
 
-def text_sheet(sheet: Sheet, *, width: int | None = None) -> str:
+def text_sheet(sheet: Sheet, *, width: int | None = None, header_lines: int = 1) -> str:
     """Aligned columns under a rule, in ASCII; with a blank header, the rows alone.
 
     >>> print(text_sheet(Sheet(["Module", "MACs"], [["stem", "118M"], ["  conv", "7"]], "lr")))
@@ -40,7 +40,7 @@ def text_sheet(sheet: Sheet, *, width: int | None = None) -> str:
       conv     7
 
     Nothing is ever cut to fit ``width``. Spare columns are dropped; then a long name gets a line to itself; then the
-    columns that are left over go into another table below.
+    columns that are left over go into another table below. With more ``header_lines``, the first rows go above the rule.
     """
     cells = [list(map(printable, column)) for column in zip(sheet.header, *sheet.rows)]
     widths = [max(map(cell_len, column)) for column in cells]
@@ -55,9 +55,10 @@ def text_sheet(sheet: Sheet, *, width: int | None = None) -> str:
     drawn = []
     for block in blocks:
         padded = [_pad(cells[column], widths[column], sheet.align[column]) for column in (0, *block)]
-        head, *body = (_text_line(row, widths[0]) for row in zip(*padded))
+        lines = [_text_line(row, widths[0]) for row in zip(*padded)]
+        head, body = lines[:header_lines], lines[header_lines:]
         rule = "-" * (widths[0] + _span(block, widths))
-        drawn.append("\n".join([head, rule, *body] if any(sheet.header) else body))
+        drawn.append("\n".join([*head, rule, *body] if any(sheet.header) else body))
     return "\n\n".join(drawn)
 
 

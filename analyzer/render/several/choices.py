@@ -9,7 +9,7 @@ from analyzer.errors import AnalysisError
 from analyzer.render.table import View
 
 COUNT_UNITS = ("", "K", "M", "G", "T", "P", "E")  # by power of 1000
-_UNIT = re.compile(r"(1|[kmgtpeb]?) ?(mac|flop|)s?")
+_UNIT = re.compile(r"(1|[kmgtpeb]?) ?(?:(mac|flop)s?)?")
 _LABEL = re.compile(r"[A-Za-z0-9_:./+-]+")
 
 
@@ -25,10 +25,10 @@ class Choices:
     label: str | None = None
 
     def __post_init__(self) -> None:
-        named = self._unit_parts()[1]
-        if named and named != self.metric:
+        metric, named = self.metric, self._unit_parts()[1]
+        if named and named != metric:
             raise AnalysisError(
-                f"the unit {self.unit!r} is one of {named}, but the convention is {self.metric}; "
+                f"the unit {self.unit!r} is one of {named}, but the convention is {metric}; "
                 "give the unit as a letter alone, such as G"
             )
         if self.caption is not None and not isinstance(self.caption, str):
@@ -54,4 +54,4 @@ class Choices:
         if found is None or not (found[1] or found[2]):
             raise AnalysisError(f"no unit named {self.unit!r}; choose from K, M, G, T, P and E, or 1 for exact counts")
         prefix = {"1": "", "b": "G"}.get(found[1], found[1].upper())  # B is a billion
-        return COUNT_UNITS.index(prefix), found[2] and f"{found[2]}s"
+        return COUNT_UNITS.index(prefix), f"{found[2]}s" if found[2] else ""

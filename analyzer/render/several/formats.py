@@ -5,13 +5,22 @@ from __future__ import annotations
 import html
 from collections.abc import Sequence
 
-from analyzer.render.latex import fitted_tabular, in_pages, latex_text
+from analyzer.render.latex import PACKAGES_NEEDED, fitted_tabular, in_pages, latex_text
 from analyzer.render.several.choices import Choices
 from analyzer.render.several.layout import Cell, Layout, Signs, lay_out
 from analyzer.render.several.rows import Row
-from analyzer.render.sheet import Sheet, markdown_inline, markdown_pipes, markdown_text, text_paragraph, text_sheet
+from analyzer.render.sheet import (
+    Sheet,
+    markdown_inline,
+    markdown_pipes,
+    markdown_text,
+    natural_width,
+    text_paragraph,
+    text_sheet,
+)
 from analyzer.render.text import printable
 
+_FEW_COLUMNS = 4
 _TYPESET = Signs("\N{MULTIPLICATION SIGN}", "\N{GREATER-THAN OR EQUAL TO}", "Bold")
 
 
@@ -30,10 +39,11 @@ def as_text(rows: Sequence[Row], choices: Choices, width: int | None) -> str:
         room = " " * any(cell.is_best for cell in cells)  # so that the digits line up beside a star
         columns.append([_marked(cell) + ("*" if cell.is_best else room) for cell in cells])
     sheet = Sheet(layout.headings, list(zip(*columns)), layout.align)
+    header = [layout.headings] if width is None or natural_width(sheet) <= width else layout.header_lines
+    sheet = sheet._replace(header=header[0], rows=[*header[1:], *sheet.rows])
+    table = text_sheet(sheet, width=width, header_lines=len(header))
     notes = "\n".join(text_paragraph(note, width=width) for note in _plain_notes(layout))
-    return "\n\n".join(
-        filter(None, [text_sheet(sheet, width=width), text_paragraph(layout.caption, width=width), notes])
-    )
+    return "\n\n".join(filter(None, [table, text_paragraph(layout.caption, width=width), notes]))
 
 
 def as_markdown(rows: Sequence[Row], choices: Choices) -> str:
@@ -46,17 +56,18 @@ def as_markdown(rows: Sequence[Row], choices: Choices) -> str:
 def as_latex(rows: Sequence[Row], choices: Choices) -> str:
     """A float with its caption and label. A float cannot break across pages, so a long table becomes several."""
     layout = lay_out(rows, choices, _TYPESET)
-    header = [" & ".join(map(latex_text, line)) + r" \\" for line in zip(*layout.header) if any(line)]
+    header = [" & ".join(map(latex_text, line)) + r" \\" for line in layout.header_lines]
     pages = in_pages([" & ".join(map(_latex_cell, row)) + r" \\" for row in layout.rows])
     notes = [rf"\noindent {_superscript(letter)}{latex_text(text)}\par" for letter, text in layout.notes]
-    lines = [r"% Needs \usepackage{booktabs}. With graphicx too, a table wider than the line is scaled to fit."]
+    narrower = r"\setlength{\tabcolsep}{4pt}" if len(layout.align) > _FEW_COLUMNS else ""
+    lines = [PACKAGES_NEEDED]
     for number, body in enumerate(pages, 1):
         lines += [r"\begin{table}[htbp]", r"\centering"]
         if number == 1:
             lines += [rf"\caption{{{latex_text(layout.caption)}}}", rf"\label{{{choices.label or 'tab:models'}}}"]
         else:
             lines.append(r"\tablename~\thetable, continued.\par")
-        lines += [r"\smallskip\small", *fitted_tabular(layout.align, header, body)]
+        lines += [r"\medskip\small" + narrower, *fitted_tabular(layout.align, header, body)]
         if notes and number == len(pages):
             lines += [r"\footnotesize\raggedright", *notes]
         lines.append(r"\end{table}")

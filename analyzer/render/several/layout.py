@@ -38,6 +38,11 @@ class Layout(NamedTuple):
     def headings(self) -> list[str]:
         return [" ".join(filter(None, parts)) for parts in self.header]
 
+    @property
+    def header_lines(self) -> list[list[str]]:
+        """A narrower header, with any qualifiers on a line of their own."""
+        return [list(line) for line in zip(*self.header) if any(line)]
+
 
 def lay_out(rows: Sequence[Row], choices: Choices, signs: Signs) -> Layout:
     columns = columns_of(rows, choices)

@@ -26,6 +26,7 @@ def as_records(rows: Sequence[Row], choices: Choices) -> tuple[list[str], list[t
         times = [row.prediction and row.prediction.time for row in rows]
         columns["predicted_ms_low"] = [time and time.ms_range[0] for time in times]
         columns["predicted_ms_high"] = [time and time.ms_range[1] for time in times]
+        columns["extrapolated"] = [time and "; ".join(time.extrapolated) for time in times]
     if any(row.prediction for row in rows):
         columns["predicted_fits"] = [row.prediction and int(row.prediction.fits) for row in rows]
         columns["gpu"] = [words.gpu_text(row) for row in rows]

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 
 from analyzer.notes import NoteKind
@@ -20,6 +19,7 @@ _CONVENTIONS = {
     "thop": "The thop count is one for each multiply-accumulate, plus thop's terms for biases, norms and pooling",
 }
 _MODES = {"train": "in train mode", "eval": "in eval mode", "mixed": "partly in train mode", "exported": "as exported"}
+_PLAIN_SETTING = "Setting: inference."
 _ON_MEMORY_ALONE = (
     NoteKind.UNFUSED_ATTENTION,
     NoteKind.WRITTEN_OUT_ATTENTION,
@@ -85,20 +85,18 @@ def caption(rows: Sequence[Row], choices: Choices) -> str:
     if choices.memory and distinct(rows, _kernels_text):
         kernels = _shared(rows, _kernels_text)
         sentences.append(f"Peak memory is counted from the tensors of that pass{kernels and f', on {kernels}'}.")
-    return " ".join(filter(None, [*sentences, *_on_predictions(rows, choices), *_on_measurements(rows)]))
+    return " ".join(filter(None, [*sentences, *_on_predictions(rows), *_on_measurements(rows)]))
 
 
 def _as_sentence(text: str) -> str:
     return text if not text or text.endswith((".", "!", "?", ":", "。")) else f"{text}."
 
 
-def _on_predictions(rows: Sequence[Row], choices: Choices) -> Iterator[str]:
-    predictions = [row.prediction for row in rows if row.prediction]
-    is_timed = any(prediction.time for prediction in predictions)
-    if predictions and (is_timed or choices.memory):
-        columns = "The predicted columns are" if is_timed and choices.memory else "The predicted column is"
-        yield f"{columns} for {_shared(rows, gpu_text) or 'the GPU shown'}, and not measured."
-        yield _shared(rows, _setting_text)
+def _on_predictions(rows: Sequence[Row]) -> Iterator[str]:
+    if distinct(rows, gpu_text):
+        yield f"Predicted figures are for {_shared(rows, gpu_text) or 'the GPU shown'}, and are not measurements."
+        if (shared := _shared(rows, _setting_text)) != _PLAIN_SETTING:
+            yield shared
 
 
 def _on_measurements(rows: Sequence[Row]) -> Iterator[str]:
@@ -142,21 +140,19 @@ def _own_notes(row: Row, choices: Choices) -> Iterator[str]:
         yield from _on_prediction(row.prediction)
     if (choices.memory or row.prediction or row.timings) and report.params and report.rank is None:
         bits = round(8 * report.memory.params / report.params)
-        yield from [f"The weights take {bits} bits each."] if bits not in (0, 32) else []
+        yield from [f"The weights take {bits} bits each, on average."] if bits not in (0, 32) else []
     hidden = _ON_NO_COLUMN if choices.memory or row.prediction else (*_ON_NO_COLUMN, *_ON_MEMORY_ALONE)
     parts: Iterable = filter(None, (report, row.prediction, row.timings))
     yield from (note for part in parts for note in part.notes if not is_worded_as(note, hidden))
 
 
 def _on_prediction(prediction: Prediction) -> Iterator[str]:
-    gpu, time = prediction.gpu, prediction.time
+    time = prediction.time
     if not prediction.fits:
         yield verdict(prediction)
-    if is_close(prediction.memory.reserved, gpu):
+    if is_close(prediction.memory.reserved, prediction.gpu):
         yield f"The need is within {CLOSE_PERCENT}% of the GPU's memory, so a real run may or may not fit."
     if time and time.untimed:
         yield untimed_sentence(time.untimed)
-    # Without the GPU's name, one note serves all the rows that share a reason.
-    named = re.compile(rf"(?<=\bon ){re.escape(gpu.name)}(?![\w-])")
-    for reason in time.extrapolated if time else ():
-        yield f"The predicted time is extrapolated: {named.sub('this GPU', reason)}."
+    if time and time.extrapolated:
+        yield "The predicted time is extrapolated: no such run was checked against measurements."
