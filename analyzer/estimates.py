@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import html
 import os
 from collections.abc import Callable
 from dataclasses import dataclass, fields
@@ -11,21 +10,26 @@ from typing import Any
 from analyzer.errors import AnalysisError
 from analyzer.files import document, estimate_json, gpu_json
 from analyzer.files.atomic import write_atomically
+from analyzer.files.saved import read_result
 from analyzer.predict.catalog import find_gpu
 from analyzer.predict.gpu import Gpu
 from analyzer.predict.records import Prediction
-from analyzer.render.estimate_csv import estimate_csv
+from analyzer.render.estimate_csv import estimate_csv, module_rows
 from analyzer.render.estimate_page import estimate_page
 from analyzer.render.estimate_table import estimate_latex, estimate_markdown, estimate_text
 from analyzer.render.estimate_view import PLAIN, EstimateView
 from analyzer.render.formats import format_among
+from analyzer.render.frames import data_frame
+from analyzer.render.notebook import framed
 from analyzer.render.table import limit
+from analyzer.render.table_text import TableText
 from analyzer.render.time_rows import AUTO
 from analyzer.report import Report
 
 # Each takes a prediction, and optionally an EstimateView.
 FORMATS: dict[str, Callable[..., str]] = {
     ".json": lambda prediction, view=PLAIN: document.dumps(estimate_json.encode(prediction, view)),
+    ".txt": lambda prediction, view=PLAIN: estimate_text(prediction, None, view) + "\n",
     ".csv": estimate_csv,
     ".md": estimate_markdown,
     ".tex": estimate_latex,
@@ -51,19 +55,33 @@ class Estimate(Prediction):
 
     report: Report
 
-    def table(self, *, max_depth: int | str | None = AUTO, width: int | None = 100) -> str:
+    def table(self, *, max_depth: int | str | None = AUTO, width: int | None = 100) -> TableText:
         """The verdict, the time, what holds the memory, any remedies, where the time goes, and all notes, as text.
 
         Args:
             max_depth: levels of modules in the table of time, or None for all. ``"auto"`` keeps that table short.
             width: the number of terminal columns to fit, or None for any. No name or number is cut.
         """
-        return estimate_text(self, limit("width", width, 1), EstimateView(max_depth))
+        return TableText(estimate_text(self, limit("width", width, 1), EstimateView(max_depth)))
+
+    def to_pandas(self) -> Any:
+        """A DataFrame with a row for each module, the root first: its counts and its predicted time.
+
+        The root's row has all the CSV's figures of the run, such as ``predicted_peak``.
+
+        >>> import torch
+        >>> from analyzer import estimate
+        >>> found = estimate(torch.nn.Sequential(torch.nn.Linear(7, 5)), torch.ones(3, 7), gpu="t4")
+        >>> frame = found.to_pandas()
+        >>> frame["module"].tolist(), frame["macs"].tolist(), int(frame["predicted_peak"][0]) == found.memory.peak
+        (['', '0'], [105, 105], True)
+        """
+        return data_frame(*module_rows(self))
 
     def save(self, path: str | os.PathLike[str], *, max_depth: int | str | None = AUTO) -> None:
-        """Write a .json, .csv, .md, .tex or .html file, by the extension. If that fails, an old file stays whole.
+        """Write a .json, .txt, .csv, .md, .tex or .html file, by the extension. If that fails, an old file stays whole.
 
-        ``max_depth`` is that of ``table``, for .md and .tex.
+        ``max_depth`` is that of ``table``, for .txt, .md and .tex.
         """
         save_estimate(self, path, EstimateView(max_depth))
 
@@ -75,18 +93,15 @@ class Estimate(Prediction):
         Traceback (most recent call last):
         analyzer.errors.AnalysisError: cannot read 'absent.json': No such file or directory
         """
-        name = os.fspath(path)
-        if name.lower().endswith(tuple(FORMATS.keys() - {".json"})):
-            raise AnalysisError(f"cannot read {name!r}: only an estimate saved as .json can be loaded")
-        values = _values(document.read(path, estimate_json.decode))
+        values = _values(read_result(path, estimate_json.decode, "an estimate", FORMATS))
         values["report"] = Report(**_values(values["report"]))
         return cls(**values)
 
     def __repr__(self) -> str:
-        return self.table()
+        return str(self.table())
 
     def _repr_html_(self) -> str:
-        return f"<pre>{html.escape(self.table(width=None))}</pre>"
+        return framed(estimate_page(self), self.table(width=None))
 
 
 def save_estimate(prediction: Prediction, path: str | os.PathLike[str], view: EstimateView) -> None:

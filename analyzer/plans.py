@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import html
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -14,8 +13,10 @@ from analyzer.files.atomic import write_atomically
 from analyzer.predict.plans import Plan, Search
 from analyzer.render.estimate_view import Work
 from analyzer.render.formats import format_among
-from analyzer.render.plan_table import FORMATS, PlanView, plans_text
+from analyzer.render.frames import data_frame
+from analyzer.render.plan_table import FORMATS, PlanView, plan_rows, plans_text
 from analyzer.render.table import limit
+from analyzer.render.table_text import TableText, preformatted
 
 
 @dataclass(frozen=True, kw_only=True, repr=False)
@@ -27,12 +28,17 @@ class Plans(Search, Sequence[Plan]):
         """If no plan fits, the fewest GPUs on which one would, if any number would do. ``smallest`` is that plan."""
         return None if self.smallest is None else self.smallest.parallel.gpus
 
-    def table(self, *, top: int | None = 10, tokens: float | str | None = None, width: int | None = 100) -> str:
+    def table(self, *, top: int | None = 10, tokens: float | str | None = None, width: int | None = 100) -> TableText:
         """The ``top`` plans, or all for None. With the ``tokens`` of a whole job, such as ``"2T"``, it has the days."""
-        return plans_text(self, self._view(top, tokens), limit("width", width, 1))
+        return TableText(plans_text(self, self._view(top, tokens), limit("width", width, 1)))
+
+    def to_pandas(self, *, tokens: float | str | None = None) -> Any:
+        """A DataFrame with the CSV's columns and a row for each plan that fits. ``tokens`` is that of ``table``."""
+        header, rows = plan_rows(self, self._view(None, tokens))
+        return data_frame(header, rows if self.plans else [])
 
     def save(self, path: str | os.PathLike[str], *, top: int | None = 10, tokens: float | str | None = None) -> None:
-        """Write a .csv, .md or .tex file, by the extension. The options are those of ``table``; CSV has every plan."""
+        """Write a .txt, .csv, .md or .tex file. The options are those of ``table``; CSV has every plan."""
         write_atomically(path, FORMATS[format_among(path, FORMATS)](self, self._view(top, tokens)))
 
     def _view(self, top: int | None, tokens: float | str | None) -> PlanView:
@@ -48,7 +54,7 @@ class Plans(Search, Sequence[Plan]):
         return len(self.plans)
 
     def __repr__(self) -> str:
-        return self.table()
+        return str(self.table())
 
     def _repr_html_(self) -> str:
-        return f"<pre>{html.escape(self.table(width=None))}</pre>"
+        return preformatted(self.table(width=None))

@@ -2,24 +2,27 @@
 
 from __future__ import annotations
 
-import html
 import os
 from collections.abc import Callable
 from dataclasses import dataclass, fields
 from typing import Any, Literal
 
 from analyzer.analysis.counts import Counts
-from analyzer.errors import AnalysisError
 from analyzer.files import document, report_json
 from analyzer.files.atomic import write_atomically
+from analyzer.files.saved import read_result
 from analyzer.render.formats import format_among
+from analyzer.render.frames import data_frame
 from analyzer.render.latex import as_latex
+from analyzer.render.notebook import framed
 from analyzer.render.page import page
-from analyzer.render.spreadsheet import as_csv
+from analyzer.render.spreadsheet import as_csv, csv_columns
 from analyzer.render.table import View, as_markdown, as_text, limit, tabulate
+from analyzer.render.table_text import TableText
 
 FORMATS: dict[str, Callable[[Counts, View], str]] = {
     ".json": lambda counts, view: document.dumps(report_json.encode(counts)),
+    ".txt": lambda counts, view: as_text(tabulate(counts, view), None) + "\n",
     ".csv": as_csv,
     ".md": lambda counts, view: as_markdown(tabulate(counts, view)),
     ".tex": lambda counts, view: as_latex(tabulate(counts, view)),
@@ -46,7 +49,7 @@ class Report(Counts):
         convention: str = "macs",
         memory: bool | None = None,
         width: int | None = 100,
-    ) -> str:
+    ) -> TableText:
         """The headline, the rows with their shares, and all notes, as plain text.
 
         >>> import torch
@@ -71,7 +74,21 @@ class Report(Counts):
             memory: whether to show the memory columns and summary. By default a training step has them.
             width: the number of terminal columns to fit, or None for any. No name or number is cut.
         """
-        return as_text(tabulate(self, View(max_depth, by, convention, memory)), limit("width", width, 1))
+        return TableText(as_text(tabulate(self, View(max_depth, by, convention, memory)), limit("width", width, 1)))
+
+    def to_pandas(
+        self, *, max_depth: int | None = None, by: str = "module", convention: str = "macs", memory: bool | None = None
+    ) -> Any:
+        """A DataFrame with the CSV's columns and a row for each module, the root first. The options are ``table``'s.
+
+        >>> import torch
+        >>> from analyzer import analyze
+        >>> frame = analyze(torch.nn.Sequential(torch.nn.Linear(7, 5)), torch.ones(3, 7)).to_pandas()
+        >>> frame["module"].tolist(), frame["macs"].tolist(), frame["own_macs"].tolist()
+        (['', '0'], [105, 105], [0, 105])
+        """
+        columns = csv_columns(self, View(max_depth, by, convention, memory))
+        return data_frame(list(columns), zip(*columns.values()))
 
     def save(
         self,
@@ -82,10 +99,10 @@ class Report(Counts):
         convention: str = "macs",
         memory: bool | None = None,
     ) -> None:
-        """Write a .json, .csv, .md, .tex or .html file, by the extension. If that fails, an old file stays whole.
+        """Write a .json, .txt, .csv, .md, .tex or .html file, by the extension. If that fails, an old file stays whole.
 
         The options are those of ``table``. JSON and the page hold everything, whatever the options. By default CSV
-        lists every module, and Markdown and LaTeX go three levels deep.
+        lists every module, and text, Markdown and LaTeX go three levels deep.
 
         >>> import tempfile, torch
         >>> from analyzer import analyze
@@ -108,17 +125,14 @@ class Report(Counts):
         Traceback (most recent call last):
         analyzer.errors.AnalysisError: cannot read 'absent.json': No such file or directory
         """
-        name = os.fspath(path)
-        if name.lower().endswith(tuple(FORMATS.keys() - {".json"})):
-            raise AnalysisError(f"cannot read {name!r}: only a report saved as .json can be loaded")
-        counts = document.read(path, report_json.decode)
+        counts = read_result(path, report_json.decode, "a report", FORMATS)
         return cls(*_values(counts), **_keywords(counts))
 
     def __repr__(self) -> str:
-        return self.table()
+        return str(self.table())
 
     def _repr_html_(self) -> str:
-        return f"<pre>{html.escape(self.table(width=None))}</pre>"
+        return framed(page(self), self.table(width=None))
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), _values(self), _keywords(self)  # without the cached sums
@@ -129,5 +143,5 @@ def _values(counts: Counts) -> tuple[Any, ...]:
 
 
 def _keywords(counts: Counts) -> dict[str, Any]:
-    names = ("model_name", "mode", "generation", "rank", "world_size", "_active_params")
+    names = (field.name for field in fields(counts) if field.kw_only and field.name != "_note_kinds")
     return {name: getattr(counts, name) for name in names}

@@ -18,8 +18,10 @@ from analyzer.files.atomic import write_atomically
 from analyzer.progress import progress_stage
 from analyzer.render import growth, plot
 from analyzer.render.formats import format_among
+from analyzer.render.frames import data_frame
 from analyzer.render.plot import IMAGES
 from analyzer.render.table import View, limit
+from analyzer.render.table_text import TableText
 from analyzer.report import Report
 
 FORMATS = (".csv", ".md", ".txt", *IMAGES)
@@ -74,9 +76,14 @@ class Scaling:
                 warnings.warn(message, AnalysisWarning, stacklevel=2)
         return sympy.expand(found.at([sympy.Symbol(name) for name in self._varied]))
 
-    def table(self, *, convention: str = "macs", width: int | None = 100) -> str:
+    def table(self, *, convention: str = "macs", width: int | None = 100) -> TableText:
         """One row for each point, as plain text."""
-        return growth.as_text(self.points, self.reports, View(convention=convention), limit("width", width, 1))
+        view = View(convention=convention)
+        return TableText(growth.as_text(self.points, self.reports, view, limit("width", width, 1)))
+
+    def to_pandas(self) -> Any:
+        """A DataFrame with the CSV's columns, and a row for each point."""
+        return data_frame(*growth.point_rows(self.points, self.reports))
 
     def plot(self, path: str | os.PathLike[str] | None = None, *, metric: str = "macs", module: str = "") -> Any:
         """A matplotlib figure of the count against the size that has most values, also written to ``path`` if given."""
@@ -99,7 +106,7 @@ class Scaling:
             write_atomically(path, growth.as_csv(self.points, self.reports))
 
     def __repr__(self) -> str:
-        return self.table()
+        return str(self.table())
 
     @property
     def _varied(self) -> dict[str, list[Any]]:

@@ -12,6 +12,7 @@ from torch import nn
 from analyzer import AnalysisError, Estimate, Gpu, Parallel, Training, estimate, plan
 from analyzer.predict.catalog import GPUS
 from analyzer.predict.gpu import arguments_of
+from tests.tensor_parallel.ranks import needs_dtensor
 
 WIDTH, HIDDEN, TOKENS, MIB = 512, 2048, 256, 2**20
 STYLES = {"blocks.*.up": "colwise", "blocks.*.down": "rowwise"}
@@ -49,6 +50,7 @@ def plans():
     return plan(Stack(), ids(3), gpu="h100", gpus=4, global_batch=8, tensor_plan=STYLES)
 
 
+@needs_dtensor
 def test_plans_use_every_gpu_and_the_whole_batch_fastest_first(plans):
     assert [found.ms for found in plans] == sorted(found.ms for found in plans)
     for found in plans:
@@ -70,6 +72,7 @@ def assert_same_as_its_estimate(found, **settings):
     )
 
 
+@needs_dtensor
 def test_a_plan_is_its_estimate(plans):
     kinds = {
         (p.parallel.shard, p.parallel.tensor > 1, p.parallel.pipeline > 1, p.training.checkpoint): p for p in plans
@@ -113,6 +116,7 @@ def test_a_micro_batch_need_not_be_a_power_of_two(share):
     assert plan(model, x, gpu="h100", gpus=2, global_batch=2 * share)[0].micro_batch == share
 
 
+@needs_dtensor
 def test_a_layout_that_is_slow_only_on_small_batches_is_not_given_up():
     settings = {"tensor_plan": STYLES, "gpus_per_node": 2, "network": "1Gb/s"}
     best = plan(Stack(), ids(), gpu="a100-40gb", gpus=4, global_batch=256, **settings)[0]
@@ -159,12 +163,17 @@ def test_a_model_without_blocks_has_replicas_alone():
     assert "FSDP gathers all the weights at once" in sharded.table()
 
 
+@needs_dtensor
 def test_plans_are_saved_and_pickled(plans, tmp_path):
     for extension in ("csv", "md", "tex"):
         plans.save(tmp_path / f"plans.{extension}", tokens="2T")
     rows = list(csv.DictReader((tmp_path / "plans.csv").read_text(encoding="utf-8-sig").splitlines()))
     assert [float(row["predicted_ms"]) for row in rows] == [found.ms for found in plans]
     assert float(rows[0]["predicted_days"]) == plans[0].days(tokens=2e12)
+    frame = plans.to_pandas(tokens="2T")
+    assert list(frame) == list(rows[0]) and list(frame["predicted_ms"]) == [found.ms for found in plans]
+    assert replace(plans, plans=(), smallest=plans[0]).to_pandas().empty
+    assert repr(plans.table()) == repr(plans)
     assert "Days" in (tmp_path / "plans.md").read_text(encoding="utf-8")
     assert pickle.loads(pickle.dumps(plans)) == plans
 
@@ -191,6 +200,7 @@ def spread():
     return estimate(Stack(), ids(2), gpu="h100", training=Training(accumulate=3), parallel=parallel)
 
 
+@needs_dtensor
 def test_an_estimate_is_of_the_whole_job(spread):
     assert spread.tokens_per_second == pytest.approx(4 * 3 * 2 * TOKENS / spread.ms * 1e3)
     flops = 4 * 3 * 2 * TOKENS * 4 * 2 * WIDTH * HIDDEN * 2 * 3  # of all replicas and blocks, forward and backward
@@ -202,6 +212,7 @@ def test_an_estimate_is_of_the_whole_job(spread):
     assert not torch.distributed.is_initialized()
 
 
+@needs_dtensor
 def test_such_an_estimate_is_saved(spread, tmp_path):
     for extension in ("json", "csv", "html", "md", "tex"):
         spread.save(tmp_path / f"e.{extension}")
@@ -232,7 +243,7 @@ def test_one_gpu_is_one_gpu_however_it_is_said():
         (8, "takes a Parallel"),
         (Parallel(pipeline=5), "the model has 4"),
         (Parallel(data=2, shard="optimizer"), "train with one"),
-        (Parallel(tensor=2), "plan"),
+        pytest.param(Parallel(tensor=2), "plan", marks=needs_dtensor),
     ],
 )
 def test_an_estimate_that_makes_no_sense(parallel, said):

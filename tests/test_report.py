@@ -1,5 +1,4 @@
 import copy
-import html
 import pickle
 import subprocess
 import sys
@@ -10,14 +9,39 @@ import pytest
 import torch
 
 from analyzer import AnalysisError, Report, analyze
-from tests.render.samples import awkward, stack
+from tests.render.samples import awkward, module, report_of, stack
 
 
 def test_it_shows_as_its_table():
     report = awkward()
     assert str(report) == repr(report) == report.table()
-    inside = report._repr_html_().removeprefix("<pre>").removesuffix("</pre>")
-    assert "<" not in inside and html.unescape(inside) == report.table(width=None)
+    assert repr(report.table()) == repr(report)
+
+
+def test_a_text_file_is_the_table(tmp_path):
+    stack().save(tmp_path / "r.txt", convention="flops")
+    assert (tmp_path / "r.txt").read_text() == stack().table(convention="flops", width=None) + "\n"
+    with pytest.raises(AnalysisError, match=r"only a report saved as \.json"):
+        Report.load(tmp_path / "r.txt")
+
+
+def test_json_that_was_renamed_still_loads(tmp_path):
+    stack().save(tmp_path / "r.json")
+    assert Report.load((tmp_path / "r.json").rename(tmp_path / "r.txt")) == stack()
+
+
+@pytest.mark.parametrize("options", [{}, {"by": "operator"}, {"max_depth": 1, "convention": "flops", "memory": False}])
+def test_a_frame_is_the_csv(tmp_path, options):
+    pandas = pytest.importorskip("pandas")
+    stack(train=True).save(tmp_path / "r.csv", **options)
+    written = pandas.read_csv(tmp_path / "r.csv", keep_default_na=False)
+    pandas.testing.assert_frame_equal(stack(train=True).to_pandas(**options), written)
+
+
+def test_a_frame_has_names_as_they_are_and_exact_counts():
+    assert list(awkward().to_pandas()["module"]) == [row.name for row in awkward().modules]
+    frame = report_of(module(""), module("=a", macs=10**25 + 1)).to_pandas()
+    assert frame.set_index("module")["macs"].to_dict() == {"": 10**25 + 1, "=a": 10**25 + 1}
 
 
 def test_it_is_an_immutable_value():
@@ -48,7 +72,7 @@ def test_the_extension_may_be_in_any_case(tmp_path):
 
 @pytest.mark.parametrize("name", ["a.xlsx", "a", "a.json.bak"])
 def test_a_wrong_extension_names_the_right_ones(tmp_path, name):
-    with pytest.raises(AnalysisError, match=r"use \.json, \.csv, \.md, \.tex or \.html"):
+    with pytest.raises(AnalysisError, match=r"use \.json, \.txt, \.csv, \.md, \.tex or \.html"):
         stack().save(tmp_path / name)
     assert not list(tmp_path.iterdir())
 

@@ -133,3 +133,9 @@ def test_a_wrong_name_is_an_error_and_not_none():
         result.formula(module="absent")
     with pytest.raises(AnalysisError, match="no metric named"):
         result.formula("mac")
+
+
+def test_a_frame_has_a_row_for_each_point():
+    found = scale(lambda batch: analyze(torch.nn.Linear(7, 5), torch.ones(batch, 7)), {"batch": [2, 3]})
+    assert found.to_pandas()[["batch", "macs"]].values.tolist() == [[2, 2 * 7 * 5], [3, 3 * 7 * 5]]
+    assert repr(found.table()) == repr(found)

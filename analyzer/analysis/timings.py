@@ -140,6 +140,14 @@ class Timings:
         calls = sum(layer.calls for layer in layers)
         return Layer(0, "", "", calls, ms, 0.0, share, macs, flops, fvcore, nbytes, self.roof)
 
+    def total(self, counts: Counts, metric: str) -> int:
+        """A count of the whole model, or of the modules that ran and that the filter keeps, with all inside them."""
+        if self.kept is None:
+            return counts.total(metric)
+        amounts = counts.by_module(metric)
+        kept = {layer.module: layer.name for layer in self.layers(counts)}
+        return sum(amounts[name] for index, name in kept.items() if counts.modules[index].parent not in kept)
+
     def _kept(self) -> Iterable[int]:
         return range(len(self.modules)) if self.kept is None else self.kept
 

@@ -28,7 +28,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     view.add_argument("--by", type=str.lower, choices=GROUPINGS, help="what the rows are (default: module)")
     options.add_convention_argument(view)
     view.add_argument("--memory", action="store_true", default=None, help="show output sizes and the peak memory")
-    options.add_output_argument(view, ".json, .csv, .md, .tex or .html")
+    options.add_output_argument(view, ".json, .txt, .csv, .md, .tex or .html")
     options.add_strict_argument(view)
 
 

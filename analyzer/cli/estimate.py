@@ -16,9 +16,8 @@ from typing import TYPE_CHECKING
 
 from analyzer.cli import loop, options, questions, ranks, terminal
 from analyzer.cli.gpu_list import gpu_words, read_gpus
-from analyzer.cli.names import public_name
 from analyzer.cli.outputs import check_outputs
-from analyzer.cli.results import refuse_for_saved, saved_format, strict_status
+from analyzer.cli.results import public_cause, refuse_for_saved, saved_format, strict_status
 from analyzer.errors import AnalysisError
 from analyzer.estimates import FORMATS, Estimate, save_estimate
 from analyzer.files import estimate_json
@@ -46,7 +45,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     questions.add_arguments(parser)
     view = parser.add_argument_group("the result")
     options.add_depth_argument(view, "as many as give a short table")
-    options.add_output_argument(view, ".json, .csv, .md, .tex or .html (for several GPUs, .csv, .md or .tex)")
+    options.add_output_argument(view, ".json, .txt, .csv, .md, .tex or .html (for several GPUs, not .json or .html)")
     options.add_strict_argument(view)
 
 
@@ -100,7 +99,8 @@ def _compare(args: argparse.Namespace, gpus: Sequence[Gpu], views: Sequence[Esti
     for path in args.output:
         if format_among(path, FORMATS) not in gpu_comparison.FORMATS:
             raise AnalysisError(
-                f"cannot write {path!r}: that format holds the estimate for one GPU; for several, use .csv, .md or .tex"
+                f"cannot write {path!r}: that format holds the estimate for one GPU; "
+                "for several, use .txt, .csv, .md or .tex"
             )
     runner = _runner(args, gpus[0])
     outcomes: list[OnGpu | Failure] = []
@@ -112,7 +112,7 @@ def _compare(args: argparse.Namespace, gpus: Sequence[Gpu], views: Sequence[Esti
                 found = runner.on(gpu, remedies=False)
         except Exception as error:
             errors.append(error)
-            outcomes.append(Failure(gpu, _cause(error, args.model)))
+            outcomes.append(Failure(gpu, public_cause(error, args.model)))
             continue
         questions.check_answers(args, found.estimate, needs_time=False)
         headings.add(found.heading)
@@ -128,11 +128,3 @@ def _compare(args: argparse.Namespace, gpus: Sequence[Gpu], views: Sequence[Esti
     if failed := [item.gpu.name for item in outcomes if isinstance(item, Failure)]:
         raise AnalysisError(f"there is no estimate for {', '.join(failed)}; the table says why") from errors[0]
     return strict_status(args.strict, reports)
-
-
-def _cause(error: Exception, model: str) -> str:
-    """For a table that may be passed around, and so without the folders of an absolute MODEL."""
-    said = str(error) if isinstance(error, AnalysisError) else f"{type(error).__name__}: {error}"
-    for private in (model, model.rpartition(":")[0]):  # the whole, and a factory's file
-        said = said.replace(private, public_name(private))
-    return terminal.one_line(said)

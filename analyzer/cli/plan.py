@@ -37,7 +37,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     view = parser.add_argument_group("the result")
     described = "the plans to show, or 'all' (default: 10)"
     view.add_argument("--top", type=options.reader(_parse_top), default=10, metavar="N", help=described)
-    options.add_output_argument(view, ".csv, .md or .tex")
+    options.add_output_argument(view, ".txt, .csv, .md or .tex")
 
 
 def run(args: argparse.Namespace) -> int:

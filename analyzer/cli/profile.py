@@ -53,7 +53,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--sort", nargs="?", const="time", metavar="KEY", help=f"rank by own {', '.join(SORTS)} (alone: slowest first)")
     add("--top", type=whole, metavar="N", help="the first N rows of the ranking")
     add_depth_argument(view, "all")
-    add_output_argument(view, ".json, .html, .png, .svg or .pdf")
+    add_output_argument(view, ".json, .txt, .csv, .md, .tex or .html, or a plot as .png, .svg or .pdf")
 
 
 def run(args: argparse.Namespace) -> int:
@@ -79,7 +79,7 @@ def run(args: argparse.Namespace) -> int:
         result = filter_modules(result, only)
     try:  # first, so that a reader who leaves early, such as head, costs no file
         for path in args.output:
-            result.save(path)
+            result.save(path, sort=args.sort, top=args.top, max_depth=depth)
     finally:
         table = result.table(sort=args.sort, top=args.top, max_depth=depth, width=width())
         print(*filter(None, [heading, table]), sep="\n\n")

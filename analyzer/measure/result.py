@@ -2,27 +2,40 @@
 
 from __future__ import annotations
 
-import html
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
 from analyzer.analysis.counts import Counts
 from analyzer.analysis.timings import Layer, Timings
 from analyzer.files import document, profile_json
 from analyzer.files.atomic import write_atomically
+from analyzer.files.saved import read_result
 from analyzer.render.formats import format_among
+from analyzer.render.frames import data_frame
+from analyzer.render.notebook import framed
 from analyzer.render.page import page
 from analyzer.render.plot import IMAGES, as_image
+from analyzer.render.profile_csv import COLUMNS, profile_csv, profile_rows
 from analyzer.render.profile_plot import profile_figure
-from analyzer.render.profile_table import profile_table
+from analyzer.render.profile_table import ProfileView, profile_latex, profile_markdown, profile_text
+from analyzer.render.table import limit
+from analyzer.render.table_text import TableText
 from analyzer.report import Report
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
     from torch import nn
 
-FORMATS = (".json", ".html", *IMAGES)
+_WRITERS: dict[str, Callable[[Counts, Timings, ProfileView], str]] = {
+    ".json": lambda counts, timings, view: document.dumps(profile_json.encode(counts, timings)),
+    ".txt": lambda counts, timings, view: profile_text(counts, timings, view) + "\n",
+    ".csv": profile_csv,
+    ".md": profile_markdown,
+    ".tex": profile_latex,
+    ".html": lambda counts, timings, view: page(counts, timings),
+}
+FORMATS = (*_WRITERS, *IMAGES)
 _SUMMED = ("latency", "flops", "tops", "arithmetric_intensity", "params", "read_counts", "write_counts")
 
 
@@ -31,11 +44,15 @@ class Profile(dict[str, Any]):
 
     >>> import torch
     >>> from analyzer import profile
-    >>> result = profile(torch.nn.Linear(7, 5), torch.ones(3, 7), peak_flops=1e11, bandwidth=1e10)
-    >>> result.report.macs, result["total_flops"], result.layers()[0].bound
-    (105, 105, 'memory')
+    >>> result = profile(torch.nn.Sequential(torch.nn.Linear(7, 5), torch.nn.ReLU()), torch.ones(3, 7))
+    >>> result.macs, result.params, result.ms > 0
+    (105, 40, True)
 
-    ``report`` has the counts of the whole model. ``timings`` has ``plain_ms``, ``total_ms``, ``roof`` and ``notes``.
+    ``ms``, ``macs``, ``flops``, ``params`` and ``total`` are the whole model's, or after ``filter_modules`` those of
+    the modules that were kept. The keys ``"total_flops"``, ``"total_latency"`` and their like are not: as in
+    torchtops, they sum only the modules that have no children and an ``fvcore`` count.
+
+    ``report`` has all counts of the whole model. ``timings`` has ``plain_ms``, ``total_ms``, ``roof`` and ``notes``.
     """
 
     report: Report
@@ -46,6 +63,37 @@ class Profile(dict[str, Any]):
         self.report = Report(**{name: getattr(counts, name) for name in Counts.__dataclass_fields__})
         self.timings = timings
         self._modules = modules
+
+    @property
+    def ms(self) -> float:
+        """The measured latency of one plain forward pass; after a filter, the time in the modules that it kept."""
+        return self.timings.plain_ms if self.timings.kept is None else self.timings.overall(self.report).ms
+
+    @property
+    def macs(self) -> int:
+        """Multiply-accumulates of matrix products, convolutions, attention and recurrent gates."""
+        return self.total("macs")
+
+    @property
+    def flops(self) -> int:
+        """Twice ``macs``, plus all other floating-point arithmetic."""
+        return self.total("flops")
+
+    @property
+    def params(self) -> int:
+        """Parameter elements. A tied weight counts once, in the first module that has it."""
+        return self.total("params")
+
+    def total(self, metric: str = "macs") -> int:
+        """Any count that ``Report.total`` gives, for the whole model or for the modules that a filter kept.
+
+        >>> import torch
+        >>> from analyzer import profile
+        >>> result = profile(torch.nn.TransformerEncoderLayer(8, 2, 16).eval(), torch.ones(3, 1, 8))
+        >>> result.total("fvcore") > result["total_flops"]  # the attention has a child, so torchtops leaves it out
+        True
+        """
+        return self.timings.total(self.report, metric)
 
     def layers(self, *, own: bool = False) -> list[Layer]:
         """A record for each module that ran, parents first: with its children's time and work, or its ``own`` alone.
@@ -65,8 +113,8 @@ class Profile(dict[str, Any]):
         top: int | None = None,
         max_depth: int | None = None,
         width: int | None = None,
-    ) -> str:
-        """The latency, the roof and the modules as plain text: a tree, or with ``sort`` a ranking by own figures.
+    ) -> TableText:
+        """The totals, the roof and the modules as plain text: a tree, or with ``sort`` a ranking by own figures.
 
         >>> import torch
         >>> from analyzer import profile
@@ -79,7 +127,19 @@ class Profile(dict[str, Any]):
             max_depth: the levels of a tree.
             width: the number of terminal columns to fit. No name or number is cut.
         """
-        return profile_table(self.report, self.timings, sort=sort, top=top, max_depth=max_depth, width=width)
+        view = ProfileView(sort, top, max_depth)
+        return TableText(profile_text(self.report, self.timings, view, limit("width", width, 1)))
+
+    def to_pandas(self, *, sort: str | bool | None = None, top: int | None = None, max_depth: int | None = None) -> Any:
+        """A DataFrame with the CSV's columns and a row for each module that ran. The options are those of ``table``.
+
+        >>> import torch
+        >>> from analyzer import profile
+        >>> frame = profile(torch.nn.Sequential(torch.nn.Linear(7, 5)), torch.ones(3, 7)).to_pandas()
+        >>> frame["module"].tolist(), frame["macs"].tolist(), frame["own_macs"].tolist()
+        (['', '0'], [105, 105], [0, 105])
+        """
+        return data_frame(COLUMNS, profile_rows(self.report, self.timings, ProfileView(sort, top, max_depth)))
 
     def plot(self, path: str | os.PathLike[str] | None = None) -> Figure:
         """The roofline and the time per layer as a matplotlib figure, also written to a .png, .svg or .pdf ``path``.
@@ -95,8 +155,17 @@ class Profile(dict[str, Any]):
             write_atomically(path, as_image(drawn, extension))
         return drawn
 
-    def save(self, path: str | os.PathLike[str]) -> None:
-        """Write a .json, .html, .png, .svg or .pdf file, by the extension. If that fails, an old file stays whole.
+    def save(
+        self,
+        path: str | os.PathLike[str],
+        *,
+        sort: str | bool | None = None,
+        top: int | None = None,
+        max_depth: int | None = None,
+    ) -> None:
+        """Write a .json, .txt, .csv, .md, .tex, .html, .png, .svg or .pdf file. If that fails, an old file stays whole.
+
+        The options are those of ``table``. JSON, the page and the plots hold everything, whatever the options.
 
         >>> import tempfile, torch
         >>> from analyzer import profile
@@ -106,13 +175,11 @@ class Profile(dict[str, Any]):
         ...     Profile.load(f"{folder}/linear.json").timings == result.timings
         True
         """
-        extension = format_among(path, FORMATS)
+        extension, view = format_among(path, FORMATS), ProfileView(sort, top, max_depth)
         if extension in IMAGES:
             self.plot(path)
-        elif extension == ".html":
-            write_atomically(path, page(self.report, self.timings))
         else:
-            write_atomically(path, document.dumps(profile_json.encode(self.report, self.timings)))
+            write_atomically(path, _WRITERS[extension](self.report, self.timings, view))
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> Profile:
@@ -122,13 +189,13 @@ class Profile(dict[str, Any]):
         Traceback (most recent call last):
         analyzer.errors.AnalysisError: cannot read 'absent.json': No such file or directory
         """
-        return cls(*document.read(path, profile_json.decode))
+        return cls(*read_result(path, profile_json.decode, "a profile", FORMATS))
 
     def __repr__(self) -> str:
-        return self.table()
+        return str(self.table())
 
     def _repr_html_(self) -> str:
-        return f"<pre>{html.escape(self.table())}</pre>"
+        return framed(page(self.report, self.timings), self.table())
 
 
 def _as_torchtops(counts: Counts, timings: Timings, modules: Sequence[nn.Module] | None) -> dict[str, Any]:

@@ -24,8 +24,10 @@ def filter_modules(in_dict: Profile, target_modules: Any) -> Profile:
     >>> from analyzer import profile
     >>> model = torch.nn.Sequential(torch.nn.Linear(7, 5), torch.nn.LayerNorm(5))
     >>> result = filter_modules(profile(model, torch.ones(3, 7)), target_modules=["Linear"])
-    >>> result["layer_name_list"], result["total_flops"]
-    (['0'], 105)
+    >>> result["layer_name_list"], result.macs, result.params
+    (['0'], 105, 40)
+
+    The result's ``ms``, ``macs``, ``flops`` and ``params`` are of that part. Its ``report`` stays the whole model's.
 
     Args:
         in_dict: what ``profile`` or ``filter_modules`` returned. It is left as it was.

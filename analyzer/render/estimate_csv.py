@@ -1,16 +1,18 @@
-"""Estimates as CSV. The columns are always the same, so that files can be joined."""
+"""Estimates as CSV, and as rows for a data frame. The columns are always the same, so that files can be joined."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 
+from analyzer.analysis.rollup import roll_up
 from analyzer.predict.gpu import Gpu
 from analyzer.predict.records import HOLDERS, LOOP_PHASES, Prediction
 from analyzer.predict.times import BOUNDS, Time
 from analyzer.render.estimate_view import PLAIN, EstimateView, Span
 from analyzer.render.speed import asked_paragraphs, speed_sentences
-from analyzer.render.spreadsheet import Cell, csv_text
+from analyzer.render.spreadsheet import Cell, csv_columns, csv_text
 from analyzer.render.summary import title
+from analyzer.render.table import View
 from analyzer.render.verdict import estimate_caveats, setting, verdict
 
 Cells = dict[str, Cell | None]  # by column; one that is None or absent is left empty
@@ -33,6 +35,7 @@ _COLUMNS = (
     *("job_samples", "job_tokens", *_with_range("predicted_gpu_hours"), "price", *_with_range("predicted_cost")),
     *("measured_ms", "measured_mfu", "measured_hfu", "notes"),
 )
+_COUNTED = ("module", "type", "depth", "params", "macs", "flops")  # of the report's CSV
 
 
 def estimate_csv(prediction: Prediction, view: EstimateView = PLAIN) -> str:
@@ -43,6 +46,36 @@ def estimate_csv(prediction: Prediction, view: EstimateView = PLAIN) -> str:
 
 def csv_of(rows: Iterable[Mapping[str, Cell | None]]) -> str:
     return csv_text(_COLUMNS, (["" if (cell := row.get(name)) is None else cell for name in _COLUMNS] for row in rows))
+
+
+def module_rows(prediction: Prediction) -> tuple[list[str], list[list[Cell | None]]]:
+    """A header, and a row for each module. A figure of the whole run, such as its memory, is in the root's alone.
+
+    Every row names the model and the GPU, so that the rows of several estimates can be joined.
+    """
+    counted = csv_columns(prediction.report, View(max_depth=None))
+    columns: dict[str, Sequence[Cell | None]] = {name: counted[name] for name in _COUNTED}
+    others = [None] * (len(prediction.report.modules) - 1)
+    columns["predicted_ms"] = columns["own_predicted_ms"] = [None, *others]
+    if prediction.time is not None:
+        columns |= _module_times(prediction, prediction.time)
+    run, subject = run_cells(prediction, PLAIN), subject_cells(prediction, prediction.gpu)
+    columns |= {name: [run.get(name), *[subject.get(name)] * len(others)] for name in _COLUMNS if name not in columns}
+    return list(columns), list(map(list, zip(*columns.values())))
+
+
+def _module_times(prediction: Prediction, time: Time) -> dict[str, list[float]]:
+    parents = [row.parent for row in prediction.report.modules]
+    own = [0.0] * len(parents)
+    for entry in time.entries:
+        own[entry.module] += entry.ms
+    columns = {"predicted_ms": [time.ms, *list(prediction.by_module().values())[1:]], "own_predicted_ms": own}
+    for phase in LOOP_PHASES:
+        columns[f"predicted_{phase}_ms"] = list(prediction.by_module(phase=phase).values())
+    for bound in BOUNDS:
+        parts = ((entry.module, getattr(entry, f"{bound}_ms")) for entry in time.entries)
+        columns[f"predicted_{bound}_bound_ms"] = list(map(float, roll_up(parents, parts)))
+    return columns
 
 
 def subject_cells(prediction: Prediction, gpu: Gpu) -> Cells:

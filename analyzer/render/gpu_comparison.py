@@ -57,7 +57,12 @@ def _csv(outcomes: Outcomes) -> str:
     )
 
 
-FORMATS: dict[str, Callable[[Outcomes], str]] = {".csv": _csv, ".md": _markdown, ".tex": _latex}
+FORMATS: dict[str, Callable[[Outcomes], str]] = {
+    ".txt": lambda outcomes: comparison_text(outcomes, None) + "\n",
+    ".csv": _csv,
+    ".md": _markdown,
+    ".tex": _latex,
+}
 
 
 def _runs(outcomes: Outcomes) -> list[OnGpu]:

@@ -11,7 +11,7 @@ from analyzer.analysis.quantities import SIZES, cache_if_any, measured
 from analyzer.render.changes import NAMES, amount_cell
 from analyzer.render.plot import draw
 from analyzer.render.sheet import Sheet, markdown_sheet, markdown_text, text_paragraph, text_sheet
-from analyzer.render.spreadsheet import csv_text
+from analyzer.render.spreadsheet import Cell, csv_text
 from analyzer.render.summary import caveats, phases_of
 from analyzer.render.table import View
 from analyzer.render.text import printable
@@ -34,6 +34,12 @@ def as_markdown(points: Points, reports: Sequence[Counts], view: View) -> str:
 
 
 def as_csv(points: Points, reports: Sequence[Counts]) -> str:
+    header, rows = point_rows(points, reports)
+    return csv_text(list(map(printable, header)), rows)
+
+
+def point_rows(points: Points, reports: Sequence[Counts]) -> tuple[list[str], list[list[Cell]]]:
+    """The CSV's header, and a row for each point."""
     metrics = (*COMPARED, "peak_memory")
     last = (*figures_that_differ(*reports), *cache_if_any(*reports))  # after the notes, so that no column moves
     rows = (
@@ -45,7 +51,7 @@ def as_csv(points: Points, reports: Sequence[Counts]) -> str:
         ]
         for point, report in zip(points, reports)
     )
-    return csv_text([*(printable(name) for name in points[0]), *metrics, "notes", *last], rows)
+    return [*points[0], *metrics, "notes", *last], list(rows)
 
 
 def as_figure(

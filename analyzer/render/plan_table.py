@@ -96,25 +96,27 @@ def _remarks(search: Search, view: PlanView) -> list[str]:
     return [*remarks, "Not tried: expert and context parallelism.", *(f"Note: {note}" for note in search.notes)]
 
 
-def _csv(search: Search, view: PlanView) -> str:
-    """Every plan that fits, or the smallest one that would."""
+def plan_rows(search: Search, view: PlanView) -> tuple[list[str], list[list[Cell | None]]]:
+    """The CSV's header and rows: every plan that fits, or the smallest one that would."""
     header = """model gpu gpus data shard tensor pipeline micro_batch accumulate checkpoint predicted_peak
         predicted_reserved predicted_ms predicted_samples_per_second predicted_tokens_per_second predicted_mfu
         predicted_days notes""".split()
-    rows: list[list[Cell]] = []
+    rows: list[list[Cell | None]] = []
     for plan in search.plans or filter(None, [search.smallest]):
         parallel, training = plan.parallel, plan.training
-        row: list[Cell] = [search.model_name, search.gpu.name, parallel.gpus, parallel.data, parallel.shard or "none"]
+        row: list[Cell | None] = [search.model_name, search.gpu.name, parallel.gpus]
+        row += [parallel.data, parallel.shard or "none"]
         row += [parallel.tensor, parallel.pipeline, plan.micro_batch, training.accumulate]
         row += [int(bool(training.checkpoint)), *plan.memory, plan.ms, plan.samples_per_second]
-        row += [plan.tokens_per_second or "", plan.mfu, _days(plan, view) or ""]
+        row += [plan.tokens_per_second, plan.mfu, _days(plan, view)]
         said = [*_blocks(search, view._replace(top=None))[0], *_remarks(search, view)] if not rows else []
         rows.append([*row, " | ".join(map(str, said))])
-    return csv_text(header, rows)
+    return header, rows
 
 
 FORMATS: dict[str, Callable[[Search, PlanView], str]] = {
-    ".csv": _csv,
+    ".txt": lambda search, view: plans_text(search, view._replace(command=""), None) + "\n",
+    ".csv": lambda search, view: csv_text(*plan_rows(search, view)),
     ".md": lambda search, view: blocks_as_markdown([*_blocks(search, view), _remarks(search, view)]),
     ".tex": lambda search, view: blocks_as_latex(_blocks(search, view), _remarks(search, view)),
 }

@@ -1,16 +1,18 @@
-"""A profile as text: the latency, the roof, and a row for each module."""
+"""A profile as text, Markdown or LaTeX: the latency, the counts, the roof, and a row for each module."""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from analyzer.analysis.counts import Counts
 from analyzer.analysis.timings import Layer, Timings
 from analyzer.errors import unknown_name
+from analyzer.render.latex import latex_document
 from analyzer.render.rows import OWN, TOTAL, short_name, wrappers
-from analyzer.render.sheet import Sheet, text_paragraph, text_sheet
+from analyzer.render.sheet import Sheet, markdown_sheet, markdown_text, text_paragraph, text_sheet
 from analyzer.render.summary import caveats, title
 from analyzer.render.table import count_cell, limit, share_cell
 from analyzer.render.units import format_bytes, format_count
@@ -24,6 +26,8 @@ SORTS: dict[str, Callable[[Layer], float]] = {
     "roof": lambda layer: layer.roof_share or math.inf,
 }
 _SPARE = ("Type", "Bytes", "FLOP/s", "FLOPs", "IQR", "FLOP/B", "Calls")
+_NOT_ON_PAPER = ("Type", "Bytes", "FLOP/s", "FLOP/B")  # with these, a table that fits a page is too small to read
+_NOTHING_KEPT = "No module that ran passes the filter."
 _CLOSE_ENOUGH = 0.1
 
 
@@ -45,38 +49,69 @@ def sort_key(sort: Any) -> str | None:
     return key
 
 
-def profile_table(
-    counts: Counts,
-    timings: Timings,
-    *,
-    sort: str | bool | None = None,
-    top: int | None = None,
-    max_depth: int | None = None,
-    width: int | None = None,
-) -> str:
-    key, top, width = sort_key(sort), limit("top", top, 1), limit("width", width, 1)
-    max_depth = limit("max_depth", max_depth, 0)
-    key = key or ("time" if top else None)
-    rows = _ranking(counts, timings, key) if key else list(_tree(counts, timings, max_depth))
-    remarks = _legend(rows[:top])
-    if top is not None and len(rows) > top:
-        rest = math.fsum(row.layer.ms for row in rows[top:])
-        remarks.insert(0, f"Not shown: {len(rows) - top} more, with {figure(rest)} ms.")
+@dataclass(frozen=True)
+class ProfileView:
+    """A user's choice of rows, checked and in its plain spelling: a ranking if there is a ``sort``, else the tree."""
+
+    sort: Any = None
+    top: int | None = None
+    max_depth: int | None = None
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "top", limit("top", self.top, 1))
+        object.__setattr__(self, "max_depth", limit("max_depth", self.max_depth, 0))
+        object.__setattr__(self, "sort", sort_key(self.sort) or ("time" if self.top else None))
+
+
+def chosen_rows(counts: Counts, timings: Timings, view: ProfileView) -> tuple[list[_Row], list[str]]:
+    """The rows to show, and a sentence that accounts for any that ``top`` leaves out."""
+    rows = _ranking(counts, timings, view.sort) if view.sort else list(_tree(counts, timings, view.max_depth))
+    if view.top is None or len(rows) <= view.top:
+        return rows, []
+    rest = math.fsum(row.layer.ms for row in rows[view.top :])
+    return rows[: view.top], [f"Not shown: {len(rows) - view.top} more, with {figure(rest)} ms."]
+
+
+def profile_text(counts: Counts, timings: Timings, view: ProfileView, width: int | None = None) -> str:
+    body, remarks = _body_and_remarks(counts, timings, view)
     blocks = [
         text_paragraph(title(counts), width=width) + "\n" + text_paragraph(setting(timings), width=width),
-        text_sheet(_headline(counts, timings)),
-        text_sheet(_body(rows[:top], ranked=bool(key)), width=width)
-        if rows
-        else "No module that ran passes the filter.",
-        "\n".join(text_paragraph(text, width=width) for text in remarks + profile_caveats(counts, timings)),
+        text_sheet(Sheet(["", "", ""], _headline(counts, timings), "lrl")),
+        text_sheet(body, width=width) if body.rows else _NOTHING_KEPT,
+        "\n".join(text_paragraph(text, width=width) for text in remarks),
     ]
     return "\n\n".join(filter(None, blocks))
+
+
+def profile_markdown(counts: Counts, timings: Timings, view: ProfileView) -> str:
+    body, remarks = _body_and_remarks(counts, timings, view)
+    blocks = [
+        f"**{markdown_text(title(counts))}**",
+        markdown_text(f"{setting(timings)}."),
+        "\n".join(f"- {markdown_text(sentence)}" for sentence in headline_sentences(counts, timings)),
+        markdown_sheet(body) if body.rows else _NOTHING_KEPT,
+        *map(markdown_text, remarks),
+    ]
+    return "\n\n".join(blocks) + "\n"
+
+
+def profile_latex(counts: Counts, timings: Timings, view: ProfileView) -> str:
+    body, remarks = _body_and_remarks(counts, timings, view)
+    kept = [at for at, name in enumerate(body.header) if name not in _NOT_ON_PAPER]
+    header, align, *rows = ([row[at] for at in kept] for row in (body.header, body.align, *body.rows))
+    opening = " ".join([f"{title(counts)}.", f"{setting(timings)}.", *headline_sentences(counts, timings)])
+    return latex_document([opening, Sheet(header, rows, "".join(align)) if rows else _NOTHING_KEPT], remarks)
+
+
+def _body_and_remarks(counts: Counts, timings: Timings, view: ProfileView) -> tuple[Sheet, list[str]]:
+    rows, left_out = chosen_rows(counts, timings, view)
+    return _body(rows, ranked=bool(view.sort)), [*left_out, *_legend(rows), *profile_caveats(counts, timings)]
 
 
 def setting(timings: Timings) -> str:
     """Where and how the times were taken."""
     passes = "one pass" if timings.repeats == 1 else f"medians of {timings.repeats} passes"
-    return f"On {timings.device} ({timings.hardware}); {passes}"
+    return f"Measured on {timings.device} ({timings.hardware}); {passes}"
 
 
 def profile_caveats(counts: Counts, timings: Timings) -> list[str]:
@@ -103,20 +138,33 @@ def rate(value: float, unit: str) -> str:
     return f"{text[:-1]} {text[-1]}{unit}" if text[-1].isalpha() else f"{text} {unit}"
 
 
-def _headline(counts: Counts, timings: Timings) -> Sheet:
+def headline_sentences(counts: Counts, timings: Timings) -> list[str]:
+    """The headline, for a format that has no aligned text."""
+    return [f"{name}: {value}{how and f' ({how})'}." for name, value, how in _headline(counts, timings)]
+
+
+def _headline(counts: Counts, timings: Timings) -> list[list[str]]:
+    """Each figure with its name and what it is of. The whole model's come first, whatever the filter."""
     roof, total, plain = timings.roof, timings.total_ms, timings.plain_ms
     spread = f", IQR {figure(timings.plain_spread_ms)} ms" if timings.repeats > 1 else ""
+    counted = {"MACs": counts.macs, "FLOPs": counts.flops, "Params": counts.params}
     rows = [
-        ["Plain latency", f"{figure(plain)} ms", f"without instrumentation{spread}"],
-        ["Sum of own times", f"{figure(total)} ms", f"{total / plain - 1:+.1%}" if plain else ""],
+        ["Plain latency", f"{figure(plain)} ms", f"whole model, no instrumentation{spread}"],
+        *([name, count_cell(amount), "whole model, counted"] for name, amount in counted.items()),
+        [
+            "Sum of own times",
+            f"{figure(total)} ms",
+            f"{total / plain - 1:+.1%} from the plain latency" if plain else "",
+        ],
     ]
     if timings.kept is not None:
-        kept = timings.overall(counts).ms
-        rows.append(["Kept by the filter", f"{figure(kept)} ms", f"{share_cell(kept, total)} of the sum"])
+        kept = timings.overall(counts)
+        part = f"{share_cell(kept.ms, total)} of the sum, with {count_cell(kept.macs)} MACs"
+        rows.append(["Kept by the filter", f"{figure(kept.ms)} ms", part])
     source = {name: "measured" if name in roof.measured else "given" for name in ("peak_flops", "bandwidth")}
     rows.append(["Peak matmul rate", rate(roof.peak_flops, "FLOP/s"), f"{source['peak_flops']}, {roof.dtype}"])
     rows.append(["Bandwidth", rate(roof.bandwidth, "B/s"), source["bandwidth"]])
-    return Sheet(["", "", ""], rows, "lrl")
+    return rows
 
 
 def _ranking(counts: Counts, timings: Timings, key: str) -> list[_Row]:

@@ -6,6 +6,7 @@ import pytest
 
 from analyzer import Estimate, Parallel
 from tests.decoders import config_of
+from tests.tensor_parallel.ranks import needs_dtensor
 
 PLAN = "plan llama --gpu h100 --gpus 2 --global-batch 4 --seq 16"
 
@@ -36,6 +37,7 @@ def test_each_row_can_be_run_as_an_estimate(cli):
         )
 
 
+@needs_dtensor
 def test_the_printed_command_runs_where_an_option_of_the_cluster_has_no_effect(cli):
     cluster = "--gpus 1 --network 1Gb/s --tp-plan 0=colwise,2=rowwise"
     out = cli(f"plan models.py:wider --gpu h100 --global-batch 1 {cluster}").out
@@ -59,6 +61,7 @@ def test_the_options_make_a_parallel_and_gpu_hours_are_of_all(cli):
     assert float(row["predicted_gpu_hours"]) == pytest.approx(8 * 1e9 / found.tokens_per_second / 3600)
 
 
+@needs_dtensor
 def test_a_plan_for_tensor_parallelism_of_ones_own(cli):
     line = "estimate models.py:wider --gpu h100 --tp 2 --tp-plan 0=colwise,2=rowwise -o e.json"
     assert cli(line).status == 0
@@ -77,9 +80,9 @@ def test_a_plan_for_tensor_parallelism_of_ones_own(cli):
         ("estimate llama --gpu h100 --shard full", "add --dp"),
         ("estimate llama --gpu h100 --tp 2 --shard full", "--shard needs --dp"),
         ("estimate llama --gpu h100 --dp 2 --network 400", "400Gb/s"),
-        ("estimate llama --gpu h100 --tp 3", "3"),
+        pytest.param("estimate llama --gpu h100 --tp 3", "3", marks=needs_dtensor),
         ("estimate llama --gpu h100 --pp 2 --generate 3", "no pipeline"),
-        ("estimate models.py:mlp --gpu h100 --tp 2", "--tp-plan"),
+        pytest.param("estimate models.py:mlp --gpu h100 --tp 2", "--tp-plan", marks=needs_dtensor),
     ],
 )
 def test_refusals(cli, line, said):

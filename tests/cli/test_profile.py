@@ -1,3 +1,5 @@
+import errno
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -50,7 +52,7 @@ def test_a_saved_profile_is_a_model(capsys, words, names):
         (["resnet18", "--sort", "speed"], "no sort order named 'speed'"),
         (["resnet18", "--repeats", "0"], "--repeats"),
         (["resnet18", "--bandwidth", "fast"], "cannot read the rate"),
-        (["resnet18", "-o", "p.txt"], "the extension chooses the format"),
+        (["resnet18", "-o", "p.xlsx"], "the extension chooses the format"),
         ([SAMPLE, "--repeats", "3"], "--repeats does not apply"),
         ([SAMPLE, "--sort", "--depth", "1"], "keep one"),
     ],
@@ -63,8 +65,26 @@ def test_bad_input_gets_one_line_before_any_run(capsys, monkeypatch, words, mess
     assert message in err
 
 
-def test_the_table_is_shown_even_if_a_file_cannot_be_written(capsys, tmp_path):
-    (tmp_path / "p.json").mkdir()
+@pytest.mark.parametrize("extension", ["txt", "md", "tex", "csv"])
+def test_a_file_has_the_rows_that_were_asked_for(tmp_path, extension):
+    def written(*options):
+        assert main(["profile", SAMPLE, *options, "-o", str(tmp_path / f"p.{extension}")]) == 0
+        text = (tmp_path / f"p.{extension}").read_text()
+        assert "Measured on cpu" in text
+        return re.findall("stem|twice|head", text)
+
+    assert written() == ["stem", "twice", "head"]
+    assert written("--depth", "1") == ["stem", "head"]
+    assert written("--sort", "flops", "--top", "2") == ["twice", "stem"]
+    assert written("--only", "Block") == ["twice"]
+    assert written("--only", "GRU") == []
+
+
+def test_the_table_is_shown_even_if_a_file_cannot_be_written(capsys, monkeypatch, tmp_path):
+    def fill_the_disk(*args):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    monkeypatch.setattr("os.replace", fill_the_disk)
     assert main(["profile", SAMPLE, "-o", str(tmp_path / "p.json")]) == 2
     assert "Plain latency" in capsys.readouterr().out
 

@@ -1,5 +1,4 @@
 import copy
-import html
 
 import pytest
 import torch
@@ -7,7 +6,7 @@ from torch import nn
 
 from analyzer import AnalysisError, filter_modules
 from analyzer.measure import Profile
-from tests.measure.virtual import Block, Timed, net, virtual_profile
+from tests.measure.virtual import Block, Timed, net, spend, virtual_profile
 
 
 @pytest.fixture(scope="module")
@@ -100,7 +99,58 @@ def test_bad_filters(result, model):
 
 def test_it_prints_as_its_table(result):
     assert str(result) == repr(result) == result.table() == repr(copy.deepcopy(result))
-    assert html.unescape(result._repr_html_()) == f"<pre>{result.table()}</pre>"
+    assert repr(result.table()) == repr(result)
+
+
+def test_its_totals_are_the_whole_models_and_not_the_leaves():
+    class Attending(nn.Sequential):
+        def forward(self, x):
+            spend(4)
+            return self[0](x) @ torch.ones(5, 2)
+
+    result = virtual_profile(Attending(Timed(7, 5, 1), nn.Embedding(11, 13)))
+    assert (result["total_latency"], result["total_flops"], result["total_params"]) == (1, 3 * 7 * 5, 7 * 5)
+    macs = 3 * 7 * 5 + 3 * 5 * 2
+    assert (result.ms, result.macs, result.flops, result.params) == (1 + 4, macs, 2 * macs, 7 * 5 + 11 * 13)
+    assert result.total("activations") == 3 * 5 + 3 * 2
+
+
+@pytest.mark.parametrize(
+    ("targets", "ms", "macs", "sums", "params"),
+    [
+        ("Block", 9, 2 * 3 * 50 * 50, 3 * 50, 50 * 50 + 2 * 3 + 3),
+        (["Block", "Timed"], 20, 3 * (7 * 50 + 2 * 50 * 50 + 50 * 2), 3 * 50, 7 * 50 + 50 * 50 + 2 * 3 + 3 + 50 * 2),
+        ("Linear", 17, 3 * (7 * 50 + 2 * 50 * 50 + 50 * 2), 0, 7 * 50 + 50 * 50 + 50 * 2),
+        ("GRU", 0, 0, 0, 0),
+    ],
+)
+def test_its_totals_follow_a_filter(result, targets, ms, macs, sums, params):
+    kept = filter_modules(result, targets)
+    assert (kept.ms, kept.macs, kept.flops, kept.params) == (ms, macs, 2 * macs + sums, params)
+    assert kept.report == result.report
+    assert list(kept.to_pandas().loc[0, ["module", "measured_ms", "macs", "params"]]) == ["", ms, macs, params]
+
+
+def test_a_frame_has_each_module_that_ran(result, tmp_path):
+    frame = result.to_pandas()
+    assert frame[["module", "depth", "calls", "measured_ms", "own_measured_ms", "own_macs"]].values.tolist() == [
+        ["", 0, 1, 20, 0, 0],
+        ["stem", 1, 1, 10, 10, 3 * 7 * 50],
+        ["block", 1, 1, 9, 3, 0],
+        ["block.twice", 2, 2, 6, 6, 2 * 3 * 50 * 50],
+        ["head", 1, 1, 1, 1, 3 * 50 * 2],
+    ]
+    result.save(tmp_path / "p.csv")
+    assert list(frame) == (tmp_path / "p.csv").read_text().splitlines()[0].split(",")
+
+
+def test_a_ranking_keeps_the_meaning_of_the_columns(result):
+    columns = ["module", "measured_ms", "own_measured_ms"]
+    assert result.to_pandas(top=3)[columns].values.tolist() == [
+        ["stem", 10, 10],
+        ["block.twice", 6, 6],
+        ["block", 9, 3],
+    ]
 
 
 @pytest.mark.parametrize("targets", [None, Block])
@@ -121,7 +171,7 @@ def test_the_extension_chooses_the_format(result, tmp_path, name, mark):
 
 def test_a_wrong_extension_writes_nothing(result, tmp_path):
     with pytest.raises(AnalysisError, match=r"\.json"):
-        result.save(tmp_path / "p.txt")
+        result.save(tmp_path / "p.xlsx")
     with pytest.raises(AnalysisError, match=r"use \.png, \.svg or"):
         result.plot(tmp_path / "p.json")
     assert not list(tmp_path.iterdir())

@@ -1,12 +1,14 @@
+import shutil
+import subprocess
 from dataclasses import replace
 from pathlib import Path
 
 import pytest
 from torch import nn
 
-from analyzer import AnalysisError
+from analyzer import AnalysisError, filter_modules
 from analyzer.measure import Profile
-from analyzer.render.profile_table import figure, profile_table
+from analyzer.render.profile_table import figure
 from tests.measure.virtual import Timed, virtual_profile
 
 SAMPLE = Profile.load(Path(__file__).parents[1] / "files" / "profile_v1.json")
@@ -46,8 +48,8 @@ def test_a_narrow_terminal_keeps_the_times_and_the_verdict():
 
 
 def test_a_sum_far_from_the_plain_latency_is_noted():
-    assert "more than 10%" in profile_table(SAMPLE.report, replace(SAMPLE.timings, plain_ms=18.0))
-    assert "more than 10%" not in profile_table(SAMPLE.report, replace(SAMPLE.timings, plain_ms=19.0))
+    assert "more than 10%" in Profile(SAMPLE.report, replace(SAMPLE.timings, plain_ms=18.0)).table()
+    assert "more than 10%" not in Profile(SAMPLE.report, replace(SAMPLE.timings, plain_ms=19.0)).table()
 
 
 def test_names_stay_text():
@@ -62,6 +64,42 @@ def test_names_stay_text():
 def test_bad_options(options, message):
     with pytest.raises(AnalysisError, match=message):
         SAMPLE.table(**options)
+
+
+def test_the_headline_is_the_whole_models_whatever_the_filter():
+    lines = [" ".join(line.split()) for line in filter_modules(SAMPLE, "Block").table().splitlines()]
+    assert f"MACs {3 * (7 * 50 + 2 * 50 * 50 + 50 * 2) / 1000:.3f}K whole model, counted" in lines
+    assert f"Kept by the filter 9.00 ms 45.0% of the sum, with {3 * 2 * 50 * 50 / 1000:.3f}K MACs" in lines
+
+
+@pytest.fixture(scope="module")
+def awkward():
+    model = nn.Sequential()
+    for name in ("=a|b", "<b>*_x_*", "$&%#{\\", "层"):
+        model.add_module(name, Timed(7, 7, 1))
+    return virtual_profile(model)
+
+
+def test_names_stay_text_in_files(awkward, tmp_path):
+    for extension in ("md", "csv"):
+        awkward.save(tmp_path / f"p.{extension}")
+    assert r"=a\|b" in (markdown := (tmp_path / "p.md").read_text(encoding="utf-8")) and "<b>" not in markdown
+    assert '"\'=a|b"' in (tmp_path / "p.csv").read_text(encoding="utf-8")
+    assert awkward.to_pandas()["module"][1] == "=a|b"
+
+
+@pytest.mark.skipif(not shutil.which("pdflatex"), reason="pdflatex is not on PATH")
+def test_the_latex_compiles(awkward, tmp_path):
+    awkward.save(tmp_path / "a.tex")
+    SAMPLE.save(tmp_path / "b.tex", top=2)
+    filter_modules(SAMPLE, "GRU").save(tmp_path / "c.tex")
+    (tmp_path / "paper.tex").write_text(
+        r"\documentclass{article}\usepackage{booktabs,graphicx}\begin{document}"
+        r"\input{a}\begin{table}\input{b}\end{table}\input{c}\end{document}"
+    )
+    command = ["pdflatex", "-interaction=nonstopmode", "-halt-on-error", "-no-shell-escape", "paper.tex"]
+    done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, errors="replace", timeout=120)
+    assert done.returncode == 0 and "Overfull" not in done.stdout, done.stdout
 
 
 def test_figures():
