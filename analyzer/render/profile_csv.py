@@ -49,6 +49,15 @@ def profile_rows(counts: Counts, timings: Timings, view: ProfileView) -> list[li
             layer, count = timings.overall(counts)._replace(calls=0), timings.total(counts, "params")
         mine = own.get(index) or Layer(index, "", "", 0, 0.0, 0.0, 0.0, 0, 0, 0, 0, timings.roof)
         row: list[Cell | None] = [layer.name, layer.kind, depths[index], layer.calls, count]
-        row += [getattr(part, field) for part in (layer, mine) for field in _FIELDS.values()]
+        has_spread = index in whole and timings.repeats > 1
+        row += [*_figures(layer, has_spread), *_figures(mine, has_spread)]
         rows.append([*row, timings.plain_ms, "" if rows else " | ".join(notes)])
     return rows
+
+
+def _figures(layer: Layer, has_spread: bool) -> list[Cell | None]:
+    """One pass has no spread, and none was taken of a filter's total. A zero would say that the time never varied."""
+    cells = {field: getattr(layer, field) for field in _FIELDS.values()}
+    cells["share"] = round(layer.share, 12)  # or the root's may be just over 1
+    cells["spread_ms"] = layer.spread_ms if has_spread else None
+    return list(cells.values())

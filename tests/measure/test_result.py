@@ -1,4 +1,5 @@
 import copy
+from dataclasses import replace
 
 import pytest
 import torch
@@ -142,6 +143,12 @@ def test_a_frame_has_each_module_that_ran(result, tmp_path):
     ]
     result.save(tmp_path / "p.csv")
     assert list(frame) == (tmp_path / "p.csv").read_text().splitlines()[0].split(",")
+
+
+def test_a_spread_that_was_not_measured_is_missing(result):
+    assert list(filter_modules(result, "Block").to_pandas()["measured_spread_ms"].isna()) == [True, False, False]
+    once = Profile(result.report, replace(result.timings, repeats=1)).to_pandas()
+    assert once[["measured_spread_ms", "own_measured_spread_ms"]].isna().all(axis=None)
 
 
 def test_a_ranking_keeps_the_meaning_of_the_columns(result):
