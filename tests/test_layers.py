@@ -11,10 +11,12 @@ import pytest
 ROOT = Path(__file__).parent.parent
 # A part may import from those before it.
 WITHOUT_TORCH = """
-    handles errors notes progress graph analysis predict render files report estimates plans comparison scaling testing
+    handles errors notes progress lookalikes graph analysis predict render files report estimates plans comparison
+    scaling testing
 """.split()
 WITH_TORCH = """
-    trace api batches caveats remedies tensor_parallel spreading estimator largest planner measure tables compat cli
+    trace api batches caveats remedies tensor_parallel spreading estimator largest planner measure tables compat
+    thop ptflops cli
 """.split()
 ORDER = [*WITHOUT_TORCH, *WITH_TORCH]
 FILES = {

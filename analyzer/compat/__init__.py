@@ -1,4 +1,7 @@
-"""The call signatures of mmengine.analysis and fvcore.nn, over this project's tracers, handles and roll-up."""
+"""The call signatures of mmengine.analysis and fvcore.nn, over this project's tracers, handles and roll-up.
+
+The parts of ``analyzer.thop`` and ``analyzer.ptflops`` are here too.
+"""
 
 from analyzer.compat.analysis import ActivationAnalyzer, FlopAnalyzer, JitModelAnalysis
 from analyzer.compat.functions import activation_count, flop_count, get_model_complexity_info

@@ -255,9 +255,9 @@ def _takes_fields(model: Any, inputs: Any) -> bool:
 
 
 def _levels_to_user() -> int:
-    """The ``stacklevel`` at which our caller's warning points at the first line outside this package."""
+    """The ``stacklevel`` at which our caller's warning points at the first line outside ``analyzer``."""
     frame, level = inspect.currentframe(), 0
-    while frame is not None and frame.f_globals.get("__package__") == __package__:
+    while frame is not None and frame.f_globals.get("__package__") in ("analyzer", __package__):
         frame, level = frame.f_back, level + 1
     return level
 

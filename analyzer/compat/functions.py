@@ -14,6 +14,7 @@ from analyzer.compat.analysis import ActivationAnalyzer, FlopAnalyzer, JitModelA
 from analyzer.compat.costing import Overrides
 from analyzer.compat.parameters import as_module, count_parameters
 from analyzer.compat.tables import complexity_stats_str, complexity_stats_table
+from analyzer.lookalikes import PTFLOPS, mistaken_for
 from analyzer.render.complexity import short_count
 
 
@@ -55,6 +56,7 @@ def activation_count(
     return _scaled(ActivationAnalyzer(model, inputs, kwargs=kwargs, tracer=tracer), supported_ops, 1e6)
 
 
+@mistaken_for(PTFLOPS)
 def get_model_complexity_info(
     model: nn.Module,
     input_shape: tuple[int, ...] | tuple[tuple[int, ...], ...] | None = None,
@@ -76,11 +78,13 @@ def get_model_complexity_info(
 
     Give either ``inputs`` or ``input_shape``: one shape, or a tuple of shapes for several arguments, each without its
     batch. The inputs made from it have a batch of one, and the model's device and dtype.
+
+    This is mmengine's function. ptflops' function of this name is in ``analyzer.ptflops``.
     """
     if (input_shape is None) == (inputs is None):
         raise ValueError("give exactly one of input_shape and inputs")
     if inputs is None:
-        inputs = _make_inputs(model, input_shape)
+        inputs = make_inputs(model, input_shape)
     flops = FlopAnalyzer(model, inputs, kwargs=kwargs, tracer=tracer, convention=convention)
     activations = ActivationAnalyzer(model, inputs)
     costed = flops._tally().costed
@@ -105,7 +109,7 @@ def _scaled(
     return defaultdict(float, {key: count / unit for key, count in counts.items()}), analysis.unsupported_ops()
 
 
-def _make_inputs(model: nn.Module, input_shape: Any) -> tuple[torch.Tensor, ...]:
+def make_inputs(model: nn.Module, input_shape: Any) -> tuple[torch.Tensor, ...]:
     shapes = (input_shape,) if _is_shape(input_shape) else input_shape
     if not isinstance(shapes, tuple) or not all(map(_is_shape, shapes)):
         raise ValueError(f"input_shape must be a tuple of sizes, or a tuple of such tuples, not {input_shape!r}")

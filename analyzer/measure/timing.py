@@ -15,6 +15,7 @@ from analyzer.analysis.rollup import charged_modules, roll_up
 from analyzer.analysis.timings import FASTEST, SLOWEST, ModuleTime, Timings
 from analyzer.api import analyze
 from analyzer.errors import AnalysisError
+from analyzer.lookalikes import THOP, mistaken_for
 from analyzer.measure.clocks import Clock, clock_for, describe_hardware, device_among, find_device
 from analyzer.measure.progress import progress_bar
 from analyzer.measure.result import Profile
@@ -28,6 +29,7 @@ from analyzer.trace.tensors import spec_of, specs_of
 _NOTABLE_SHARE = 0.1
 
 
+@mistaken_for(THOP)
 def profile(
     model: Any,
     inputs: Any = (),
@@ -47,6 +49,8 @@ def profile(
     >>> result = profile(model, torch.ones(3, 7))
     >>> result["layer_name_list"], result["flops_list"]
     (['0'], [105])
+
+    thop's function of this name is ``analyzer.thop.profile``.
 
     Args:
         model: an ``nn.Module`` with real weights. It is left as it was, and each pass starts from that state.
