@@ -101,6 +101,8 @@ def test_latex_and_notebooks(pair, tmp_path):
     result.save(tmp_path / "diff.tex")
     text = (tmp_path / "diff.tex").read_text()
     assert r"A: old\_1" in text and rf"MACs & {16 * 9} & {16 * 18} & +{16 * 9} & +100\% \\" in text
+    compare(*pair[::-1]).save(tmp_path / "back.tex")
+    assert rf"& $-${16 * 9} & $-$50.0\% \\" in (tmp_path / "back.tex").read_text()
     assert repr(result.table()) == str(result) and "&lt;new&gt;" in result._repr_html_()
 
 

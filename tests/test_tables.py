@@ -140,6 +140,14 @@ def test_a_note_on_memory_comes_with_that_column():
     assert "score matrix" not in result.markdown() and "score matrix" in result.markdown(memory=True)
 
 
+def test_a_peak_that_has_an_optimizer_in_it_says_so():
+    plain = stack(train=True)
+    reports = {f"{size}": replace(plain, memory=replace(plain.memory, optimizer=size)) for size in (0, 80)}
+    result = side_by_side(reports, memory=True)
+    assert list(cells(result)) == ["0", "80 [a]"] and "includes the optimizer's state" in result.table(width=None)
+    assert "optimizer" not in result.table(memory=False)
+
+
 def test_counted_predicted_and_measured_figures_share_no_column():
     result = side_by_side({"r": model(5_000), "e": predicted(12.34), "p": measured(3.456)}, memory=True)
     assert column(result, "Peak memory (KiB)") == ["5.93", "-", "5.93"]
@@ -172,7 +180,8 @@ def test_inputs_are_short():
 
 def test_a_narrow_terminal_gets_a_header_of_two_lines():
     lines = side_by_side({"e": predicted(2.0)}, memory=True).table(width=70).splitlines()
-    assert lines[0].split() == ["Predicted", "peak", "Predicted"] and lines[1].endswith("memory (GiB)  time (ms)")
+    assert lines[0].split() == ["Params", "MACs", "Predicted", "peak", "Predicted"]
+    assert lines[1].endswith("(K)    memory (GiB)  time (ms)")
     assert set(lines[2]) == {"-"} and max(map(len, lines)) <= 70
 
 

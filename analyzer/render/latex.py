@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 import unicodedata
 from collections.abc import Iterable, Sequence
 
@@ -11,6 +12,7 @@ from analyzer.render.text import printable
 
 PACKAGES_NEEDED = r"% Needs \usepackage{booktabs}. With graphicx too, a table wider than the line is scaled to fit."
 _ROWS_PER_TABULAR = 40  # a tabular cannot break across pages
+_MINUS = re.compile(r"^-(?=\d)")  # LaTeX would set it as a hyphen
 _SIGNS = ("geq", "leq", "approx", "pm", "cdot", "rightarrow", "uparrow", "downarrow")
 _GREEK = """
     alpha beta gamma delta epsilon zeta eta theta iota kappa lambda mu nu xi pi rho sigma tau upsilon phi chi psi omega
@@ -107,4 +109,5 @@ def fitted_tabular(align: str, header: Sequence[str], body: Sequence[str]) -> li
 def _row(cells: Sequence[str]) -> str:
     label = cells[0].lstrip(" ")
     indent = (len(cells[0]) - len(label)) // 2
-    return (rf"\hspace*{{{indent}em}}" if indent else "") + " & ".join(map(latex_text, [label, *cells[1:]])) + r" \\"
+    figures = (_MINUS.sub("$-$", latex_text(cell)) for cell in cells[1:])
+    return (rf"\hspace*{{{indent}em}}" if indent else "") + " & ".join([latex_text(label), *figures]) + r" \\"

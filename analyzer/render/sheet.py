@@ -40,7 +40,7 @@ def text_sheet(sheet: Sheet, *, width: int | None = None, header_lines: int = 1)
       conv     7
 
     Nothing is ever cut to fit ``width``. Spare columns are dropped; then a long name gets a line to itself; then the
-    columns that are left over go into another table below. With more ``header_lines``, the first rows go above the rule.
+    columns that are left over go into another table below. ``header_lines`` rows stand above the rule.
     """
     cells = [list(map(printable, column)) for column in zip(sheet.header, *sheet.rows)]
     widths = [max(map(cell_len, column)) for column in cells]

@@ -40,8 +40,11 @@ class Layout(NamedTuple):
 
     @property
     def header_lines(self) -> list[list[str]]:
-        """A narrower header, with any qualifiers on a line of their own."""
-        return [list(line) for line in zip(*self.header) if any(line)]
+        """A narrower header. If a heading has a qualifier, that gets a second line, which the other units use too."""
+        if not any(qualifier for qualifier, _ in self.header):
+            return [self.headings]
+        parts = [(q, rest) if q or not rest.endswith(")") else rest.rsplit(" ", 1) for q, rest in self.header]
+        return [list(line) for line in zip(*parts)]
 
 
 def lay_out(rows: Sequence[Row], choices: Choices, signs: Signs) -> Layout:

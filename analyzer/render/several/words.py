@@ -138,6 +138,8 @@ def _own_notes(row: Row, choices: Choices) -> Iterator[str]:
         yield f"All but the parameters is the share of rank {report.rank} of {report.world_size}."
     if row.prediction:
         yield from _on_prediction(row.prediction)
+    elif choices.memory and report.memory.optimizer:
+        yield "The peak memory includes the optimizer's state."
     if (choices.memory or row.prediction or row.timings) and report.params and report.rank is None:
         bits = round(8 * report.memory.params / report.params)
         yield from [f"The weights take {bits} bits each, on average."] if bits not in (0, 32) else []
