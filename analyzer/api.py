@@ -13,7 +13,7 @@ from analyzer.analysis.decoding import notes_on_decoding
 from analyzer.analysis.memory import OPTIMIZER_STATES, memory_of
 from analyzer.analysis.pricing import warn_unknown
 from analyzer.analysis.remarks import notes_on_operators
-from analyzer.analysis.tally import active_params, module_rows, tally
+from analyzer.analysis.tally import active_params, module_rows, tally, ties
 from analyzer.errors import AnalysisError, unknown_name
 from analyzer.graph import Graph
 from analyzer.report import Report
@@ -87,7 +87,8 @@ def report_of(graph: Graph, handles: HandleSet, optimizer: str | None) -> Report
     kinds = frozenset(note.kind for note in graph.notes)
     labels: dict[str, Any] = {"model_name": modules[0].kind, "mode": graph.mode, "generation": graph.generation}
     labels["rank"], labels["world_size"] = graph.rank or (None, 1)
-    return Report(*counted, **labels, _active_params=active_params(graph, modules), _note_kinds=kinds)
+    active, tied = active_params(graph, modules), ties(graph, modules)
+    return Report(*counted, **labels, _active_params=active, _ties=tied, _note_kinds=kinds)
 
 
 def _device_type(device: str | torch.device | None) -> str | None:

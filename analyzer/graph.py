@@ -28,6 +28,7 @@ class Module(NamedTuple):
     kind: str  # the class name
     parameters: tuple[Parameter, ...]  # its own, less those that an earlier module holds too
     other_parents: tuple[int, ...] = ()  # the modules that hold it under a later name
+    tied: tuple[tuple[str, int], ...] = ()  # per parameter that an earlier module holds too: that module, the elements
 
     @property
     def place(self) -> str:

@@ -84,6 +84,14 @@ class Unknown(NamedTuple):
     calls: int
 
 
+class Tie(NamedTuple):
+    """Parameters that a module holds, and that count toward an earlier module which holds them too."""
+
+    module: str
+    counted_in: str
+    params: int
+
+
 class Moment(NamedTuple):
     """A point on the curve of memory over the step."""
 
@@ -141,6 +149,7 @@ class Counts:
     world_size: int = field(default=1, compare=False, kw_only=True)
     # Each module's own. None in an older file, which does not know the masks either.
     _active_params: tuple[int, ...] | None = field(default=None, compare=False, kw_only=True)
+    _ties: tuple[Tie, ...] = field(default=(), compare=False, kw_only=True)  # an older file has none
     _note_kinds: frozenset[NoteKind] = field(default=frozenset(), compare=False, kw_only=True)  # not saved
 
     @property

@@ -55,13 +55,13 @@ def charged_modules(modules: Sequence[Module], calls: Sequence[Call]) -> list[in
         if caller >= 0 and not weights[module]:
             block, was_moved = charged[caller], charged[caller] != calls[caller].module
             is_elsewhere = block != parents[module] and (
-                block in modules[module].other_parents or block not in _ancestors(parents, module)
+                block in modules[module].other_parents or block not in ancestors(parents, module)
             )
             if was_moved or (module in movable and is_elsewhere):
                 charged[index] = block
     return charged
 
 
-def _ancestors(parents: Sequence[int], index: int) -> Iterator[int]:
+def ancestors(parents: Sequence[int], index: int) -> Iterator[int]:
     while (index := parents[index]) >= 0:
         yield index

@@ -8,9 +8,9 @@ from dataclasses import replace
 from fractions import Fraction
 
 from analyzer.analysis.communication import collective_entries
-from analyzer.analysis.counts import Entry, ModuleRow, Unknown
+from analyzer.analysis.counts import Entry, ModuleRow, Tie, Unknown
 from analyzer.analysis.pricing import price
-from analyzer.analysis.rollup import charged_modules
+from analyzer.analysis.rollup import ancestors, charged_modules, roll_up
 from analyzer.graph import WHOLE_PASS, Graph, Lifetimes
 from handles import Op
 from handles.collectives import collective_of
@@ -113,6 +113,21 @@ def active_params(graph: Graph, rows: Sequence[ModuleRow]) -> tuple[int, ...]:
     return tuple(active)
 
 
+def ties(graph: Graph, rows: Sequence[ModuleRow]) -> tuple[Tie, ...]:
+    """The weights that count elsewhere: tied parameters, and whole modules that are listed under another parent."""
+    shared: Counter[tuple[str, str]] = Counter()
+    parents, totals = [row.parent for row in rows], list[int]()
+    for index, module in enumerate(graph.modules):
+        for owner, params in module.tied:
+            shared[module.name, owner] += params
+        if module.other_parents:
+            totals = totals or roll_up(parents, enumerate(row.params for row in rows))
+            for holder in sorted(set(module.other_parents) - {index, *ancestors(parents, index)}):
+                if index not in ancestors(parents, holder):  # a reference back to an ancestor shares nothing
+                    shared[rows[holder].name, module.name] += totals[index]
+    return tuple(Tie(*names, params) for names, params in shared.items() if params)
+
+
 def module_rows(graph: Graph) -> tuple[ModuleRow, ...]:
     calls = _calls_by_module(graph)
     saved: Counter[int] = Counter()
@@ -121,7 +136,7 @@ def module_rows(graph: Graph) -> tuple[ModuleRow, ...]:
         saved[charged[graph.lifetimes.nodes[node].call]] += nbytes
     rows = []
     shapes: tuple[tuple[int, ...], ...]
-    for index, (name, parent, kind, parameters, _) in enumerate(graph.modules):
+    for index, (name, parent, kind, parameters, _, _) in enumerate(graph.modules):
         params = trainable = 0
         for _, spec, requires_grad in parameters:
             numel = spec.numel

@@ -8,7 +8,7 @@ from __future__ import annotations
 from collections.abc import Collection, Sequence
 from typing import Any
 
-from analyzer.analysis.counts import MODES, Counts, Entry, Memory, ModuleRow, Moment, Unknown, knows
+from analyzer.analysis.counts import MODES, Counts, Entry, Memory, ModuleRow, Moment, Tie, Unknown, knows
 from analyzer.files.document import Field, open_document
 from analyzer.graph import PHASES, STAGES, Generation
 from handles import TensorSpec
@@ -59,6 +59,7 @@ def encode(counts: Counts) -> dict[str, Any]:
             }
             for at, row in enumerate(counts.modules)
         ],
+        **({"tied": list(map(_encode_tie, counts._ties))} if counts._ties else {}),
         "operators": [
             {"module": names[entry.module], "operator": entry.operator, "category": entry.category}
             | {"phase": entry.phase}
@@ -83,6 +84,10 @@ def encode_memory(memory: Memory, names: Sequence[str]) -> dict[str, Any]:
             {"bytes": moment.bytes, "module": names[moment.module], "phase": moment.phase} for moment in memory.timeline
         ],
     }
+
+
+def _encode_tie(tie: Tie) -> dict[str, Any]:
+    return {"module": tie.module, "counted_in": tie.counted_in, "params": tie.params}
 
 
 def _encode_spec(spec: TensorSpec) -> dict[str, Any]:
@@ -119,6 +124,7 @@ def decode(data: Any) -> Counts:
         rank=rank.integer() if rank else None,
         world_size=document["world_size"].integer() if rank else 1,
         _active_params=tuple(map(_active_params, document["modules"])) if has_later_totals else None,
+        _ties=tuple(_tie(item, index) for item in document.get("tied") or ()),
     )
     # A lost line or a rounded number leaves valid JSON behind; only the sums show it.
     checked = [*_TOTALS, *_LATER_TOTALS] if has_later_totals else [*_TOTALS]
@@ -180,6 +186,12 @@ def _module(field: Field, index: dict[str, int]) -> int:
     if field.text() not in index:
         raise field.wrong("the name of a listed module, with parents listed first")
     return index[field.value]
+
+
+def _tie(item: Field, index: dict[str, int]) -> Tie:
+    _module(item["module"], index)
+    _module(item["counted_in"], index)
+    return Tie(item["module"].text(), item["counted_in"].text(), item["params"].integer())
 
 
 def _entry(item: Field, index: dict[str, int]) -> Entry:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from typing import NamedTuple
 
 from torch import Tensor, nn
@@ -50,29 +50,40 @@ def walk(model: nn.Module) -> Tree:
     return tree
 
 
-def distinct_parameters(tree: Tree, holders: Sequence[nn.Module]) -> list[tuple[int, str, Tensor]]:
-    """Each parameter that ``holders`` (the modules, or their copies) have now, with its first module and name."""
-    found: dict[Hashable, tuple[int, str, Tensor]] = {}
+def _holders_by_parameter(tree: Tree, holders: Sequence[nn.Module]) -> Iterable[list[tuple[int, str, Tensor]]]:
+    """For each parameter, the modules that hold it, each with its name for it. A tied one has several."""
+    found: dict[Hashable, list[tuple[int, str, Tensor]]] = {}
     for index, holder in enumerate(holders):
         for name, tensor in parameters_of(holder).items():
             if tensor is not None:
                 place = tree.offloaded and tree.offloaded.get(id(parameters_of(tree.objects[index]).get(name)))
-                found.setdefault(place or id(tensor), (index, name, tensor))
-    return list(found.values())
+                found.setdefault(place or id(tensor), []).append((index, name, tensor))
+    return found.values()
+
+
+def distinct_parameters(tree: Tree, holders: Sequence[nn.Module]) -> list[tuple[int, str, Tensor]]:
+    """Each parameter that ``holders`` (the modules, or their copies) have now, with its first module and name."""
+    return [held[0] for held in _holders_by_parameter(tree, holders)]
 
 
 def describe_modules(tree: Tree, holders: Sequence[nn.Module]) -> list[Module]:
     """The records for ``tree``, with the parameters that ``holders`` have now."""
     own: dict[int, list[Parameter]] = defaultdict(list)
-    for index, name, tensor in distinct_parameters(tree, holders):
+    tied: dict[int, tuple[tuple[str, int], ...]] = {}
+    for held in _holders_by_parameter(tree, holders):
+        index, name, tensor = held[0]
         spec = unpacked_spec(tensor) if tensor.__dict__ else spec_of(tensor)
         own[index].append(_new(Parameter, (name, spec, tensor.requires_grad)))
+        if len(held) > 1:
+            for later in {holder for holder, _, _ in held} - {index}:
+                tied[later] = (*tied.get(later, ()), (tree.names[index], spec.numel))
     for index, name, tensor in hidden_weights(tree.objects):
         own[index].append(Parameter(name, spec_of(tensor), False))
-    return [
-        _new(Module, (name, parent, _kind(module), tuple(own.get(index, ())), tuple(tree.other_parents.get(index, ()))))
-        for index, (module, name, parent) in enumerate(zip(tree.objects, tree.names, tree.parents))
-    ]
+    modules = []
+    for index, (module, name, parent) in enumerate(zip(tree.objects, tree.names, tree.parents)):
+        parameters, other_parents = tuple(own.get(index, ())), tuple(tree.other_parents.get(index, ()))
+        modules.append(_new(Module, (name, parent, _kind(module), parameters, other_parents, tied.get(index, ()))))
+    return modules
 
 
 def _kind(module: nn.Module) -> str:
