@@ -7,7 +7,8 @@ from typing import Any
 from analyzer.predict.records import Prediction
 from analyzer.render import speed, verdict
 from analyzer.render.estimate_view import PLAIN, EstimateView
-from analyzer.render.page import count_tiles, fill_template, script_data, timeline_data
+from analyzer.render.page import count_tiles, fill_template
+from analyzer.render.page_data import script_data, timeline_data
 from analyzer.render.table import share_cell
 from analyzer.render.time_page import roof_text, time_tiles, with_time
 from analyzer.render.units import format_bytes
@@ -34,7 +35,7 @@ def estimate_page(prediction: Prediction, view: EstimateView = PLAIN) -> str:
     scale = max(memory.reserved, gpu.memory)  # the bytes of the bar's whole width
     tones = [_tone(remedy.reserved, prediction) for remedy in prediction.remedies]
     remedies = verdict.remedy_sheet(prediction)
-    data = script_data(report, None, "macs") | {"timeline": timeline_data(memory, predicted=True)}
+    data = script_data(report, "macs") | {"timeline": timeline_data(memory, predicted=True)}
     return fill_template(
         "estimate.html",
         report,

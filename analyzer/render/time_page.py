@@ -6,11 +6,13 @@ import math
 from collections import defaultdict
 from typing import Any
 
+from analyzer.analysis.counts import Counts
+from analyzer.analysis.rollup import roll_up
 from analyzer.predict.records import LOOP_PHASES, Prediction
 from analyzer.predict.times import BOUNDS, Time, TimeEntry
 from analyzer.render import speed
 from analyzer.render.estimate_view import EstimateView
-from analyzer.render.page import metric_data
+from analyzer.render.page_data import metric_data
 from analyzer.render.profile_table import rate
 from analyzer.render.text import printable
 from analyzer.render.time_rows import added, bound_cell, milliseconds, own_ticks, rolled_up, ticks
@@ -52,6 +54,7 @@ def with_time(data: dict[str, Any], prediction: Prediction) -> dict[str, Any]:
     own = own_ticks(counts, time.entries)
     totals = rolled_up(counts, own)
     metric = metric_data("time", "Predicted time", "ms", list(map(milliseconds, totals)), list(map(milliseconds, own)))
+    metric["phases"] = _phase_metrics(counts, time)
     categories = {entry.operator: entry.category for entry in counts.entries}
     operators = {name: at for at, name in enumerate(dict.fromkeys(entry.operator for entry in time.entries))}
     predicted = {
@@ -70,6 +73,20 @@ def with_time(data: dict[str, Any], prediction: Prediction) -> dict[str, Any]:
         "layers": _roofline_points(time, bandwidth),
     }
     return data | {"start": "time", "metrics": [metric, *data["metrics"]], "predicted": predicted}
+
+
+def _phase_metrics(counts: Counts, time: Time) -> list[dict[str, Any]]:
+    """The time of each phase that takes any. A single phase would only repeat the total."""
+    parents = [row.parent for row in counts.modules]
+    own: dict[str, list[float]] = defaultdict(lambda: [0.0] * len(parents))
+    for entry in time.entries:
+        if entry.ms:
+            own[entry.phase][entry.module] += entry.ms
+    return [
+        metric_data(phase, f"Predicted {phase} time", "ms", roll_up(parents, enumerate(own[phase])), own[phase])
+        for phase in LOOP_PHASES
+        if phase in own and len(own) > 1
+    ]
 
 
 def _roofline_points(time: Time, bandwidth: float) -> list[dict[str, Any]]:

@@ -101,6 +101,17 @@ def test_the_time_is_labelled_as_predicted_and_follows_the_module_in_view(show):
     assert shown == {"linear": 40, "relu": 20, "forward": 40, "recompute": 20, "compute": 40, "memory": 6, "host": 14}
 
 
+def test_the_phases_follow_the_chosen_metric_and_say_when_they_are_predicted(show):
+    tab = show(timed())
+    phases = [column(tab, f"Predicted {phase} time")[0] for phase in ("forward", "backward", "recompute", "optimizer")]
+    assert phases == [f"{40 + 4 * 60 + 25}.0 ms", f"{4 * 100 - 20 + 45}.0 ms", "20.000 ms", "50.000 ms"]
+    tab.click("#ranking")
+    assert names(tab)[:3] == ["layers.1.up", "layers.2.up", "layers.3.up"]
+    tab.click("#metrics >> text=FLOPs")
+    assert list(zip(names(tab), column(tab, "Backward FLOPs")))[:2] == [("stem", "4.000K"), ("layers.0.up", "4.800K")]
+    assert "Predicted forward time" not in tab.inner_text("#head")
+
+
 def test_the_roofline_has_each_modules_products(show):
     tab = show(timed(entries=timed().time.entries[:3]))
     sweep = """() => {

@@ -3,8 +3,10 @@ from dataclasses import replace
 
 import pytest
 
+from analyzer.analysis.counts import Moment
 from analyzer.analysis.timings import ModuleTime, Roof, Timings
 from analyzer.render.page import page
+from analyzer.render.profile_table import ProfileView, profile_text
 from analyzer.render.table import count_cell, share_cell
 from analyzer.render.text import printable
 from analyzer.render.units import format_bytes
@@ -49,7 +51,7 @@ def test_headline_and_caveats(show):
     assert tiles[:2] == [["MACs", "31.000K", "31,000"], ["FLOPs", "62.006K", "62,006"]]
     assert "mylib::scan x2 in 'head'" in tab.inner_text("#caveats")
     assert tab.locator(".badge").all_text_contents() == ["uncalled", "unknown operator"]
-    assert column(tab, "Recompute")[0] == "1.000K"
+    assert column(tab, "Recompute MACs")[0] == "1.000K"
 
 
 def test_the_table_collapses_sorts_and_searches(show):
@@ -180,11 +182,57 @@ def test_a_profile_adds_time_and_the_roofline(show):
     assert stem.split("\n")[2:] == ["8.024M FLOP/s at 20.9 FLOPs per byte", "memory-bound, at 38.4% of the roof"]
 
 
-def test_a_filtered_profile_times_what_was_kept(show):
+def test_a_filtered_profile_has_the_shares_of_its_printed_table(show):
     report = stack()
-    tab = show(report, replace(timings_of(report), kept=(1,)))
-    assert bars(tab, "slowest") == [["stem", "0.250", "ms", "100%"]]
-    assert "filter" in tab.inner_text("#caveats")
+    timings = replace(timings_of(report), kept=(1, 4))  # 2/8 and 5/8 ms, of 152/8
+    tab = show(report, timings)
+    stem, up, both = (f"{eighths / 152:.1%}" for eighths in (2, 5, 7))
+    assert all(share in profile_text(report, timings, ProfileView()) for share in (stem, up, both))
+    assert [bar[:4] for bar in bars(tab, "slowest")] == [
+        ["layers.0.up", "0.625", "ms", up],
+        ["stem", "0.250", "ms", stem],
+    ]
+    rows = dict(zip(names(tab), zip(column(tab, "Time"), column(tab, "Share"))))
+    assert [rows["Net"], rows["stem"], rows["head"]] == [("0.875 ms", both), ("0.250 ms", stem), ("left out", "")]
+    assert "0.000 ms" not in column(tab, "Time")
+    assert both in tab.inner_text("#tiles") and "filter" in tab.inner_text("#caveats")
+    tab.hover("#icicle", **point(tab, "#icicle", 0.1, 45))
+    assert tab.inner_text("#tip").endswith(f"0.250 ms ({stem})")
+    tab.click("#ranking")
+    assert names(tab) == ["layers.0.up", "stem"]
+
+
+def test_a_time_of_zero_is_never_made_up(show):
+    report = stack()
+    timings = timings_of(report)
+    tab = show(report, replace(timings, modules=(*timings.modules[:-1], ModuleTime(1, 0.0001, 0, 0))))
+    times = dict(zip(names(tab), column(tab, "Time")))
+    assert (times["spare"], times["head"]) == ("not timed", "<0.001 ms")
+
+
+def test_a_layers_bound_needs_no_hovering(show):
+    report = stack()
+    tab = show(report, replace(timings_of(report), roof=Roof(3e7, 1e6, "float32")))
+    # The ridge is at 30 FLOPs a byte. The stem has 2,006 / 96, the head 1,600 / 48, and a block's own part 100 / 48.
+    tab.click("#ranking")
+    bounds = dict(zip(names(tab), column(tab, "Bound")))
+    assert [bounds[name] for name in ("stem", "head", "layers.0 (own)", "drop")] == ["memory", "compute", "memory", ""]
+    assert bars(tab, "slowest")[0][::4] == ["head", "compute"]
+
+
+def test_the_peaks_phase_needs_no_hovering(show):
+    report = stack(train=True)
+    memory = replace(
+        report.memory, timeline=(*report.memory.timeline, Moment(20_000, 1, "backward")), peak_module="stem"
+    )
+    assert show(replace(report, memory=memory)).inner_text("#peak").startswith("peak in the backward pass, in stem")
+
+
+def test_the_icicle_cuts_a_name_only_where_it_stays_distinct(show):
+    siblings = ["proj_query", "proj_value", "a_long_one", "b_long_one", "same_x_same", "same_y_same"]
+    tab = show(report_of(module(""), *(module(name, macs=1) for name in siblings)))
+    cut = tab.evaluate("children[0].map((index) => cutName(index, (text) => text.length <= 5))")
+    assert cut == ["…uery", "…alue", "a_lo…", "b_lo…", "", ""]
 
 
 def test_a_profile_has_the_units_and_caveats_of_its_table():

@@ -3,19 +3,18 @@ const TOP_OPERATORS = 5, TOP_LAYERS = 12, LEAST_OPTIMIZER_SHARE = 0.08;
 
 function drawBars(id, items, whole, unit) {
   const longest = Math.max(...items.map((item) => Number(item.amount)));
-  const bar = ({ name, amount, category, remark = "" }) =>
+  const bar = ({ name, amount, category, bound, remark = "" }) =>
     element(
       "div",
       { title: `${name}: ${exact(amount, unit)}${remark}` },
-      span("", name),
+      span("", ...breakable(name)),
       track(Number(amount) / longest, category),
       span("number", brief(amount, unit)),
       span("number faint", share(amount, whole)),
+      bound === undefined ? "" : span("faint", bound ?? ""),
     );
   $(id).replaceChildren(...(items.length ? items.map(bar) : [span("faint", "None")]));
 }
-
-const compare = (a, b) => (a < b ? -1 : a > b ? 1 : 0);
 
 function drawSplits() {
   // Time, parameters and saved bytes belong to modules, not to operators.
@@ -109,7 +108,7 @@ function drawMemory() {
   });
   const peakX = (peak.start + peak.end) / 2;
   disc(pen, colour("ink"), peakX, y(peak.level), 3);
-  const label = `${data.timeline.predicted ? "predicted " : ""}peak ${brief(peak.bytes, "bytes")}`;
+  const label = `${data.timeline.predicted ? "predicted " : ""}peak ${brief(peak.bytes, "bytes")}, ${peak.phase}`;
   const half = pen.measureText(label).width / 2;
   write(pen, colour("ink"), label, Math.min(Math.max(peakX, left + half), width - half), 9, "center");
   drawPhaseKey(pen, colour, [...new Set(moments.map((moment) => moment.phase))], left, width, height - 9);
@@ -123,12 +122,13 @@ function drawMemory() {
 function drawSlowest() {
   const slowest = [...data.profile.layers].sort((a, b) => b.ms - a.ms).slice(0, TOP_LAYERS);
   const items = slowest.map(({ module, ms, spread, bound }) => ({
-    name: fullName(module) + (children[module].length ? " (own)" : ""),
+    name: titleOf({ index: module, own: children[module].length }),
     amount: ms,
     category: categoryOf(module, true),
-    remark: `, interquartile range ${brief(spread, "ms")}${bound ? `, ${bound}-bound` : ""}`,
+    bound,
+    remark: `, interquartile range ${brief(spread, "ms")}`,
   }));
-  drawBars("slowest", items, metricOf("time").totals[0], "ms");
+  drawBars("slowest", items, wholeOf(metricOf("time")), "ms");
 }
 
 function drawRoofline() {

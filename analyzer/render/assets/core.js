@@ -21,6 +21,11 @@ const categoryOf = (index, own) => data.categories[(own ? modules.ownCategory : 
 
 // A line of the table or a block of the icicle is a module, or with `own` the part that is in none of its children.
 const amountOf = (metric, { index, own }) => (own ? metric.own : metric.totals)[index];
+// What is said in place of a zero that would mislead, such as "left out". Mostly there is no such word.
+const wordOf = (metric, { index, own }) => (own ? metric.ownWords : metric.words)?.[index];
+const wholeOf = (metric) => metric.whole ?? metric.totals[0];
+const titleOf = ({ index, own }) => fullName(index) + (own ? " (own)" : "");
+const compare = (a, b) => (a < b ? -1 : a > b ? 1 : 0);
 
 function shortName(index) {
   const name = fullName(index), prefix = modules.name[modules.parent[index]] + ".";
@@ -55,8 +60,10 @@ function scaled(amount, base, units, decimals) {
 
 const trimmed = (digits) => String(Number(digits));
 
+const milliseconds = (ms, decimals) => (ms > 0 && ms < 0.0005 ? "<0.001 ms" : `${fixed(ms, decimals)} ms`);
+
 function brief(amount, unit) {
-  if (unit === "ms") return `${amount.toFixed(amount >= 100 ? 1 : 3)} ms`;
+  if (unit === "ms") return milliseconds(amount, amount >= 100 ? 1 : 3);
   if (unit === "count") return scaled(amount, 1000, ["", "K", "M", "G", "T", "P", "E"], 3).join("");
   const [digits, suffix] = scaled(amount, 1024, ["B", "KiB", "MiB", "GiB", "TiB", "PiB", "EiB"], 1);
   return `${trimmed(digits)} ${suffix}`;
@@ -64,7 +71,7 @@ function brief(amount, unit) {
 
 const grouped = new Intl.NumberFormat("en-US");
 const exact = (amount, unit) =>
-  unit === "ms" ? brief(amount, unit) : grouped.format(BigInt(amount)) + (unit === "bytes" ? " B" : "");
+  unit === "ms" ? milliseconds(amount, 3) : grouped.format(BigInt(amount)) + (unit === "bytes" ? " B" : "");
 
 function share(part, whole) {
   if (!Number(whole)) return "";
@@ -82,6 +89,12 @@ function element(tag, properties = {}, ...inside) {
 
 const span = (className, ...inside) => element("span", { className }, ...inside);
 const dot = (category) => element("i", { className: "dot", style: `background: var(--${category})` });
+
+// A long name is never cut. It wraps after a dot, or after an underscore if it has no dots.
+function breakable(name) {
+  const mark = name.includes(".") ? "." : "_";
+  return name.split(mark).flatMap((part, at) => (at ? [mark, element("wbr"), part] : [part]));
+}
 
 function track(fraction, category) {
   const width = fraction > 0 ? `max(2px, ${100 * fraction}%)` : "0";

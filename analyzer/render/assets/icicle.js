@@ -1,5 +1,5 @@
 // The module tree as an icicle. Neighbours too thin to see are drawn as one block, so the work is bound by pixels.
-const LEVEL = 31, MOST_LEVELS = 9, THINNEST = 3;
+const LEVEL = 31, MOST_LEVELS = 9, THINNEST = 3, SHORTEST_CUT = 3, LONGEST_CUT = 40;
 const isBranch = (block) => !block.own && children[block.index].length > 0;
 
 function layOut(width) {
@@ -26,16 +26,27 @@ function layOut(width) {
   return blocks;
 }
 
+// The start or the end of a name, whichever tells the module from its siblings. Nothing, if neither does.
+function cutName(index, fits) {
+  const name = shortName(index), siblings = children[modules.parent[index]] ?? [];
+  const start = (text, length) => `${text.slice(0, length)}…`, end = (text, length) => `…${text.slice(-length)}`;
+  for (const cut of /\d$/.test(name) ? [end, start] : [start, end]) {
+    let length = Math.min(name.length - 1, LONGEST_CUT);
+    while (length >= SHORTEST_CUT && !fits(cut(name, length))) length--;
+    const readsAlike = (other) => other !== index && cut(shortName(other), length) === cut(name, length);
+    if (length >= SHORTEST_CUT && !siblings.some(readsAlike)) return cut(name, length);
+  }
+  return "";
+}
+
 function caption(pen, block) {
-  const { totals, unit } = state.metric, room = block.width - 12;
+  const { unit } = state.metric, room = block.width - 12;
   const name = block.own ? "(own)" : shortName(block.index), amount = amountOf(state.metric, block);
-  const part = share(amount, totals[0]);
+  const part = share(amount, wholeOf(state.metric));
   const label = /^\d+$/.test(name) ? `${name} ${modules.kind[block.index]}` : name; // a bare index says little
   const wordings = [`${label}  ·  ${brief(amount, unit)}  ·  ${part}`, `${label}  ·  ${part}`, label, name];
-  for (let length = Math.min(name.length - 1, 40); length > 2; length--) {
-    wordings.push(/\d$/.test(name) ? `…${name.slice(-length)}` : `${name.slice(0, length)}…`);
-  }
-  return wordings.find((text) => pen.measureText(text).width <= room) ?? "";
+  const fits = (text) => pen.measureText(text).width <= room;
+  return wordings.find(fits) ?? (block.own ? "" : cutName(block.index, fits));
 }
 
 function drawIcicle() {
@@ -54,7 +65,8 @@ function drawIcicle() {
   }
   if (!blocks.length) {
     pen.fillStyle = colour("dim");
-    pen.fillText(`${metric.label}: none in ${fullName(state.focus)}`, 0, LEVEL / 2);
+    const word = wordOf(metric, { index: state.focus }) ?? "none";
+    pen.fillText(`${metric.label} of ${fullName(state.focus)}: ${word}`, 0, LEVEL / 2);
   }
   const find = (x, y) => {
     const found = blocks.find((b) => b.level === Math.floor(y / LEVEL) && b.x <= x && x < b.x + b.width);
@@ -62,11 +74,11 @@ function drawIcicle() {
     return found;
   };
   explain(canvas, find, (block) => {
-    const { index, own, count } = block, amount = amountOf(metric, block);
+    const { index, count } = block, amount = amountOf(metric, block);
     return [
-      fullName(index) + (own ? " (own)" : ""),
+      titleOf(block),
       modules.kind[index] + (modules.shape[index] && ` → ${modules.shape[index]}`),
-      `${metric.label}: ${exact(amount, metric.unit)} (${share(amount, metric.totals[0])})`,
+      `${metric.label}: ${exact(amount, metric.unit)} (${share(amount, wholeOf(metric))})`,
       count > 1 && `and ${count - 1} more after it, too thin to draw`,
     ];
   });

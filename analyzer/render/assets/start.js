@@ -1,5 +1,5 @@
 // The controls that all views share, and the first drawing.
-for (const metric of data.metrics.filter(({ phase }) => !phase)) {
+for (const metric of data.metrics) {
   const button = element("button", { onclick: () => choose({ metric }) }, metric.label);
   $("metrics").append(button);
   views.push(() => button.setAttribute("aria-pressed", metric === state.metric));
