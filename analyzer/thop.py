@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
@@ -15,6 +16,7 @@ from analyzer.compat.layer_rules import Rule, RuledJob, Traced
 
 __all__ = ["clever_format", "profile"]
 
+_logger = logging.getLogger("analyzer")
 _SUFFIXES = {"T": 1e12, "G": 1e9, "M": 1e6, "K": 1e3}
 
 
@@ -56,13 +58,16 @@ def profile(
     if verbose or report_missing:
         _print_rules(job)
     traced = layer_rules.trace_with_rules(job)
-    nodes = traced.nodes_outside(own=job.rules, functional=job.rules)
+    # A rule that adds nothing, like thop's own for nn.Sequential, does not stand for the work of the blocks inside.
+    adding = {index for index, count in traced.by_rules.items() if count}
+    nodes = traced.nodes_outside(own=job.rules, functional=adding)
     costs = price(traced.graph, job.handles)
     missing = traced.report_unknown((node for node in nodes if costs[node.op] is None), stacklevel=2)
     if report_missing and missing:
         print(f"[WARN] {missing}")
     own = [(traced.module_of(node), cost.thop) for node in nodes if (cost := costs[node.op]) is not None]
     counts = roll_up(job.tree.parents, [*own, *traced.by_rules.items()])
+    _log_overlaps(job, traced, counts)
     params = traced.parameters()
     totals = float(counts[0]), float(params[0])
     return (*totals, _layer_info(traced, counts, params)) if ret_layer_info else totals
@@ -114,13 +119,19 @@ def _other_attributes(module: nn.Module) -> dict[str, Any]:
 
 
 def _print_rules(job: RuledJob) -> None:
-    lines = {}
-    for index, rule in job.rules.items():
-        module = job.tree.objects[index]
-        besides = " The torch layers inside it are counted in addition." if any(True for _ in module.children()) else ""
-        lines[type(module)] = f"[INFO] {type(module).__name__} is counted by {rule.name}().{besides}"
-    for line in lines.values():
-        print(line)
+    for cls, rule in {type(job.tree.objects[index]): rule for index, rule in job.rules.items()}.items():
+        print(f"[INFO] {cls.__name__} is counted by {rule.name}().")
+
+
+def _log_overlaps(job: RuledJob, traced: Traced, counts: list[float]) -> None:
+    """The original thop lets a rule replace a block's layers, and ultralytics-thop adds them. Scripts assume either."""
+    classes = (type(job.tree.objects[index]) for index, count in traced.by_rules.items() if 0 < count < counts[index])
+    for cls in dict.fromkeys(classes):
+        _logger.warning(
+            "The layers inside %s are counted in addition to its rule in custom_ops. If the rule includes them, as "
+            "thop 0.1 expects, they count twice.",
+            cls.__name__,
+        )
 
 
 def _layer_info(traced: Traced, counts: list[float], params: list[int]) -> dict[str, tuple]:

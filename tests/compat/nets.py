@@ -1,4 +1,4 @@
-"""Small models for the tests of the mmengine and fvcore names."""
+"""Small models for the tests of other libraries' names."""
 
 import torch
 from torch import nn
@@ -17,6 +17,16 @@ CONV = 2 * 4 * 5 * 7 * 3 * 3 * 3
 NORM = 2 * 4 * 5 * 7 * 2
 LINEAR = 2 * 4 * 5 * 7 * 6
 ROWS = torch.ones(3, 7)
+
+
+class Swish(nn.Module):
+    def forward(self, x):
+        return x * x.sigmoid()
+
+
+def with_swish():
+    """For ROWS."""
+    return nn.Sequential(nn.Linear(7, 5), Swish(), nn.Linear(5, 2))
 
 
 class Project(torch.autograd.Function):
