@@ -11,7 +11,6 @@ from tests.render.estimate_samples import timed
 from tests.render.samples import awkward, stack
 
 ROOT = Path(__file__).parents[2]
-# Saved results load without torch, which keeps the kernel's start short.
 FIRST_CELL = f"""
 import sys
 sys.path.insert(0, {str(ROOT)!r})
@@ -68,6 +67,19 @@ def notebook(*outputs):
 @pytest.mark.parametrize("name", ["report", "estimate", "profile"])
 def test_a_console_gets_the_table(cell, results, name):
     assert cell(name)["text/plain"] == cell(f"{name}.table()")["text/plain"] == results[name].table()
+
+
+def test_a_model_that_a_cell_defines_is_analyzed_without_stray_output(cell):
+    cell(
+        "import torch, analyzer\n"
+        "class Net(torch.nn.Linear):\n"
+        "    def forward(self, x):\n"
+        "        return super().forward(x).relu()\n"
+        "model, x = Net(7, 5), torch.ones(3, 7)"
+    )
+    for call in ["analyze(model, x)", "estimate(model, x, gpu='t4')", "profile(model, x, peak_flops=1, bandwidth=1)"]:
+        assert "<iframe" in cell(f"analyzer.{call}")["text/html"]
+        assert cell("int(_.to_pandas()['macs'][0])")["text/plain"] == str(3 * 7 * 5)
 
 
 def test_a_table_keeps_its_lines_and_its_text(cell, results, open_page):
