@@ -117,15 +117,17 @@ def side_by_side(
     if isinstance(results, Mapping):
         rows = [row_of(result, str(name)) for name, result in results.items()]
     else:
-        rows = _told_apart([row_of(*item[::-1]) if _is_named(item) else row_of(item) for item in results])
+        rows = _told_apart([_listed_row(item) for item in results])
     if not rows:
         raise AnalysisError("side_by_side was given no results")
     return SideBySide(tuple(rows), choices)
 
 
-def _is_named(item: object) -> bool:
-    """Whether it is a pair such as ``zip(names, reports)`` gives."""
-    return isinstance(item, tuple) and len(item) == 2 and isinstance(item[0], str)
+def _listed_row(item: object) -> Row:
+    """An item of a list is a result, or a pair such as ``zip(names, reports)`` gives."""
+    if isinstance(item, tuple) and len(item) == 2 and isinstance(item[0], str):
+        return row_of(item[1], item[0])
+    return row_of(item)
 
 
 def _told_apart(rows: Sequence[Row]) -> list[Row]:

@@ -66,7 +66,8 @@ def run(args: argparse.Namespace) -> int:
         stored = Report.load(baseline)  # a damaged one is refused before the model is built
         args.real_weights = args.real_weights or (_had_real_weights(stored) and not saved_format(args.model))
     report, estimate, heading = _estimated(args) if args.gpu else _counted(args)
-    lines, failures = [heading, ""] if heading else [], []
+    lines = [heading, ""] if heading else []
+    failures: list[str] = []
     if estimate and args.gpu:
         if estimate.fits:
             lines.append(" ".join(["ok:", verdict(estimate), *findings(estimate)]))

@@ -40,8 +40,8 @@ class Column(NamedTuple):
 def columns_of(rows: Sequence[Row], choices: Choices) -> list[Column]:
     """A counted, a predicted and a measured figure never share a column. A column that no row has is left out."""
     metric = choices.metric
-    params = [row.report and Figure(row.report.params, row.lacks_params) for row in rows]
-    counts = [row.report and Figure(row.report.total(metric), row.lacks_work) for row in rows]
+    params = [Figure(row.report.params, row.lacks_params) if row.report else None for row in rows]
+    counts = [Figure(row.report.total(metric), row.lacks_work) if row.report else None for row in rows]
     columns = [
         _scaled("params", "", "Params", params, 1000, ("", "K", "M", "B", "T")),
         _scaled(metric, "", LABELS[metric], counts, 1000, COUNT_UNITS, choices.power),
@@ -51,7 +51,7 @@ def columns_of(rows: Sequence[Row], choices: Choices) -> list[Column]:
         columns.append(_scaled("peak_memory", "Peak", "memory", counted, 1024, _BYTE_UNITS))
         columns.append(_scaled("predicted_peak_memory", "Predicted peak", "memory", predicted, 1024, _BYTE_UNITS))
     columns.append(Column("predicted_ms", "Predicted", "time (ms)", list(map(_predicted_time, rows)), rough))
-    latencies = [row.timings and Figure(row.timings.plain_ms) for row in rows]
+    latencies = [Figure(row.timings.plain_ms) if row.timings else None for row in rows]
     columns.append(Column("measured_ms", "Measured", "latency (ms)", latencies, figure))
     return columns[:2] + [column for column in columns[2:] if any(column.figures)]
 
@@ -60,12 +60,12 @@ def _peaks(row: Row) -> tuple[Figure | None, Figure | None]:
     """The counted one, or else the predicted one. Either lacks the memory that an unknown operator uses inside."""
     if row.prediction is not None:
         return None, Figure(row.prediction.memory.peak, row.lacks_work, row.misfits)
-    return row.report and Figure(row.report.memory.peak, row.lacks_work), None
+    return (Figure(row.report.memory.peak, row.lacks_work) if row.report else None), None
 
 
 def _predicted_time(row: Row) -> Figure | None:
-    time = row.prediction and row.prediction.time
-    return time and Figure(time.ms, row.lacks_work or bool(time.untimed), row.misfits)
+    time = row.prediction.time if row.prediction else None
+    return Figure(time.ms, row.lacks_work or bool(time.untimed), row.misfits) if time else None
 
 
 def _scaled(

@@ -16,22 +16,22 @@ def as_records(rows: Sequence[Row], choices: Choices) -> tuple[list[str], list[t
     figures = columns_of(rows, choices)
     columns: dict[str, list[Cell | None]] = {
         "model": [row.name for row in rows],
-        "input": [row.report and input_text(row.report.inputs) for row in rows],
-        **{column.key: [item and item.value for item in column.figures] for column in figures},
+        "input": [input_text(row.report.inputs) if row.report else None for row in rows],
+        **{column.key: [item.value if item else None for item in column.figures] for column in figures},
     }
     for metric in ("macs", "flops"):
-        columns[metric] = [row.report and row.report.total(metric) for row in rows]
+        columns[metric] = [row.report.total(metric) if row.report else None for row in rows]
     columns["pass"] = [words.pass_text(row) for row in rows]
     if "predicted_ms" in columns:
-        times = [row.prediction and row.prediction.time for row in rows]
-        columns["predicted_ms_low"] = [time and time.ms_range[0] for time in times]
-        columns["predicted_ms_high"] = [time and time.ms_range[1] for time in times]
-        columns["extrapolated"] = [time and "; ".join(time.extrapolated) for time in times]
+        times = [row.prediction.time if row.prediction else None for row in rows]
+        columns["predicted_ms_low"] = [time.ms_range[0] if time else None for time in times]
+        columns["predicted_ms_high"] = [time.ms_range[1] if time else None for time in times]
+        columns["extrapolated"] = ["; ".join(time.extrapolated) if time else None for time in times]
     if any(row.prediction for row in rows):
-        columns["predicted_fits"] = [row.prediction and int(row.prediction.fits) for row in rows]
+        columns["predicted_fits"] = [int(row.prediction.fits) if row.prediction else None for row in rows]
         columns["gpu"] = [words.gpu_text(row) for row in rows]
     if "measured_ms" in columns:
-        columns["measured_spread_ms"] = [row.timings and row.timings.plain_spread_ms for row in rows]
+        columns["measured_spread_ms"] = [row.timings.plain_spread_ms if row.timings else None for row in rows]
         columns["measured_on"] = [words.machine_text(row) for row in rows]
     if choices.best:
         best = {column.key: column.best() for column in figures}

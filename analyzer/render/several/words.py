@@ -34,7 +34,7 @@ Circumstance = Callable[[Row], str | None]
 
 
 def pass_text(row: Row) -> str | None:
-    return row.report and pass_of(row.report)
+    return pass_of(row.report) if row.report else None
 
 
 def gpu_text(row: Row) -> str | None:
@@ -45,11 +45,11 @@ def gpu_text(row: Row) -> str | None:
 
 
 def machine_text(row: Row) -> str | None:
-    return row.timings and f"{row.timings.device} ({row.timings.hardware})"
+    return f"{row.timings.device} ({row.timings.hardware})" if row.timings else None
 
 
 def _mode_text(row: Row) -> str | None:
-    return row.report and _MODES.get(row.report.mode)
+    return _MODES.get(row.report.mode) if row.report else None
 
 
 def _kernels_text(row: Row) -> str | None:
@@ -57,7 +57,7 @@ def _kernels_text(row: Row) -> str | None:
 
 
 def _setting_text(row: Row) -> str | None:
-    return row.prediction and setting(row.prediction)
+    return setting(row.prediction) if row.prediction else None
 
 
 def _passes_text(row: Row) -> str | None:
