@@ -1,6 +1,8 @@
 """Which weights a report marks as counted in another module."""
 
+import json
 import pickle
+from pathlib import Path
 
 import pytest
 import torch
@@ -9,6 +11,8 @@ from torch import nn
 from analyzer import AnalysisError, Report, analyze
 from analyzer.files.report_json import decode, encode
 from tests.nets import TRACERS
+
+SAMPLES = Path(__file__).parents[1] / "files" / "samples"
 
 
 def tied_pair():
@@ -44,3 +48,17 @@ def test_ties_are_saved_and_pickled(tmp_path):
     data["tied"][0]["counted_in"] = "gone"
     with pytest.raises(AnalysisError, match=r"tied\[0\].counted_in must be the name of a listed module"):
         decode(data)
+
+
+def test_stored_ties_open_and_are_written_the_same():
+    stored = SAMPLES / "report-v1-tied.json"
+    for report in (Report.load(stored), pickle.loads(stored.with_suffix(".pickle").read_bytes())):
+        assert (report._ties, report.params) == ((("2", "0", 5 * 5),), 5 * 5 + 5 + 5)
+        assert encode(report) == json.loads(stored.read_text())
+
+
+def test_a_report_from_before_ties_has_none_and_makes_its_page(tmp_path):
+    stored = SAMPLES / "report-v1.json"
+    for report in (Report.load(stored), pickle.loads(stored.with_suffix(".pickle").read_bytes())):
+        report.save(tmp_path / "a.html")
+        assert 'id="ties"' not in (tmp_path / "a.html").read_text(encoding="utf-8") and "tied" not in encode(report)
