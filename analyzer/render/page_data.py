@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from typing import Any
 
 from analyzer.analysis.counts import OPERATOR_METRICS, Counts, Memory, figures_that_differ
@@ -82,16 +82,24 @@ def _tied_to(counts: Counts) -> dict[int, list[str]]:
     return owners
 
 
-def _metrics(counts: Counts, work: Sequence[str], tied: Iterable[int]) -> list[dict[str, Any]]:
+def _metrics(counts: Counts, work: Sequence[str], tied: Collection[int]) -> list[dict[str, Any]]:
     sizes = ["params", *(key for key in figures_that_differ(counts) if key not in work)]
     sizes += ["trainable_params"] if counts.trainable_params != counts.params else []
     sizes += ["saved_bytes"] if phases_of(counts) else []
     metrics, parts = {key: _counted(counts, key) for key in (*work, *sizes)}, parts_of(counts)
     for key in work:
         metrics[key]["phases"] = [_counted(counts, key, phase) for phase in parts]
-    params = metrics["params"]
-    params["words"] = {module: "tied" for module in tied if not params["totals"][module]}
-    return list(metrics.values())
+    words = _tied_words(counts, metrics["params"], tied)
+    return [metric | words if key.endswith("params") else metric for key, metric in metrics.items()]
+
+
+def _tied_words(counts: Counts, params: dict[str, Any], tied: Collection[int]) -> dict[str, dict[int, str]]:
+    """A word for each module that shows no parameters only because those within it are counted elsewhere."""
+    within = roll_up([row.parent for row in counts.modules], ((module, 1) for module in tied))
+    return {
+        "words": {module: "tied" for module, ties in enumerate(within) if ties and not params["totals"][module]},
+        "ownWords": {module: "tied" for module in tied if not params["own"][module]},
+    }
 
 
 def _counted(counts: Counts, key: str, phase: str | None = None) -> dict[str, Any]:

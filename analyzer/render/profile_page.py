@@ -19,7 +19,8 @@ _FILTERED = (
 
 
 def time_tiles(counts: Counts, timings: Timings) -> list[tuple[str, str, str]]:
-    tiles = [("Latency", f"{figure(timings.plain_ms)} ms", f"interquartile range {figure(timings.plain_spread_ms)} ms")]
+    spread = f"interquartile range {figure(timings.plain_spread_ms)} ms" if timings.repeats > 1 else "one pass"
+    tiles = [("Latency", f"{figure(timings.plain_ms)} ms", spread)]
     if timings.kept is not None:
         kept, total = timings.overall(counts).ms, timings.total_ms
         remark = f"{share_cell(kept, total)} of {figure(total)} ms"

@@ -235,6 +235,11 @@ def test_the_icicle_cuts_a_name_only_where_it_stays_distinct(show):
     assert cut == ["…uery", "…alue", "a_lo…", "b_lo…", "", ""]
 
 
+def test_a_single_pass_has_no_spread():
+    report = stack()
+    assert "<small>one pass</small>" in page(report, replace(timings_of(report), repeats=1, plain_spread_ms=0.0))
+
+
 def test_a_profile_has_the_units_and_caveats_of_its_table():
     report = stack()
     text = page(report, replace(timings_of(report), plain_ms=99.0))

@@ -137,8 +137,7 @@ def test_scrolling_keeps_the_focus_and_the_selection(show, blocks):
     for key in ("ArrowDown", "End"):
         before = tab.evaluate("$('grid').scrollTop")
         tab.keyboard.press(key)
-        while tab.evaluate("$('grid').scrollTop") == before:
-            tab.evaluate(FRAME)
+        assert any(tab.evaluate(FRAME) or tab.evaluate("$('grid').scrollTop") > before for _ in range(200))
     tab.locator(f"#label-{3 * blocks + 2}").wait_for()
     assert tab.evaluate("[document.activeElement.id, String(getSelection())]") == ["label-2", "attention_c_attn"]
     tab.evaluate("redraw()")  # as a new width or theme does
@@ -213,6 +212,14 @@ def test_tied_weights_are_named(show):
     assert tab.locator(".badge").all_text_contents() == ["tied weights"] * 2
     assert "head shares 5.000K parameters with wte." in tab.inner_text("#ties")
     assert 'id="ties"' not in page(report)
+
+
+def test_no_column_or_row_gives_tied_weights_as_zero(show):
+    head = module("head", macs=1), module("head.out", macs=1), module("head.act")
+    report = report_of(module(""), module("wte", params=50, trainable=20), module("outer"), module("outer.out"), *head)
+    tab = show(replace(report, _ties=(Tie("outer.out", "wte", 50), Tie("head", "wte", 50))))
+    assert names(tab)[2:] == ["outer", "out", "head", "out", "act", "(own)"]
+    assert column(tab, "Params")[2:] == column(tab, "Trainable")[2:] == ["tied", "tied", "tied", "0", "0", "tied"]
 
 
 def test_it_works_in_a_sandboxed_frame(open_page):

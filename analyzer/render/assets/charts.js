@@ -126,7 +126,7 @@ function drawSlowest() {
     amount: ms,
     category: categoryOf(module, true),
     bound,
-    remark: `, interquartile range ${brief(spread, "ms")}`,
+    remark: spread ? `, interquartile range ${brief(spread, "ms")}` : "",
   }));
   drawBars("slowest", items, wholeOf(metricOf("time")), "ms");
 }
