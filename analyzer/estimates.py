@@ -55,7 +55,7 @@ class Estimate(Prediction):
 
     report: Report
 
-    def table(self, *, max_depth: int | str | None = AUTO, width: int | None = 100) -> TableText:
+    def table(self, *, max_depth: int | str | None = AUTO, width: int | None = 100) -> str:
         """The verdict, the time, what holds the memory, any remedies, where the time goes, and all notes, as text.
 
         Args:

@@ -28,7 +28,7 @@ class Plans(Search, Sequence[Plan]):
         """If no plan fits, the fewest GPUs on which one would, if any number would do. ``smallest`` is that plan."""
         return None if self.smallest is None else self.smallest.parallel.gpus
 
-    def table(self, *, top: int | None = 10, tokens: float | str | None = None, width: int | None = 100) -> TableText:
+    def table(self, *, top: int | None = 10, tokens: float | str | None = None, width: int | None = 100) -> str:
         """The ``top`` plans, or all for None. With the ``tokens`` of a whole job, such as ``"2T"``, it has the days."""
         return TableText(plans_text(self, self._view(top, tokens), limit("width", width, 1)))
 

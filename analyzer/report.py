@@ -49,7 +49,7 @@ class Report(Counts):
         convention: str = "macs",
         memory: bool | None = None,
         width: int | None = 100,
-    ) -> TableText:
+    ) -> str:
         """The headline, the rows with their shares, and all notes, as plain text.
 
         >>> import torch

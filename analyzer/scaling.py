@@ -76,7 +76,7 @@ class Scaling:
                 warnings.warn(message, AnalysisWarning, stacklevel=2)
         return sympy.expand(found.at([sympy.Symbol(name) for name in self._varied]))
 
-    def table(self, *, convention: str = "macs", width: int | None = 100) -> TableText:
+    def table(self, *, convention: str = "macs", width: int | None = 100) -> str:
         """One row for each point, as plain text."""
         view = View(convention=convention)
         return TableText(growth.as_text(self.points, self.reports, view, limit("width", width, 1)))

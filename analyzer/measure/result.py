@@ -113,7 +113,7 @@ class Profile(dict[str, Any]):
         top: int | None = None,
         max_depth: int | None = None,
         width: int | None = None,
-    ) -> TableText:
+    ) -> str:
         """The totals, the roof and the modules as plain text: a tree, or with ``sort`` a ranking by own figures.
 
         >>> import torch
