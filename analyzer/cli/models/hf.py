@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import inspect
+import logging
 from collections.abc import Hashable, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -22,6 +23,7 @@ from analyzer.cli.models.source import Built, Fit, Source, image_size, pair, req
 from analyzer.cli.models.tensors import Arguments, Maker
 from analyzer.cli.options import Request
 from analyzer.errors import AnalysisError
+from analyzer.trace.torch_internals.objects import PYTREE_LOGGER
 
 _INTERPOLATE = "interpolate_pos_encoding"
 
@@ -131,13 +133,16 @@ class Transformers(Source):
     @contextmanager
     def _quiet(self) -> Iterator[None]:
         """Its warnings are about loading, generating and faster kernels, for which the command has no use."""
-        logging = self._library.logging
-        before = logging.get_verbosity()
-        logging.set_verbosity_error()
+        own = self._library.logging
+        pytree = logging.getLogger(PYTREE_LOGGER)  # torchao sets it off, and transformers imports that if it can
+        verbosity, level = own.get_verbosity(), pytree.level
+        own.set_verbosity_error()
+        pytree.setLevel(logging.ERROR)
         try:
             yield
         finally:
-            logging.set_verbosity(before)
+            own.set_verbosity(verbosity)
+            pytree.setLevel(level)
 
 
 def _sized(config: Any) -> list[Any]:
