@@ -142,7 +142,7 @@ def test_check_a_baseline(cli, monkeypatch):
         ("models.py:mlp --input 1x7 --resolution 8", "--resolution does not apply"),
         ("models.py:mlp --by layer", "choose from"),
         ("models.py:mlp --dept 1", "unrecognized arguments"),
-        ("absent.py:mlp -o report.xlsx", "use .json, .csv"),
+        ("absent.py:mlp -o report.xlsx", "use .json, .txt, .csv"),
         ("absent.py:mlp -o absent/report.json", "does not exist"),
         ("absent.json", "No such file"),
         ("other.json", "neither"),
