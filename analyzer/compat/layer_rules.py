@@ -164,7 +164,7 @@ class Traced:
 
 
 def trace_with_rules(job: RuledJob) -> Traced:
-    graph = trace(job, "dispatch")
+    graph = trace(job, "dispatch", memory=False)
     place = next(place for place, (scopes, _) in enumerate(job.passes) if scopes.calls is graph.calls)
     counted = job.passes[place][1]
     # Passes after that one tried other placeholders for the values that meta tensors lack.

@@ -37,7 +37,7 @@ def params_to_string(params_num: int, units: str | None = None, precision: int =
 def _in_units(number: float, unit: str | None, sizes: Mapping[str, float], precision: int) -> str | None:
     if unit is None:
         unit = next((name for name, size in sizes.items() if number >= size), None)
-    return f"{round(number / sizes[unit], precision)} {unit}" if unit in sizes else None
+    return f"{round(number / sizes[unit], precision)} {unit}" if unit is not None and unit in sizes else None
 
 
 def annotated_repr(modules: Sequence[nn.Module], figures: Callable[[int], str]) -> str:
