@@ -2,33 +2,35 @@
 
 import inspect
 import re
+from enum import Enum
 from pathlib import Path
 
 import pytest
 
 import analyzer
 import handles
-from analyzer import errors, measure, testing
+from analyzer import errors, measure, ptflops, testing, thop
 from analyzer.analysis.changes import Change
 from analyzer.analysis.counts import Memory, ModuleRow, Moment
 from analyzer.analysis.timings import Layer
 from analyzer.cli import main
+from analyzer.cli.app import _COMMANDS
 from analyzer.comparison import Comparison
 from analyzer.plans import Plans
 from analyzer.predict.plans import Plan
 from analyzer.predict.records import GpuMemory, Remedy
 from analyzer.scaling import Scaling
+from analyzer.tables import SideBySide
 from tests.render.samples import check_golden
 
 HERE = Path(__file__).parent
-PUBLIC = {
-    f"{home.__name__}.{name}": getattr(home, name) for home in (analyzer, testing, handles) for name in home.__all__
-}
+HOMES = (analyzer, testing, thop, ptflops, handles)
+PUBLIC = {f"{home.__name__}.{name}": getattr(home, name) for home in HOMES for name in home.__all__}
 PUBLIC |= {"analyzer.measure.Profile": measure.Profile, "analyzer.errors.AnalysisWarning": errors.AnalysisWarning}
 RESULTS = {"compare()": Comparison, "scale()": Scaling, "Report.memory": Memory}
 RESULTS |= {"Report.modules[i]": ModuleRow, "Report.memory.timeline[i]": Moment, "compare().changes()[i]": Change}
 RESULTS |= {"Profile.layers()[i]": Layer, "Estimate.memory": GpuMemory, "Estimate.remedies[i]": Remedy}
-RESULTS |= {"plan()": Plans, "plan()[i]": Plan}
+RESULTS |= {"plan()": Plans, "plan()[i]": Plan, "side_by_side()": SideBySide}
 INTERNAL = {
     "entries",
     "unknown",
@@ -50,7 +52,7 @@ def signature(function):
 def describe(name, thing):
     if not inspect.isclass(thing):
         return [name + signature(thing)]
-    plain = issubclass(thing, BaseException) or thing in NOT_CONSTRUCTED
+    plain = issubclass(thing, (BaseException, Enum)) or thing in NOT_CONSTRUCTED
     lines = [name if plain else name + signature(thing)]
     ours = [base for base in thing.__mro__ if base.__module__.partition(".")[0] in ("analyzer", "handles")]
     members = {member for base in ours for member in (*vars(base), *inspect.get_annotations(base))}
@@ -62,7 +64,7 @@ def describe(name, thing):
 
 def test_signatures_and_flags(capsys):
     lines = [line for name, thing in (PUBLIC | RESULTS).items() for line in describe(name, thing)]
-    for command in ([], ["calibrate"], ["check"], ["diff"], ["estimate"], ["gpus"], ["plan"], ["profile"], ["scale"]):
+    for command in [[], *([name] for name in sorted(_COMMANDS))]:
         assert main([*command, "--help"]) == 0
         flags = set(re.findall(r"(?:^  |, )(--?[a-z][\w-]*)", capsys.readouterr().out.partition("options:")[2], re.M))
         lines.append(" ".join(["flop-analyzer", *command, *sorted(flags)]))
