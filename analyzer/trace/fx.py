@@ -96,6 +96,7 @@ def _export(job: Job, settings: Settings) -> Outcome:
     with _EXPORTING, isolated(job, tensors, compiles=True) as sandbox:
         for index, module in enumerate(sandbox.modules):
             module.register_forward_pre_hook(functools.partial(_note_call, called, index))
+        _give_forward_code(sandbox.modules[0])
         try:
             with held_interrupts(), _ExportGuard(tensors):  # export leaves its patches in place if it stops half-way
                 program = torch.export.export(sandbox.modules[0], sandbox.args, sandbox.kwargs, strict=False)
@@ -109,6 +110,12 @@ def _export(job: Job, settings: Settings) -> Outcome:
         message = f'torch.export cannot capture this model; use tracer="dispatch". {summary(failure)}'
         raise AnalysisError(message) from failure
     return Outcome((program, modules, called), modules)
+
+
+def _give_forward_code(root: torch.nn.Module) -> None:
+    """In torch 2.6, export reads the code of ``forward``, which a partial or a callable object lacks."""
+    if not hasattr(forward := root.forward, "__code__"):
+        vars(root)["forward"] = functools.wraps(forward)(lambda *args, **kwargs: forward(*args, **kwargs))
 
 
 def _note_call(called: set[int], index: int, *_: Any) -> None:
@@ -145,6 +152,7 @@ class _GraphJob(Job):
         kinds = {name: kind for node in nodes for _, name, kind in _scopes_of(node)}
         described = describe_modules(self.tree, self.tree.objects)
         own = {module.name: module.parameters for module in described if module.parameters}
+        tied = {module.name: module.tied for module in described}
         real = {
             name: type(module).__name__
             for name, module in zip(self.tree.names, self.tree.objects)
@@ -162,7 +170,7 @@ class _GraphJob(Job):
             name, parent = pending.pop()
             self.numbers[name] = len(self.listed)
             kind = kinds.get(name) or real.get(name) or ("Module" if name else type(self.model).__name__)
-            self.listed.append(Module(name, parent, kind, own.get(name, ())))
+            self.listed.append(Module(name, parent, kind, own.get(name, ()), tied=tied.get(name, ())))
             pending += [(child, self.numbers[name]) for child in reversed(children.get(name, ()))]
         leaves = [name for name in declared if name not in children and name not in own and name not in kinds]
         self.called = {self.numbers[name] for name in leaves if name}  # nothing tells whether an Identity ran
