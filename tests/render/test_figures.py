@@ -15,7 +15,7 @@ from analyzer.errors import AnalysisError, AnalysisWarning
 from analyzer.files.report_json import decode, encode
 from analyzer.graph import Generation
 from analyzer.render import growth
-from analyzer.render.page import script_data
+from analyzer.render.page_data import script_data
 from analyzer.render.table import View
 from analyzer.report import FORMATS, Report
 from analyzer.testing import assert_budget, assert_unchanged
@@ -57,7 +57,8 @@ def test_csv_and_the_pages_data():
     total = next(csv.DictReader(io.StringIO(FORMATS[".csv"](generated(), View()))))
     expected = {"effective_macs": 6900, "active_params": 350, "prefill_macs": 5700, "decode_macs": 1500}
     assert {name: int(total[name]) for name in expected} == expected
-    drawn = {metric["key"]: metric["totals"][0] for metric in script_data(generated(), None, "macs")["metrics"]}
+    metrics = script_data(generated(), "macs")["metrics"]
+    drawn = {metric["key"]: metric["totals"][0] for metric in (*metrics, *metrics[0]["phases"])}
     assert [drawn[key] for key in ("effective_macs", "active_params", "prefill", "decode")] == [*expected.values()]
 
 
