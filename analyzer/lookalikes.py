@@ -5,6 +5,7 @@ from __future__ import annotations
 import dis
 import functools
 import inspect
+import itertools
 from collections.abc import Callable, Mapping
 from types import FrameType
 from typing import Any, NamedTuple, TypeVar, cast
@@ -18,6 +19,12 @@ class Lookalike(NamedTuple):
     library: str
     keywords: frozenset[str]  # those that our function lacks
     has_their_positionals: Callable[[tuple], bool]
+
+    def explain(self, name: str, mistake: str) -> str:
+        return (
+            f"analyzer.{name}() {mistake}. For {self.library}'s function of that name, write: "
+            f"from analyzer.{self.library} import {name}"
+        )
 
 
 def _has_thop_positionals(args: tuple) -> bool:
@@ -52,12 +59,9 @@ def mistaken_for(lookalike: Lookalike) -> Callable[[Function], Function]:
     def decorate(function: Function) -> Function:
         @functools.wraps(function)
         def checked(*args: Any, **kwargs: Any) -> Any:
-            if mistake := _mistake(lookalike, args, kwargs) or _unpacking(inspect.currentframe()):
-                name, library = function.__name__, lookalike.library
-                raise TypeError(
-                    f"analyzer.{name}() {mistake}. For {library}'s function of that name, write: "
-                    f"from analyzer.{library} import {name}"
-                )
+            name = function.__name__
+            if mistake := _mistake(lookalike, args, kwargs) or _unpacking(name, inspect.currentframe()):
+                raise TypeError(lookalike.explain(name, mistake))
             return function(*args, **kwargs)
 
         return cast(Function, checked)
@@ -71,14 +75,33 @@ def _mistake(lookalike: Lookalike, args: tuple, kwargs: Mapping[str, Any]) -> st
     return "does not take these positional arguments" if lookalike.has_their_positionals(args) else None
 
 
-def _unpacking(frame: FrameType | None) -> str | None:
+def _unpacking(name: str, frame: FrameType | None) -> str | None:
     """The arguments of ``macs, params = profile(model, inputs=(x,))`` suit both functions, so only the caller's next
     instruction tells them apart. Left alone, that line would end in "too many values to unpack".
     """
     caller = frame and frame.f_back
     if caller is None:
         return None
-    following = next((step for step in dis.get_instructions(caller.f_code) if step.offset > caller.f_lasti), None)
-    if following is not None and following.opname == "UNPACK_SEQUENCE" and following.arg in (2, 3):
-        return f"returns a dict, which does not unpack into {following.arg} values"
-    return None
+    steps = list(dis.get_instructions(caller.f_code))
+    done = [step for step in steps if step.offset <= caller.f_lasti]
+    following = steps[len(done)] if len(done) < len(steps) else None
+    if following is None or following.opname != "UNPACK_SEQUENCE" or following.arg not in (2, 3):
+        return None
+    # A built-in has no frame, so in ``a, b = list(map(profile, models))`` the caller unpacks something else.
+    return f"returns a dict, which does not unpack into {following.arg} values" if _callee(done) == name else None
+
+
+def _callee(steps: list[dis.Instruction]) -> str | None:
+    """The last word of the name that the last instruction calls, as ``profile`` in ``analyzer.profile(model)``.
+
+    None if that instruction is no call, or if a branch among the arguments hides where the call starts.
+    """
+    pushed, start = 0, len(steps)
+    while pushed < 1:  # a whole expression leaves one value on the stack
+        start -= 1
+        if start < 0 or steps[start].opcode in dis.hasjrel:
+            return None
+        pushed += dis.stack_effect(steps[start].opcode, steps[start].arg)
+    first, *rest = (step for step in steps[start:] if step.opname not in ("PUSH_NULL", "EXTENDED_ARG"))
+    attributes = itertools.takewhile(lambda step: step.opname in ("LOAD_ATTR", "LOAD_METHOD"), rest)
+    return [first, *attributes][-1].argval if steps[-1].opname.startswith("CALL") else None

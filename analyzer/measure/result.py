@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NoReturn
 
 from analyzer.analysis.counts import Counts
 from analyzer.analysis.timings import Layer, Timings
 from analyzer.files import document, profile_json
 from analyzer.files.atomic import write_atomically
 from analyzer.files.saved import read_result
+from analyzer.lookalikes import THOP
 from analyzer.render.formats import format_among
 from analyzer.render.frames import data_frame
 from analyzer.render.notebook import framed
@@ -190,6 +191,12 @@ class Profile(dict[str, Any]):
         analyzer.errors.AnalysisError: cannot read 'absent.json': No such file or directory
         """
         return cls(*read_result(path, profile_json.decode, "a profile", FORMATS))
+
+    def __missing__(self, key: Any) -> NoReturn:
+        """Scripts for thop take its count as ``profile(model, inputs)[0]``."""
+        if type(key) is int:
+            raise KeyError(THOP.explain("profile", f"returns a dict, which has no item {key}"))
+        raise KeyError(key)
 
     def __repr__(self) -> str:
         return str(self.table())

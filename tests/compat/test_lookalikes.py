@@ -1,5 +1,6 @@
 """Calls that were written for thop or ptflops, given to our functions of the same names."""
 
+import functools
 import inspect
 import pickle
 
@@ -20,6 +21,7 @@ NAMES = {"model": nn.Linear(7, 5), "x": ROWS, "nn": nn, "analyzer": analyzer}
     [
         ("macs, params = analyzer.profile(model, inputs=(x,))", "thop"),
         ("macs, params = analyzer.profile(*(model, (x,)))", "thop"),
+        ("macs, params = analyzer.profile(model.eval(), inputs=(x.new_ones(1, *x.shape[1:]),))", "thop"),
         ("analyzer.profile(model, (x,), {nn.Linear: None})", "thop"),
         ("analyzer.profile(model, (x,), None, False)", "thop"),
         ("macs, params = analyzer.get_model_complexity_info(model, (7,))", "ptflops"),
@@ -59,6 +61,17 @@ def test_our_own_calls_still_work():
     flagged = Net(lambda m, flag: m.fc(ROWS), fc=nn.Linear(7, 5))
     assert analyzer.get_model_complexity_info(flagged, None, True)["flops"] == 3 * 7 * 5
     assert pickle.loads(pickle.dumps(analyzer.profile)) is analyzer.profile
+
+
+def test_unpacking_what_a_built_in_made_of_our_results_still_works():
+    count = functools.partial(analyzer.get_model_complexity_info, input_shape=(7,))
+    models = [nn.Linear(7, 5), nn.Linear(7, 2)]
+    first, second = list(map(analyzer.get_model_complexity_info, models, [(7,), (7,)]))
+    assert (first["flops"], second["flops"]) == (7 * 5, 7 * 2)
+    first, second = tuple(map(count, models if first else []))
+    assert (first["flops"], second["flops"]) == (7 * 5, 7 * 2)
+    for width, info in zip((5, 2), map(count, models)):
+        assert info["flops"] == 7 * width
 
 
 def test_a_warning_still_points_at_the_callers_line():

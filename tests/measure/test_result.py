@@ -20,6 +20,14 @@ def result(model):
     return virtual_profile(model)
 
 
+def test_an_index_points_to_thops_function(result):
+    with pytest.raises(KeyError, match=r"has no item 0\. .* from analyzer\.thop import profile"):
+        result[0]
+    with pytest.raises(KeyError) as caught:
+        result["macs"]
+    assert caught.value.args == ("macs",)
+
+
 def test_the_keys_and_units_of_torchtops(model, result):
     flops = [3 * 7 * 50, 2 * 3 * 50 * 50, 3 * 50 * 2]
     params, reads, writes = [7 * 50, 50 * 50, 50 * 2], [3 * 7, 2 * 3 * 50, 3 * 50], [3 * 50, 2 * 3 * 50, 3 * 2]
