@@ -5,11 +5,11 @@ from __future__ import annotations
 import enum
 import sys
 import warnings
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence, Sized
 from functools import partial
 from typing import Any, TextIO
 
-from torch import Tensor, nn
+from torch import nn
 
 from analyzer.compat import layer_rules
 from analyzer.compat.functions import make_inputs
@@ -126,7 +126,7 @@ def _is_operator(value: Any) -> bool:
 def _arguments(model: nn.Module, input_res: Any, constructor: Callable[[Any], Any] | None) -> tuple[tuple, dict]:
     if constructor is not None:
         made = constructor(input_res)
-        return ((), dict(made)) if isinstance(made, Mapping) else ((made,), {})
+        return ((), dict(made)) if isinstance(made, dict) else ((made,), {})
     sizes = input_res if isinstance(input_res, (tuple, list)) else ()
     if not sizes or not all(hasattr(size, "__index__") and size >= 0 for size in sizes):
         raise ValueError(
@@ -139,10 +139,13 @@ def _arguments(model: nn.Module, input_res: Any, constructor: Callable[[Any], An
 def _batch_of(args: tuple) -> int:
     """ptflops divides by the length of whatever it is given, although a pair of inputs is no batch of two."""
     given = args[0] if args else None
-    if isinstance(given, (list, tuple)) and len(given) > 1:
+    shape = getattr(given, "shape", None)
+    if isinstance(shape, tuple):  # a tensor or an array
+        return max(shape[0], 1) if shape else 1
+    if isinstance(given, Sized) and len(given) > 1:
         warnings.warn(
             f"The count is for the whole call. ptflops would take the {type(given).__name__} that input_constructor "
             f"returned for a batch, and divide by {len(given)}",
             stacklevel=3,
         )
-    return max(len(given), 1) if isinstance(given, Tensor) and given.dim() else 1
+    return 1

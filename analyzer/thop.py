@@ -103,8 +103,9 @@ def _choose_rules(modules: list[nn.Module], functions: dict[Any, Any]) -> dict[i
     rules = {}
     for index, module in enumerate(modules):
         cls = next((cls for cls in type(module).__mro__ if cls in functions), None)
-        # A rule for nn.Module itself is a fallback, which thop's rules for torch's layers come before.
-        if cls is not None and not (cls is nn.Module and layer_rules.is_torch_layer(type(module))):
+        # A rule for nn.Module itself is a fallback, which thop's rules for torch's layers and containers come before.
+        is_built_in = layer_rules.is_torch_layer(type(module)) or isinstance(module, nn.Sequential)
+        if cls is not None and not (cls is nn.Module and is_built_in):
             rules[index] = Rule(functions[cls] or _count_nothing, "total_ops", _other_attributes)
     return rules
 

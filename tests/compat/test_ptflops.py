@@ -4,6 +4,7 @@ import copy
 import inspect
 import io
 import itertools
+from collections import UserDict
 
 import pytest
 import torch
@@ -106,6 +107,19 @@ def test_a_pair_of_inputs_is_no_batch_of_two():
     with pytest.warns(UserWarning, match="divide by 2") as caught:
         assert count(model, (3, 7), input_constructor=lambda shape: (torch.ones(shape), torch.ones(7, 5))) == 3 * 7 * 5
     assert caught[0].filename == __file__
+
+
+def test_a_mapping_that_is_no_dict_is_one_argument():
+    model = Net(lambda m, batch: batch["left"] @ batch["right"])
+    batch = UserDict(left=torch.ones(3, 7), right=torch.ones(7, 5))  # as a tokenizer's result is
+    with pytest.warns(UserWarning, match="UserDict .* divide by 2"):
+        assert count(model, (7,), input_constructor=lambda _: batch) == 3 * 7 * 5
+
+
+def test_an_array_is_a_batch_as_a_tensor_is():
+    numpy = pytest.importorskip("numpy")
+    model = Net(lambda m, array: m.fc(torch.tensor(array)), fc=nn.Linear(7, 5))
+    assert count(model, (4, 7), input_constructor=lambda shape: numpy.ones(shape, "float32")) == 7 * 5 + 5
 
 
 def test_a_hook_replaces_all_the_work_in_a_module():

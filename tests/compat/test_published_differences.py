@@ -104,6 +104,7 @@ X, N = torch.ones(1, 4, 6, 10), 4 * 6 * 10
     [
         (nn.BatchNorm2d(4), 4 * N, 2 * N),
         (nn.BatchNorm2d(4, affine=False), 2 * N, 2 * N),
+        (nn.BatchNorm2d(4, track_running_stats=False), 4 * N, 0),
         (nn.LayerNorm(10), 4 * N, 0),
         (nn.GroupNorm(2, 4), 4 * N, 0),
         (nn.InstanceNorm2d(4), 2 * N, 0),
@@ -116,6 +117,12 @@ X, N = torch.ones(1, 4, 6, 10), 4 * 6 * 10
         (nn.PReLU(), N, 0),
         (nn.AdaptiveAvgPool2d(1), N + 4, N + 4),
         (nn.Upsample(scale_factor=2, mode="bilinear"), 11 * 4 * N, 11 * 4 * N),
+        (Net(lambda m, x: F.interpolate(x, scale_factor=2, mode="bilinear")), 0, 11 * 4 * N),
+        (Net(lambda m, x: F.adaptive_avg_pool2d(x, 1)), 0, N + 4),
+        (nn.Upsample(size=1, mode="area"), 0, N + 4),
+        (Net(lambda m, x: F.conv2d(x, torch.ones(3, 4, 1, 1))), 0, N * 3),
+        (Net(lambda m, x: torch.einsum("bhik,bhjk->bhijk", x, x)), N * 6, 0),
+        (nn.utils.spectral_norm(nn.Linear(10, 3)), N * 3, N * 3 + 3 * 10 + 3),
     ],
 )
 def test_thops_terms(layer, theirs, ours):
@@ -127,6 +134,12 @@ def test_thops_terms(layer, theirs, ours):
     ("model", "theirs", "ours"),
     [
         (nn.Sequential(nn.ReLU(), nn.MaxPool2d(2)), 2 * (N + N), N + N),
+        (nn.Sequential(nn.GELU(), nn.Upsample(scale_factor=2)), 2 * (N + 4 * N), N + 4 * N),
+        (nn.Sequential(*[nn.Linear(10, 10, bias=False)] * 3), 3 * N * 10, 3 * N * 10),
+        (nn.Sequential(*map(nn.Sequential, [nn.Linear(10, 10, bias=False)] * 3)), 3 * 3 * N * 10, 3 * N * 10),
+        (type("Derived", (nn.Linear,), {})(10, 3, bias=False), 0, N * 3),
+        (nn.SyncBatchNorm(4), 0, 2 * N),
+        (Net(lambda m, x: x.relu()), 0, N),
         (Net(lambda m, x: F.linear(x, torch.ones(3, 10))), 0, N * 3),
         (Net(lambda m, x: x @ x.mT), 0, N * 6),
         (Net(lambda m, x: torch.einsum("bhik,bhjk->bhij", x, x)), 0, N * 6),

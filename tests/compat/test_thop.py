@@ -95,6 +95,10 @@ def test_a_rule_replaces_the_count_of_subclasses_too_and_adds_up_over_calls():
     assert profile(nn.Sequential(layer, layer), (ROWS,), {nn.Linear: add_outputs}) == (2 * 3 * 7, 7 * 7 + 7)
 
 
+def test_a_rule_for_every_module_is_only_a_fallback():
+    assert profile(with_swish(), (ROWS,), {nn.Module: add_outputs})[0] == PRODUCTS + 3 * 5
+
+
 def test_a_rule_gets_arguments_that_came_by_keyword():
     model = Net(lambda m, x: m.act(x=x), act=Swish())
     assert profile(model, (ROWS,), {Swish: add_a_tensor})[0] == 3 * 7
