@@ -26,7 +26,6 @@ from handles.names import operator_key
 
 _AS_PREDICTED = Factors(1, 1, 1)
 _BUBBLE = Item("bubble", "bubble")
-_PIPELINES = "pipelines were checked only against runs of another engine, whose times were noisy"
 
 
 class _Played(NamedTuple):
@@ -98,7 +97,7 @@ class RankTime:
             extrapolated=(
                 *evidence.why_extrapolated(gpu, workload),
                 *evidence.why_links(gpu, workload, links, groups, waiting),
-                *[_PIPELINES] * (parallel.pipeline > 1),
+                *_why_engine(training, parallel),
             ),
         )
 
@@ -222,6 +221,14 @@ def _deciding(training: Training | None, parallel: Parallel) -> tuple[Training |
 
 def _exchanges_data(training: Training | None, parallel: Parallel) -> bool:
     return parallel.data > 1 and (training is not None or parallel.shard == "full")
+
+
+def _why_engine(training: Training | None, parallel: Parallel) -> Iterator[str]:
+    """The published times that the model matches are all of FSDP without a pipeline."""
+    kinds = ["pipelines"] * (parallel.pipeline > 1)
+    kinds += ["DDP and ZeRO-1"] * (_exchanges_data(training, parallel) and parallel.shard != "full")
+    if kinds:
+        yield f"{', '.join(kinds)} were checked only against runs of another engine, whose times were noisy"
 
 
 def _is_as_traced(training: Training | None, parallel: Parallel) -> bool:

@@ -187,11 +187,13 @@ def test_the_slowest_gpu_sets_the_pace_only_of_those_that_wait_for_it(monkeypatc
         ({"data": 2, **SLOW}, "communication between nodes"),
         ({"data": 1024}, "more than 512 GPUs"),
         ({"pipeline": 2}, "pipelines"),
+        ({"data": 2}, "DDP and ZeRO-1"),
+        ({"data": 2, "shard": "optimizer"}, "DDP and ZeRO-1"),
     ],
 )
 def test_what_was_not_measured_is_said(options, clause):
     assert clause in " ".join(time_of(Training(), **options).extrapolated)
-    assert clause not in " ".join(time_of(Training(), data=2).extrapolated)
+    assert clause not in " ".join(time_of(Training(), data=2, shard="full").extrapolated)
 
 
 @pytest.mark.parametrize("link", [100e9, 1e9, 50e6])
