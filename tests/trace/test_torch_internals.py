@@ -13,7 +13,7 @@ from torch import Tensor, nn, ones
 
 import analyzer
 import tests.nets
-from analyzer.trace.torch_internals import clues, dispatcher, fake_mesh, gpu_state, modes, objects, torchscript
+from analyzer.trace.torch_internals import clues, dispatcher, fake_mesh, fsdp, gpu_state, modes, objects, torchscript
 
 C, aten = torch._C, torch.ops.aten
 COMPOSITE = C.DispatchKey.CompositeImplicitAutograd
@@ -632,3 +632,22 @@ def test_dynamo_leaves_a_hidden_function_alone():
     )
     modes.hide_from_dynamo(hidden)
     assert [torch.compile(function, backend="eager")(ones(())).item() for function in (hidden, shown)] == [1, 2]
+
+
+@pytest.mark.parametrize("key", ["CPU", "CompositeExplicitAutograd", "CompositeExplicitAutogradNonFunctional"])
+def test_a_python_body_is_found_under_any_key(key):
+    with torch.library._scoped_library("bodies", "FRAGMENT") as library:
+        library.define("twice(Tensor x) -> Tensor")
+        library.impl("twice", lambda x: 2 * x, key)
+        assert dispatcher.python_body(torch.ops.bodies.twice.default, "cpu")(ones(2)).tolist() == [2, 2]
+
+
+@pytest.mark.parametrize("second", [torch.float32, torch.bfloat16])
+def test_the_body_of_fsdps_compiled_copy_does_what_it_does(second):
+    gradients, expected = [torch.tensor([1.0, 2, 3]), torch.tensor([4, 5], dtype=second)], [[1, 2, 4], [3, 0, 5]]
+    name, out = "fsdp::chunk_cat_mixed_dtype", torch.empty(2, 3)
+    fsdp.body_of_compiled_copy(name, {})(gradients, 0, 2, out=out)
+    assert out.tolist() == expected and fsdp.body_of_compiled_copy(name, {"num_leading_dims": [0, 1]}) is None
+    if hasattr(torch.ops.fsdp, "chunk_cat_mixed_dtype"):  # in an older torch, FSDP itself calls _chunk_cat
+        torch.ops.fsdp.chunk_cat_mixed_dtype(gradients, 0, 2, out=out.zero_())
+        assert out.tolist() == expected

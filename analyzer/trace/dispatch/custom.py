@@ -17,6 +17,7 @@ from analyzer.trace.outcomes import NeedsValues
 from analyzer.trace.recording import Recording
 from analyzer.trace.tensors import tensors_in
 from analyzer.trace.torch_internals.dispatcher import python_body
+from analyzer.trace.torch_internals.fsdp import body_of_compiled_copy
 from handles import Cost, Op
 
 _ALLOCATION = re.compile(r"aten::(new_)?(empty|zeros)(_like|_strided)?")
@@ -68,6 +69,7 @@ class CustomOperators:
         body = None if operator.name in self._opaque else python_body(operator.func, device_type)
         if body is None and self._recovers and device_type == "cuda" and operator.name not in self._opaque:
             body = python_body(operator.func, "cpu")  # the counts are the same on every device
+        body = body or body_of_compiled_copy(operator.name, kwargs)
         if body is None:
             return self._record(operator, args, kwargs)
         recording = self._recording

@@ -41,7 +41,7 @@ def fully_sharded(states: Sequence[Any], modules: Sequence[nn.Module], recorder:
                 owner = numbers.get(id(group.modules[0]))
                 setattr(group, name, functools.partial(_run_step, recorder, group, owner, getattr(group, name)))
     try:
-        with _RESIZING.applied(recorder.recording.storages), _CPU_EVENTS:
+        with _RESIZING.applied(recorder.recording.storages), _CPU_STREAMS:
             yield
     finally:
         fsdp.register_shards(states)
@@ -80,11 +80,13 @@ def _resize(allocates: bool, tracker: StorageTracker, original: Any, tensor: Any
 
 
 @contextmanager
-def _events_on_cpu_streams() -> Iterator[None]:
-    """FSDP records events and waits for them. In an older torch, the CPU's streams lack even the idle methods."""
-    missing = [name for name in ("record_event", "wait_event") if not hasattr(torch.cpu.Stream, name)]
+def _cpu_streams_completed() -> Iterator[None]:
+    """FSDP uses more of a GPU's stream than the CPU's streams have. Which parts are missing depends on the torch."""
+    idle: dict[str, Any] = dict.fromkeys(("record_event", "wait_event"), lambda *args: None)
+    idle |= dict.fromkeys(("stream_id", "device_index", "device_type"), 0)
+    missing = [name for name in idle if not hasattr(torch.cpu.Stream, name)]
     for name in missing:
-        setattr(torch.cpu.Stream, name, lambda *args: None)
+        setattr(torch.cpu.Stream, name, idle[name])
     try:
         yield
     finally:
@@ -92,7 +94,7 @@ def _events_on_cpu_streams() -> Iterator[None]:
             delattr(torch.cpu.Stream, name)
 
 
-_CPU_EVENTS = SharedByThreads(_events_on_cpu_streams)
+_CPU_STREAMS = SharedByThreads(_cpu_streams_completed)
 _RESIZING = PatchSet(
     lambda: [(*place, functools.partial(_resize, allocates)) for *place, allocates in fsdp.resizing_functions()]  # type: ignore[misc]
 )

@@ -54,7 +54,8 @@ def python_body(func: Any, device_type: str) -> Any:
     """A function that runs a custom operator's own body, if that is written in Python; else None."""
     dump, device = _C._dispatch_dump(func.name()), device_type.upper()
     in_python = _PYTHON_KERNEL.findall(dump)
-    for key in (device, "CompositeExplicitAutograd", "CompositeImplicitAutograd", "CUDA"):
+    composite = "CompositeExplicitAutogradNonFunctional", "CompositeExplicitAutograd", "CompositeImplicitAutograd"
+    for key in (device, *composite, "CUDA"):
         if key in in_python:
             backend = getattr(_C.DispatchKey, "CUDA" if key == "CUDA" else device)
             return functools.partial(func.redispatch, _C.DispatchKeySet(backend))

@@ -141,6 +141,18 @@ def register_shards(states: Sequence[Any]) -> None:
         parameter._setattr_on_modules(parameter.sharded_param)
 
 
+def body_of_compiled_copy(name: str, kwargs: dict[str, Any]) -> Callable[..., None] | None:
+    """A newer torch has compiled the copy of gradients into their buffer, and it does not run on meta."""
+    is_plain_copy = name == "fsdp::chunk_cat_mixed_dtype" and not any(kwargs.get("num_leading_dims") or ())
+    return _copy_gradients if is_plain_copy else None
+
+
+def _copy_gradients(tensors: list[Tensor], dim: int, num_chunks: int, *, out: Tensor, **_: Any) -> None:
+    if len({tensor.dtype for tensor in tensors}) > 1:
+        tensors = [tensor.to(out.dtype) for tensor in tensors]
+    torch._chunk_cat(tensors, dim, num_chunks, out=out)
+
+
 def resizing_functions() -> Iterator[tuple[Any, str, bool]]:
     """Each with whether it allocates. They resize a tensor's storage, which the dispatcher does not see."""
     for owner in filter(None, (_module("param"), _module("param_group"))):
