@@ -21,8 +21,12 @@ MISSING = {
     aten.addmv: lambda bias, matrix, vector, **_: 2 * math.prod(matrix),
     aten.dot: lambda left, right, **_: 2 * left[0],
 }
-if hasattr(aten, "_grouped_mm"):
-    MISSING[aten._grouped_mm] = lambda rows, experts, *_, **__: 2 * math.prod(rows) * experts[-1]
+
+
+def _grouped_products():
+    """Torch's, and the one that transformers registers for a torch that has none."""
+    found = getattr(aten, "_grouped_mm", None), getattr(torch.ops.transformers, "grouped_mm_fallback", None)
+    return {op: lambda rows, experts, *_, **__: 2 * math.prod(rows) * experts[-1] for op in found if op is not None}
 
 
 class _NoFastPath(torch.overrides.TorchFunctionMode):
@@ -31,7 +35,7 @@ class _NoFastPath(torch.overrides.TorchFunctionMode):
 
 
 def _count(model, args, kwargs):
-    counter = FlopCounterMode(display=False, custom_mapping=MISSING)
+    counter = FlopCounterMode(display=False, custom_mapping=MISSING | _grouped_products())
     counter.mod_tracker = _Untracked()  # its hooks fail on views of parameters under no_grad
     with torch.no_grad(), sdpa_kernel(SDPBackend.MATH), _NoFastPath(), counter:
         model(*args, **kwargs)
