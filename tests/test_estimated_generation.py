@@ -12,7 +12,7 @@ import torch
 from analyzer import Estimate, estimate
 from analyzer.trace.generation import schedule
 from tests.decoders import config_of, decoder, prompt, without_weights
-from tests.mock_gpu import needs_mock_gpu, on_mock_gpu
+from tests.mock_gpu import needs_mock_gpu, needs_modelled_torch, on_mock_gpu
 
 WIDE = {"hidden_size": 1024, "intermediate_size": 2816, "num_attention_heads": 8, "num_key_value_heads": 8}
 
@@ -133,6 +133,7 @@ def peak_of_generate(batch, length, new):
 
 
 @needs_mock_gpu
+@needs_modelled_torch
 def test_the_peak_is_that_of_torchs_allocator():
     sizes = [(64, 5, 200), (16, 600, 20)]  # the first has its peak in the last step, and the second in the prefill
     expected = on_mock_gpu(peaks_of_generate, sizes, sm=80)
