@@ -1,6 +1,7 @@
 """Data flows one way, and imports with it."""
 
 import ast
+import functools
 import graphlib
 import subprocess
 import sys
@@ -26,6 +27,7 @@ FILES = {
 }
 
 
+@functools.cache
 def imports(module):
     """All that it imports, inside functions too."""
     found = set()
