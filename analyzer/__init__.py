@@ -6,6 +6,8 @@ Names load on first use, so that importing the package, or asking the command fo
 from __future__ import annotations
 
 import importlib
+import importlib.util
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
@@ -96,8 +98,16 @@ _HOMES = {
 def __getattr__(name: str) -> Any:
     if name not in __all__:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    _check_handles_is_ours()
     value = globals()[name] = getattr(importlib.import_module(f"{__name__}.{_HOMES.get(name, 'compat')}"), name)
     return value
+
+
+def _check_handles_is_ours() -> None:
+    """A user's own handles.py is found before the package of that name, which would then fail in a puzzling way."""
+    found = importlib.util.find_spec("handles")
+    if found and found.origin and not Path(found.origin).with_name("registry.py").exists():
+        raise ImportError(f"{found.origin} hides flop-analyzer's package 'handles'; give yours another name")
 
 
 def __dir__() -> list[str]:

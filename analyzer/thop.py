@@ -126,12 +126,18 @@ def _print_rules(job: RuledJob) -> None:
 
 def _log_overlaps(job: RuledJob, traced: Traced, counts: list[float]) -> None:
     """The original thop lets a rule replace a block's layers, and ultralytics-thop adds them. Scripts assume either."""
-    classes = (type(job.tree.objects[index]) for index, count in traced.by_rules.items() if 0 < count < counts[index])
-    for cls in dict.fromkeys(classes):
+    first = {
+        type(job.tree.objects[index]): (count, counts[index] - count)
+        for index, count in reversed(traced.by_rules.items())
+        if 0 < count < counts[index]
+    }
+    for cls, (by_rule, by_layers) in reversed(first.items()):
         _logger.warning(
             "The layers inside %s are counted in addition to its rule in custom_ops. If the rule includes them, as "
-            "thop 0.1 expects, they count twice.",
+            "thop 0.1 expects, they count twice. In the first such module, the rule gives %d and the layers add %d.",
             cls.__name__,
+            by_rule,
+            by_layers,
         )
 
 

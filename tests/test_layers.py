@@ -3,6 +3,7 @@
 import ast
 import functools
 import graphlib
+import os
 import subprocess
 import sys
 from pathlib import Path
@@ -94,3 +95,10 @@ assert not {"torch._dynamo", "matplotlib", "torchvision", "transformers", "sympy
 """
     done = subprocess.run([sys.executable, "-c", code], cwd=ROOT, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
+
+
+def test_a_file_that_hides_the_handles_package_is_named(tmp_path):
+    (tmp_path / "handles.py").touch()
+    command = [sys.executable, "-c", "from analyzer import analyze"]
+    done = subprocess.run(command, cwd=tmp_path, env=os.environ | {"PYTHONPATH": str(ROOT)}, capture_output=True)
+    assert b"handles.py hides flop-analyzer's package" in done.stderr

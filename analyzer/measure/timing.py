@@ -25,6 +25,7 @@ from analyzer.measure.stage import Stage
 from analyzer.trace import guarded_interrupts
 from analyzer.trace.scopes.calls import Scopes
 from analyzer.trace.tensors import spec_of, specs_of
+from handles.registry import Handle
 
 _NOTABLE_SHARE = 0.1
 
@@ -41,6 +42,7 @@ def profile(
     peak_flops: float | None = None,
     bandwidth: float | None = None,
     progress: bool = True,
+    handles: Mapping[Any, Handle] | None = None,
 ) -> Profile:
     """Run ``model`` without gradients, and set each module's time beside its counts and the device's roof.
 
@@ -62,6 +64,7 @@ def profile(
         peak_flops: the device's matmul rate in FLOP/s, at two FLOPs to a MAC. The default is to measure it.
         bandwidth: the device's memory bandwidth in bytes/s. The default is to measure it.
         progress: show a bar during a long run, if standard error is a terminal.
+        handles: cost functions by operator name or module class, as for ``analyze``.
     """
     warmup, repeats = _whole("warmup", warmup, 0), _whole("repeats", repeats, 1)
     peak_flops, bandwidth = _rate("peak_flops", peak_flops), _rate("bandwidth", bandwidth)
@@ -75,7 +78,7 @@ def profile(
         progress_bar(1 + 2 * (warmup + repeats), enabled=progress) as advance,
     ):
         stage.rehearse(traffic.listen)
-        counts = analyze(stage.model, stage.args, stage.kwargs, tracer="dispatch")
+        counts = analyze(stage.model, stage.args, stage.kwargs, tracer="dispatch", handles=handles)
         advance()
         turns = [watch.time_modules, watch.time_plain]
         for _ in range(warmup + repeats):

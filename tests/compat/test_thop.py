@@ -120,6 +120,7 @@ def test_a_rule_for_a_block_replaces_its_own_work_and_not_its_layers(capsys, cap
     assert profile(model, (ROWS,), {Net: add_outputs}, verbose=False)[0] == 3 * 7 * 5 + 3 * 4
     assert capsys.readouterr().out == ""
     assert "The layers inside Net are counted in addition" in caplog.text
+    assert f"the rule gives {3 * 4} and the layers add {3 * 7 * 5}" in caplog.text
     caplog.clear()
     profile(model, (ROWS,), {nn.Linear: add_outputs})
     assert (capsys.readouterr().out, caplog.text) == ("[INFO] Linear is counted by add_outputs().\n", "")

@@ -217,3 +217,8 @@ def test_a_model_on_a_gpu_is_timed_there():
     state = torch.cuda.get_rng_state()
     assert profile(model, x, **QUICK).timings.device == str(x.device)
     assert torch.equal(torch.cuda.get_rng_state(), state)
+
+
+def test_handles_count_as_in_analyze():
+    result = profile(nn.ReLU(), torch.ones(3, 7), handles={"relu": lambda op: 5 * op.outputs[0].numel}, **QUICK)
+    assert result.macs == 5 * 3 * 7
