@@ -116,6 +116,10 @@ def test_communication_is_compared_and_budgeted(pair):
     assert_budget(sharded, comm_bytes="3MiB")
     with pytest.raises(AssertionError, match=r"(?s)over the budget of 2 MiB.*same: 3 MiB"):
         assert_budget(sharded, comm_bytes="2MiB")
+    older = replace(pair[0], _active_params=None)
+    assert "Comm" not in compare(older, sharded).table()
+    with pytest.raises(AnalysisError, match="saved before comm_bytes was counted"):
+        assert_budget(older, comm_bytes="2MiB")
 
 
 def test_bad_arguments(pair):

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
-from analyzer.analysis.counts import Counts, figures_that_differ
+from analyzer.analysis.counts import Counts, figures_that_differ, knows
 
 COMPARED = ("macs", "flops", "fvcore", "thop", "activations", "params", "trainable_params")
 
@@ -28,8 +28,9 @@ def compared(*reports: Counts) -> tuple[str, ...]:
 
 
 def communication_if_any(*reports: Counts) -> list[str]:
-    """The name of that metric, if one of these reports has a collective."""
-    return ["comm_bytes"] if any(counts.total("comm_bytes") for counts in reports) else []
+    """The name of that metric, if all these reports know it and one has a collective."""
+    is_known = all(knows(counts, "comm_bytes") for counts in reports)
+    return ["comm_bytes"] if is_known and any(counts.total("comm_bytes") for counts in reports) else []
 
 
 def changes_between(a: Counts, b: Counts, *, first: str = "macs", max_depth: int | None = None) -> list[Change]:

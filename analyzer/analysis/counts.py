@@ -245,7 +245,7 @@ class Counts:
         return self._index[module]
 
     def _or_plain(self, metric: str) -> str:
-        if knows(self, metric):
+        if metric not in PLAIN or knows(self, metric):
             return metric
         message = f"This report was saved before {metric} was counted, so {PLAIN[metric]} is given; analyze it again."
         warnings.warn(message, AnalysisWarning, stacklevel=4)
@@ -280,7 +280,7 @@ class Counts:
 
 def knows(counts: Counts, metric: str) -> bool:
     """False for a figure that the release which saved the report did not count."""
-    return metric not in PLAIN or counts._active_params is not None
+    return metric not in (*PLAIN, "comm_bytes") or counts._active_params is not None
 
 
 def figures_that_differ(*reports: Counts) -> list[str]:
