@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import html
 import re
 import unicodedata
 from collections.abc import Iterable, Sequence
@@ -17,6 +18,7 @@ _SIGNS = ("geq", "leq", "approx", "pm", "cdot", "rightarrow", "uparrow", "downar
 _GREEK = """
     alpha beta gamma delta epsilon zeta eta theta iota kappa lambda mu nu xi pi rho sigma tau upsilon phi chi psi omega
 """.split()
+_GREEK += "Gamma Delta Theta Lambda Xi Pi Sigma Upsilon Phi Psi Omega".split()  # LaTeX has no name for the others
 _SPECIAL = {
     **{char: "\\" + char for char in "#$%&_"},
     "{": r"\textbraceleft{}",
@@ -32,9 +34,7 @@ _SPECIAL = {
     '"': r"\texttt{\char34}",  # the default text font has a curly quote in this place
     "[": "{[}",  # at the start of a row these two would be read as options of the line break before
     "*": "{*}",
-    "ß": r"\ss{}",
-    "ø": r"\o{}",
-    "æ": r"\ae{}",
+    **{char: rf"\{name}{{}}" for char, name in zip("ßøØæÆœŒłŁ", "ss o O ae AE oe OE l L".split())},
     "\N{EN DASH}": r"\textendash{}",
     "\N{EM DASH}": r"\textemdash{}",
     "\N{NO-BREAK SPACE}": "~",
@@ -47,7 +47,7 @@ _SPECIAL = {
     "\N{MICRO SIGN}": r"$\mu$",
     **{char: rf"$\{name}$" for char, name in zip("≥≤≈±·→↑↓", _SIGNS)},
     **{char: f"$^{power}$" for char, power in zip("¹²³†‡", ("1", "2", "3", r"\dagger", r"\ddagger"))},
-    **{unicodedata.lookup(f"GREEK SMALL LETTER {name.replace('mbda', 'mda')}"): rf"$\{name}$" for name in _GREEK},
+    **{html.unescape(f"&{name};"): rf"$\{name}$" for name in _GREEK},  # HTML has the same names for them
 }
 # Combining marks that every font encoding has.
 _ACCENTS = dict(zip("\u0300\u0301\u0302\u0303\u0304\u0306\u0307\u0308\u030a\u030b\u030c\u0327", "`'^~=u.\"rHvc"))

@@ -18,6 +18,7 @@ from tests.render.samples import awkward, module, report_of, stack
         ("a---b", "a-{}-{}-b"),
         ("größe", r"gr\"{o}\ss{}e"),
         ("e\u0301", r"\'{e}"),
+        ("Δλ Ł", r"$\Delta$$\lambda$ \L{}"),
         ("层", "{[}U+5C42]"),
         ("a\nb", r"a\textbackslash{}nb"),
     ],
