@@ -16,7 +16,7 @@ from analyzer.render.formats import format_among
 from analyzer.render.frames import data_frame
 from analyzer.render.spreadsheet import csv_text
 from analyzer.render.table import View, limit
-from analyzer.render.table_text import TableText
+from analyzer.render.table_text import TableText, preformatted
 from analyzer.report import Report
 
 FORMATS = (".txt", ".md", ".csv", ".tex")
@@ -48,7 +48,7 @@ class Comparison:
 
     def table(
         self, *, convention: str = "macs", max_depth: int | None = None, top: int | None = 20, width: int | None = 100
-    ) -> TableText:
+    ) -> str:
         """The totals and the ``top`` largest changes, as plain text. The rest are summed in one row."""
         return TableText(as_text(self._shown(convention, max_depth, top), limit("width", width, 1)))
 
@@ -82,7 +82,7 @@ class Comparison:
         return str(self.table())
 
     def _repr_html_(self) -> str:
-        return self.table(width=None)._repr_html_()
+        return preformatted(self.table(width=None))
 
     def _records(self, convention: str, max_depth: int | None) -> tuple[list[str], list[list[Any]]]:
         changes = self.changes(View(convention=convention).convention, max_depth=max_depth)

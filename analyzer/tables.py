@@ -41,7 +41,7 @@ class SideBySide:
     _rows: tuple[Row, ...]
     _choices: Choices
 
-    def table(self, *, width: int | None = 100, **options: Any) -> TableText:
+    def table(self, *, width: int | None = 100, **options: Any) -> str:
         """The rows, the caption and the notes as plain text, for ``width`` terminal columns. No figure is cut."""
         return TableText(as_text(self._rows, self._with(options), limit("width", width, 1)))
 
@@ -141,7 +141,7 @@ def _told_apart(rows: Sequence[Row]) -> list[Row]:
 def row_of(result: object, name: str | None = None) -> Row:
     """Without a ``name``, the row is called after its file, or else after its model."""
     if isinstance(result, (str, os.PathLike)):
-        return row_of(_load(result), PurePath(result).stem if name is None else name)
+        return row_of(load_result(result), PurePath(result).stem if name is None else name)
     if isinstance(result, Exception):
         cause = str(result) if isinstance(result, AnalysisError) else f"{type(result).__name__}: {result}"
         return Row("unnamed" if name is None else name, failure=f"Failed: {' '.join(cause.split())}")
@@ -159,7 +159,8 @@ def row_of(result: object, name: str | None = None) -> Row:
     )
 
 
-def _load(path: str | os.PathLike[str]) -> Report | Estimate | Profile:
+def load_result(path: str | os.PathLike[str]) -> Report | Estimate | Profile:
+    """Whichever of the three was saved there."""
     if not os.fspath(path).lower().endswith(".json") and not os.path.exists(path):
         raise AnalysisError(f"{os.fspath(path)!r} is no saved .json result; pass what analyze() returns for the model")
     found = document.read(path, lambda data: data.get("format") if isinstance(data, dict) else None)

@@ -14,7 +14,7 @@ from collections.abc import Sequence
 from typing import NoReturn
 
 from analyzer.cli.progress_line import showing_progress
-from analyzer.cli.terminal import BAD_INPUT, PROGRAM, tell
+from analyzer.cli.terminal import BAD_INPUT, PROGRAM, exit_cause, tell
 from analyzer.errors import AnalysisError, AnalysisWarning
 
 _COMMANDS = {
@@ -77,6 +77,11 @@ def main(argv: Sequence[str] | None = None) -> int:
     except KeyboardInterrupt:
         tell("interrupted")
         return _INTERRUPTED
+    except SystemExit as error:  # its status may be 0, which would pass for a check that held
+        if args.debug:
+            raise RuntimeError(exit_cause(error)) from error
+        tell(f"error: {exit_cause(error)}; --debug shows where")
+        return BAD_INPUT
     except Exception as error:
         if args.debug:
             raise

@@ -8,12 +8,12 @@ from typing import Any
 from analyzer.analysis.counts import Counts
 from analyzer.cli.names import public_name
 from analyzer.cli.options import Request, flag
-from analyzer.cli.terminal import FAILED, one_line, tell
+from analyzer.cli.terminal import FAILED, exit_cause, one_line, tell
 from analyzer.errors import AnalysisError
-from analyzer.estimates import Estimate
-from analyzer.files import document, estimate_json
+from analyzer.files import document
 from analyzer.render.summary import caveats
 from analyzer.report import Report
+from analyzer.tables import load_result
 
 
 def saved_format(name: str) -> str | None:
@@ -39,13 +39,18 @@ def reports_of(names: Sequence[str], request: Request) -> list[tuple[Report, str
     if saved.keys() == set(names):
         refuse_for_saved(request.given(), names[0])
         return [(saved[name], None) for name in names]
-    from analyzer.cli.models import Loader
+    from analyzer.cli.models import Loader, separately
 
-    return [(saved[name], None) if name in saved else Loader(name, request).analyze(request) for name in names]
+    def counted(name: str) -> tuple[Report, str]:
+        with separately():
+            return Loader(name, request).analyze(request)
+
+    return [(saved[name], None) if name in saved else counted(name) for name in names]
 
 
 def _saved_report(name: str) -> Report:
-    return Estimate.load(name).report if saved_format(name) == estimate_json.FORMAT else Report.load(name)
+    result = load_result(name)
+    return result if isinstance(result, Report) else result.report
 
 
 def strict_status(strict: bool, reports: Iterable[Counts]) -> int:
@@ -56,9 +61,10 @@ def strict_status(strict: bool, reports: Iterable[Counts]) -> int:
     return 0
 
 
-def public_cause(error: Exception, model: str) -> str:
+def public_cause(error: BaseException, model: str) -> str:
     """For a table that may be passed around, and so without the folders of an absolute MODEL."""
     said = str(error) if isinstance(error, AnalysisError) else f"{type(error).__name__}: {error}"
+    said = exit_cause(error) if isinstance(error, SystemExit) else said
     for private in (model, model.rpartition(":")[0]):  # the whole, and a factory's file
         said = said.replace(private, public_name(private))
     return one_line(said)

@@ -90,14 +90,22 @@ class RowMaker:
         while True:
             try:
                 saved_format(self._entry.model)  # refuses a JSON file that is neither a result nor a config
-                return make()
-            except Exception as error:
+                with self._scope():
+                    return make()
+            except (Exception, SystemExit) as error:
                 if not (isinstance(error, OptionRefused) and self._leave_out(error.option)):
                     if self._args.debug:
                         raise
                     cause = public_cause(error, self._entry.model)
                     tell(f"error: {self._entry.name}: {cause}")
                     return Row(self._entry.name, failure=f"{verdict}: {cause}")
+
+    def _scope(self) -> contextlib.AbstractContextManager:
+        if self.is_saved:  # which needs no torch
+            return contextlib.nullcontext()
+        from analyzer.cli.models import separately
+
+        return separately()
 
     def _leave_out(self, option: str) -> bool:
         """Do without a shared size, and return whether it was one."""

@@ -24,6 +24,10 @@ def one_line(message: str) -> str:
     return line
 
 
+def exit_cause(error: SystemExit) -> str:
+    return f"the model's code called sys.exit({'' if error.code is None else repr(error.code)})"
+
+
 def width() -> int:
     """The room for a table: COLUMNS, or the terminal's, or what a Report prints at by default."""
     return shutil.get_terminal_size((100, 24)).columns

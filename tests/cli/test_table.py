@@ -3,6 +3,7 @@ import sys
 import weakref
 
 import pytest
+import torch
 
 from analyzer import Estimate
 from analyzer.cli.entries import read_entries, split_name
@@ -10,6 +11,7 @@ from analyzer.cli.options import add_input_arguments
 
 MLP, WIDER = 7 * 5 + 5 * 3, 7 * 6 + 6 * 3 + 3 * 2  # MACs for a sample
 MORE = """
+    import os
     import sys
     import torch
     from torch import nn
@@ -37,6 +39,22 @@ MORE = """
 
     def branching():
         return Branching(7, 5)
+
+    def with_example():
+        return nn.Linear(7, 5), torch.ones(2, 7)
+
+    def meddling():
+        torch.set_default_dtype(torch.float16)
+        torch.set_float32_matmul_precision("high")
+        os.chdir("..")
+        return nn.Linear(7, 5)
+
+    class Leaving(nn.Linear):
+        def forward(self, x):
+            sys.exit(0)
+
+    def leaving():
+        return Leaving(7, 5)
 """
 
 
@@ -106,6 +124,8 @@ def test_a_shared_size_is_for_the_models_that_take_it(cli, table):
     assert "--seq does not apply to models.py:conv" in cli.last.err
     assert table("models.py:conv --seq 9", status=2) == rows  # the file is as it was
     assert "--seq applies to none of these models" in cli.last.err
+    rows = table("models.py:conv more.py:with_example --resolution 6")
+    assert picked(rows, "input") == [("1x3x6x6",), ("2x7",)]
     assert table("'models.py:conv --seq 9' more.py:words", status=2)[0]["status"] == "failed"
 
 
@@ -114,6 +134,60 @@ def test_a_model_that_fails_is_reported_with_the_others(cli, table):
     assert picked(rows, "status", "macs") == [("failed", ""), ("ok", str(MLP)), ("failed", "")]
     assert "no weights here" in rows[0]["notes"] and "No such file" in rows[2]["notes"]
     assert "no weights here" in cli.last.err and str(cli.folder) not in cli.last.out
+
+
+def test_a_model_that_exits_fails_and_passes_no_check(cli, table):
+    rows = table("more.py:leaving models.py:mlp", status=2)
+    assert picked(rows, "status") == [("failed",), ("ok",)] and "called sys.exit(0)" in rows[0]["notes"]
+    status, _, err = cli("check more.py:leaving --macs 1")
+    assert status == 2 and "called sys.exit(0)" in err
+
+
+def test_a_factory_changes_nothing_for_later_rows(table):
+    before, meddling, after = table("A=models.py:mlp more.py:meddling B=models.py:mlp --gpu h100 --batch 10000000")
+    assert meddling["input"] == "10000000x7 float16" and after["input"] == "10000000x7"
+    assert after["predicted_ms"] == before["predicted_ms"]
+    assert torch.get_float32_matmul_precision() == "highest"
+
+
+@pytest.mark.parametrize("sibling", ["parts.py", "parts/__init__.py"])
+def test_two_projects_have_modules_of_one_name(cli, table, sibling):
+    for project, width in (("old", 5), ("new", 9)):
+        cli.write(f"{project}/{sibling}", f"WIDTH = {width}")
+        cli.write(f"{project}/net.py", "import torch, parts\nbuild = lambda: torch.nn.Linear(7, parts.WIDTH)")
+    cli.write(
+        "wrap.py",
+        """
+        import sys
+
+        def build(project):
+            sys.path.append(project)
+            import net
+            return net.build()
+        """,
+    )
+    wrapped = "'wrap.py:build --arg project=old' 'wrap.py:build --arg project=new'"
+    rows = table(f"old/net.py:build new/net.py:build {wrapped}")
+    assert [int(row["macs"]) for row in rows] == [7 * 5, 7 * 9, 7 * 5, 7 * 9]
+    assert f"MACs {7 * 5} {7 * 9}" in " ".join(cli("diff old/net.py:build new/net.py:build").out.split())
+
+
+def test_a_module_sets_its_dtype_for_each_of_its_rows(cli, table):
+    cli.write(
+        "doubled.py", "import torch\ntorch.set_default_dtype(torch.float64)\nbuild = lambda: torch.nn.Linear(7, 5)"
+    )
+    rows = table("doubled:build models.py:mlp doubled:build")
+    assert [row["input"] for row in rows] == ["1x7 float64", "1x7", "1x7 float64"]
+
+
+def test_a_file_that_registers_something_can_have_several_rows(cli, table, monkeypatch):
+    monkeypatch.setattr("handles.registry._registered", {})
+    registers = "import handles\nhandles.register('table_test::{}')(lambda op: handles.Cost())\n"
+    cli.write("ops.py", registers.format("first"))
+    cli.write("net.py", f"import ops, torch\n{registers.format('second')}build = lambda n: torch.nn.Linear(7, n)")
+    rows = table("'net.py:build --arg n=5' net.py:build --arg n=9 --gpu t4,h100")
+    assert [int(row["macs"]) for row in rows] == [7 * 5, 7 * 5, 7 * 9, 7 * 9]
+    assert "net.py cannot be imported twice" in cli.last.err
 
 
 def test_no_file_is_lost_if_all_fail(cli, table):
@@ -141,6 +215,16 @@ def test_latency_beside_a_prediction(cli, table):
     [row] = table("models.py:mlp --latency --repeats 3 --warmup 0 --gpu t4")
     assert float(row["measured_ms"]) > 0 and float(row["predicted_ms"]) > 0 and row["measured_on"].startswith("cpu")
     assert "median of 3 passes" in row["notes"]
+
+
+def test_one_pass_has_no_spread(table):
+    assert picked(table("models.py:mlp --latency --repeats 1 --warmup 0"), "measured_spread_ms") == [("",)]
+
+
+def test_a_saved_profile_can_be_compared_and_checked(cli):
+    assert cli("profile models.py:mlp --repeats 1 --peak-flops 1T --bandwidth 1G -o p.json").status == 0
+    assert f"MACs {MLP} {WIDER}" in " ".join(cli("diff p.json models.py:wider").out.split())
+    assert [cli(f"check p.json --macs {limit}").status for limit in (MLP, MLP - 1)] == [0, 1]
 
 
 def test_a_model_that_cannot_be_run_keeps_its_counts(table, monkeypatch):

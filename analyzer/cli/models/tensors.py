@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from analyzer.cli.options import Request, flag
+from analyzer.cli.options import OptionRefused, Request
 from analyzer.cli.shapes import InputSpec
 from analyzer.errors import AnalysisError
 from analyzer.render.units import format_bytes
@@ -129,7 +129,7 @@ def resized(specs: Sequence[InputSpec], request: Request) -> list[InputSpec]:
         found = {i: [spec.shape[axis] for axis in axes] for i, spec in enumerate(specs) if len(spec.shape) in ranks}
         if not found:
             shown = " ".join(map(str, specs)) or "(no tensor)"
-            raise AnalysisError(f"{flag(option)} does not apply to the input {shown}; give whole shapes with --input")
+            raise OptionRefused(option, f"the input {shown}", "it has no such dimension (--input sets any shape)")
         for index, sizes in found.items():
             if sizes == next(iter(found.values())):
                 shape = list(result[index].shape)

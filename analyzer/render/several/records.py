@@ -31,7 +31,7 @@ def as_records(rows: Sequence[Row], choices: Choices) -> tuple[list[str], list[t
         columns["predicted_fits"] = [int(row.prediction.fits) if row.prediction else None for row in rows]
         columns["gpu"] = [words.gpu_text(row) for row in rows]
     if "measured_ms" in columns:
-        columns["measured_spread_ms"] = [row.timings.plain_spread_ms if row.timings else None for row in rows]
+        columns["measured_spread_ms"] = [_spread(row) for row in rows]
         columns["measured_on"] = [words.machine_text(row) for row in rows]
     if choices.best:
         best = {column.key: column.best() for column in figures}
@@ -41,6 +41,11 @@ def as_records(rows: Sequence[Row], choices: Choices) -> tuple[list[str], list[t
     notes[0].append(words.caption(rows, choices))
     columns["notes"] = [" | ".join(said) for said in notes]
     return list(columns), list(zip(*columns.values()))
+
+
+def _spread(row: Row) -> float | None:
+    """One pass has none. A zero would say that the time never varied."""
+    return row.timings.plain_spread_ms if row.timings and row.timings.repeats > 1 else None
 
 
 def _status(row: Row) -> str:

@@ -37,6 +37,13 @@ def process_restored(used_rng: Callable[[], bool]) -> Iterator[None]:
         yield
 
 
+@contextmanager
+def settings_undone() -> Iterator[None]:
+    """Undo what a block does to torch's settings. An analysis inside the block still undoes its own changes."""
+    with torch.inference_mode(False), function_modes_restored(), _restored([*_THREAD_SETTINGS, *_PROCESS_SETTINGS]):
+        yield
+
+
 def uncompiled() -> AbstractContextManager:
     """Run compiled functions as plain Python in this thread, leaving dynamo's caches as they are."""
     return _uncompiled if compiler_stance() else nullcontext()

@@ -130,8 +130,7 @@ except ModuleNotFoundError:
     assert not any("flash_attn" in note for note in cli.report(model("assert absent; return q", probes)).notes)
 
 
-def test_a_package_that_can_be_imported_is_used(cli, model, request):
-    request.addfinalizer(lambda: sys.modules.pop("flash_attn"))
+def test_a_package_that_can_be_imported_is_used(cli, model):
     cli.write("flash_attn/__init__.py", "def flash_attn_func(q, k, v): return q @ q.new_ones(8, 7)")
     report = cli.report(model("return flash_attn_func(q, k, k)"))
     assert report.macs == 3 * 5 * 6 * 8 * 7 and not any("flash_attn" in note for note in report.notes)
@@ -163,6 +162,9 @@ def test_memory_is_that_of_a_fused_kernel_on_cuda(cli, model, dtype):
 def test_profile_does_not_time_the_stand_in(cli, model, request):
     name = model("return flash_attn_func(q, k, k)")
     assert "profile runs the model for real, and flash_attn is not installed" in cli.error(f"profile {name}")
+    cli.write("installed/net.py", (cli.folder / "net.py").read_text())
+    (cli.folder / "net.py").unlink()
+    sys.path.append(str(cli.folder / "installed"))
     request.addfinalizer(lambda: sys.modules.pop("net"))
-    cli.report("net:build")  # the module stays imported, with the stand-in's functions
+    cli.report("net:build")  # an installed module stays imported, with the stand-in's functions
     assert "its stand-in is only for counting" in cli.error("profile net:build")
