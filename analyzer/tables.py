@@ -86,6 +86,7 @@ def side_by_side(
     best: bool = True,
     caption: str | None = None,
     label: str | None = None,
+    decimals: int | None = None,
 ) -> SideBySide:
     """One table of several models, with a row for each in the order given.
 
@@ -104,13 +105,14 @@ def side_by_side(
             place of a result gives a row that says why the model failed.
         convention: the count to show: ``"macs"`` (the default), ``"flops"``, ``"fvcore"`` or ``"thop"``.
         unit: of that count: ``"K"``, ``"M"``, ``"G"``, ``"T"``, ``"P"`` or ``"E"``, or ``"1"`` for exact counts.
-            ``"GFLOPs"`` and its like choose the convention too. The default suits the figures.
+            ``"GFLOPs"`` and its like also give the heading, and the convention if none is named.
         memory: add the peak memory.
         best: mark the lowest figure in each column.
         caption: plain text to open the caption with. The caption goes on to state the convention.
         label: for LaTeX. The default is ``tab:`` and the name of the file.
+        decimals: of the counts and the memory. The default suits the figures.
     """
-    choices = Choices(convention, unit, memory, best, caption, label)
+    choices = Choices(convention, unit, memory, best, caption, label, decimals)
     if isinstance(results, (Profile, str)) or not isinstance(results, Iterable):  # a Profile is a dict too
         kind = type(results).__name__
         raise AnalysisError(f'side_by_side takes a dict such as {{"ResNet-50": report}}, or a list; got a {kind}')

@@ -79,6 +79,10 @@ def test_a_row_for_each_model_in_the_order_given():
         ({"unit": "T"}, "MACs (T)", "0.0041"),
         ({"unit": 1}, "MACs", "4,100,000,001"),
         ({"convention": "thop"}, "thop count (G)", "4.10"),
+        ({"convention": "fvcore", "unit": "GFLOPs"}, "FLOPs (G)", "4.10"),
+        ({"decimals": 1}, "MACs (G)", "4.1"),
+        ({"decimals": 0}, "MACs (G)", "4"),
+        ({"decimals": 1, "unit": "T"}, "MACs (T)", "0.0041"),
         ({"memory": True}, "Peak memory (KiB)", f"{(4 * 1_000 + 2_072) / 1024:.2f}"),
     ],
 )
@@ -231,6 +235,7 @@ def test_names_stay_text():
         (measured(1.0), {}, "got a Profile"),
         ({"a": 3}, {}, "got a int for 'a'"),
         (["resnet50"], {}, "no saved .json result"),
+        ([model(1)], {"decimals": -1}, "from 0 to 9"),
         ([model(1)], {"unit": "ms"}, "no unit named 'ms'"),
         ([model(1)], {"unit": "GFLOPs", "convention": "macs"}, "but the convention is macs"),
         ([model(1)], {"convention": "mac"}, "no convention named"),

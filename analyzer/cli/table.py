@@ -29,11 +29,13 @@ from analyzer.tables import FORMATS, SideBySide
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     described = f'{options.MODEL_HELP}. Options in its quotes are for that row alone: "resnet50 --resolution 320"'
     parser.add_argument("models", metavar="[NAME=]MODEL", nargs="+", help=described)
+    whole, or_zero = options.reader(parse_whole), options.reader(partial(parse_whole, least=0))
     view = parser.add_argument_group("the table")
     add = view.add_argument
     add("--names", action="append", metavar="NAME,...", help="what to call the rows, in their order")
     options.add_convention_argument(view)
     add("--unit", help="of the count: K, M, G, T, P or E, or 1 for exact counts (default: one that suits the figures)")
+    add("--decimals", type=or_zero, metavar="N", help="of the counts and the memory (default: what suits the figures)")
     add("--memory", action="store_true", help="add the peak memory; with --gpu, the predicted one")
     add("--best", action="store_true", default=True, help="mark the lowest figure in each column (the default)")
     add("--no-best", action="store_false", dest="best", help="mark none")
@@ -44,7 +46,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     options.add_strict_argument(view)
     add = parser.add_argument_group("the measured latency").add_argument
     add("--latency", action="store_true", help="run each model on --device, and add the time of a forward pass")
-    whole, or_zero = options.reader(parse_whole), options.reader(partial(parse_whole, least=0))
     add("--warmup", type=or_zero, metavar="N", help="rounds that are not timed (default: 2)")
     add("--repeats", type=whole, metavar="N", help="rounds that are timed (default: 10)")
     _add_row_arguments(parser)
@@ -57,7 +58,7 @@ def _add_row_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    choices = Choices(args.convention, args.unit, args.memory, args.best, args.caption, args.label)
+    choices = Choices(args.convention, args.unit, args.memory, args.best, args.caption, args.label, args.decimals)
     entries = read_entries(args.models, args.names, _add_row_arguments)
     for entry in entries:
         given = entry.options(args)

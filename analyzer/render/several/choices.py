@@ -6,10 +6,12 @@ import re
 from dataclasses import dataclass
 
 from analyzer.errors import AnalysisError
+from analyzer.render.summary import LABELS
 from analyzer.render.table import View
 
 COUNT_UNITS = ("", "K", "M", "G", "T", "P", "E")  # by power of 1000
 _UNIT = re.compile(r"(1|[kmgtpeb]?) ?(?:(mac|flop)s?)?")
+_MOST_DECIMALS = 9
 _LABEL = re.compile(r"[A-Za-z0-9_:./+-]+")
 
 
@@ -23,14 +25,17 @@ class Choices:
     best: bool = True
     caption: str | None = None
     label: str | None = None
+    decimals: int | None = None
 
     def __post_init__(self) -> None:
         metric, named = self.metric, self._unit_parts()[1]
-        if named and named != metric:
+        if {named, metric} == {"macs", "flops"}:
             raise AnalysisError(
-                f"the unit {self.unit!r} is one of {named}, but the convention is {metric}; "
+                f"the unit {self.unit!r} counts {LABELS[named]}, but the convention is {metric}; "
                 "give the unit as a letter alone, such as G"
             )
+        if self.decimals is not None and not (type(self.decimals) is int and 0 <= self.decimals <= _MOST_DECIMALS):
+            raise AnalysisError(f"decimals must be a whole number from 0 to {_MOST_DECIMALS}, not {self.decimals!r}")
         if self.caption is not None and not isinstance(self.caption, str):
             raise AnalysisError(f"the caption must be text, not {self.caption!r}")
         if self.label is not None and not (isinstance(self.label, str) and _LABEL.fullmatch(self.label)):
@@ -40,6 +45,11 @@ class Choices:
     def metric(self) -> str:
         """The convention. A unit such as GFLOPs chooses it too."""
         return View(convention=self.convention or self._unit_parts()[1] or "macs").convention
+
+    @property
+    def count_name(self) -> str:
+        """For the heading. Papers call fvcore's and thop's counts FLOPs or MACs, so the unit may name them so."""
+        return LABELS[self._unit_parts()[1] or self.metric]
 
     @property
     def power(self) -> int | None:

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from decimal import Decimal
+from functools import partial
 from typing import NamedTuple
 
 from analyzer.render.profile_table import figure
 from analyzer.render.several.choices import COUNT_UNITS, Choices
 from analyzer.render.several.rows import Row
 from analyzer.render.speed import rough
-from analyzer.render.summary import LABELS
 
 _BYTE_UNITS = ("B", "KiB", "MiB", "GiB", "TiB", "PiB")
 _SMALLEST = 0.01  # a smaller unit is taken rather than have a figure below this
@@ -39,17 +39,17 @@ class Column(NamedTuple):
 
 def columns_of(rows: Sequence[Row], choices: Choices) -> list[Column]:
     """A counted, a predicted and a measured figure never share a column. A column that no row has is left out."""
-    metric = choices.metric
+    metric, scaled = choices.metric, partial(_scaled, decimals=choices.decimals)
     params = [Figure(row.report.params, row.lacks_params) if row.report else None for row in rows]
     counts = [Figure(row.report.total(metric), row.lacks_work) if row.report else None for row in rows]
     columns = [
-        _scaled("params", "", "Params", params, 1000, ("", "K", "M", "B", "T")),
-        _scaled(metric, "", LABELS[metric], counts, 1000, COUNT_UNITS, choices.power),
+        scaled("params", "", "Params", params, 1000, ("", "K", "M", "B", "T")),
+        scaled(metric, "", choices.count_name, counts, 1000, COUNT_UNITS, choices.power),
     ]
     if choices.memory:
         counted, predicted = zip(*map(_peaks, rows))
-        columns.append(_scaled("peak_memory", "Peak", "memory", counted, 1024, _BYTE_UNITS))
-        columns.append(_scaled("predicted_peak_memory", "Predicted peak", "memory", predicted, 1024, _BYTE_UNITS))
+        columns.append(scaled("peak_memory", "Peak", "memory", counted, 1024, _BYTE_UNITS))
+        columns.append(scaled("predicted_peak_memory", "Predicted peak", "memory", predicted, 1024, _BYTE_UNITS))
     columns.append(Column("predicted_ms", "Predicted", "time (ms)", list(map(_predicted_time, rows)), rough))
     latencies = [Figure(row.timings.plain_ms) if row.timings else None for row in rows]
     columns.append(Column("measured_ms", "Measured", "latency (ms)", latencies, figure))
@@ -76,6 +76,8 @@ def _scaled(
     base: int,
     units: Sequence[str],
     power: int | None = None,
+    *,
+    decimals: int | None,
 ) -> Column:
     values = [item.value for item in figures if item and item.value]
     if power is None:
@@ -87,7 +89,10 @@ def _scaled(
     def write(value: int | float) -> str:
         if not power or not value:
             return f"{value:,}"
-        return f"{Decimal(value) / size:,.{max(shared, _decimals(value / size))}f}"
+        amount = Decimal(value) / size
+        if decimals is not None and round(amount, decimals):  # a figure that would read as zero keeps its digits
+            return f"{amount:,.{decimals}f}"
+        return f"{amount:,.{max(shared, _decimals(value / size))}f}"
 
     return Column(key, qualifier, f"{name} ({units[power]})" if units[power] else name, figures, write)
 

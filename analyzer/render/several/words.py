@@ -15,8 +15,10 @@ from analyzer.render.verdict import CLOSE_PERCENT, is_close, setting, verdict
 _CONVENTIONS = {
     "macs": "MACs are the multiply-accumulates of matrix products, convolutions and attention",
     "flops": "FLOPs are two for each multiply-accumulate, plus all other floating-point arithmetic",
-    "fvcore": "The fvcore count is one for each multiply-accumulate, plus fvcore's terms for norms and resampling",
-    "thop": "The thop count is one for each multiply-accumulate, plus thop's terms for biases, norms and pooling",
+    "fvcore": "The count follows fvcore: one for each multiply-accumulate, fused attention included, plus terms for "
+    "norms and resampling",
+    "thop": "The count is in the style of thop: one for each multiply-accumulate, attention included, plus terms for "
+    "biases, norms and pooling",
 }
 _MODES = {"train": "in train mode", "eval": "in eval mode", "mixed": "partly in train mode", "exported": "as exported"}
 _PLAIN_SETTING = "Setting: inference."
@@ -84,7 +86,9 @@ def caption(rows: Sequence[Row], choices: Choices) -> str:
     sentences = [_as_sentence(opening), f"{_CONVENTIONS[choices.metric]}, counted for {extent}."]
     if choices.memory and distinct(rows, _kernels_text):
         kernels = _shared(rows, _kernels_text)
-        sentences.append(f"Peak memory is counted from the tensors of that pass{kernels and f', on {kernels}'}.")
+        sentences.append(
+            f"Peak memory is counted from the weights and tensors of that pass{kernels and f', on {kernels}'}."
+        )
     return " ".join(filter(None, [*sentences, *_on_predictions(rows), *_on_measurements(rows)]))
 
 
