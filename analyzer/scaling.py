@@ -21,7 +21,7 @@ from analyzer.render.formats import format_among
 from analyzer.render.frames import data_frame
 from analyzer.render.plot import IMAGES
 from analyzer.render.table import View, limit
-from analyzer.render.table_text import TableText
+from analyzer.render.table_text import TableText, preformatted
 from analyzer.report import Report
 
 FORMATS = (".csv", ".md", ".txt", *IMAGES)
@@ -107,6 +107,9 @@ class Scaling:
 
     def __repr__(self) -> str:
         return str(self.table())
+
+    def _repr_html_(self) -> str:
+        return preformatted(self.table(width=None))
 
     @property
     def _varied(self) -> dict[str, list[Any]]:

@@ -1,6 +1,7 @@
 """``estimate`` with a Parallel, and ``plan``. The figures are held to torch and to published runs in benchmarks/."""
 
 import csv
+import html
 import pickle
 from dataclasses import replace
 from pathlib import Path
@@ -12,6 +13,8 @@ from torch import nn
 from analyzer import AnalysisError, Estimate, Gpu, Parallel, Training, estimate, plan
 from analyzer.predict.catalog import GPUS
 from analyzer.predict.gpu import arguments_of
+from analyzer.trace.weights.quantized import mark_packed
+from handles.packing import Packing
 from tests.tensor_parallel.ranks import needs_dtensor
 
 WIDTH, HIDDEN, TOKENS, MIB = 512, 2048, 256, 2**20
@@ -67,6 +70,7 @@ def test_plans_use_every_gpu_and_the_whole_batch_fastest_first(plans):
 def assert_same_as_its_estimate(found, **settings):
     rerun = estimate(Stack(), ids(found.micro_batch), parallel=found.parallel, training=found.training, **settings)
     assert rerun.fits and (rerun.memory.peak, rerun.memory.reserved) == found.memory
+    assert bool(rerun.time.extrapolated) == found.extrapolated
     assert (rerun.ms, rerun.mfu, rerun.tokens_per_second) == pytest.approx(
         (found.ms, found.mfu, found.tokens_per_second)
     )
@@ -86,6 +90,38 @@ def test_a_plan_is_its_estimate_in_other_settings(settings):
     found = plan(Stack(), ids(), gpu="h100", gpus=2, global_batch=2, **settings)
     for each in {(p.parallel.shard, p.parallel.pipeline): p for p in found}.values():
         assert_same_as_its_estimate(each, gpu="h100", **settings)
+
+
+@pytest.mark.parametrize("is_quantized", [False, True])
+def test_a_plan_is_checked_where_its_estimate_is(is_quantized):
+    """FSDP was measured on this GPU, and neither a pipeline nor quantized weights were."""
+    transformers = pytest.importorskip("transformers")
+    with torch.device("meta"):
+        model = transformers.LlamaModel(transformers.LlamaConfig(num_hidden_layers=2)).bfloat16()
+    if is_quantized:
+        weight = model.layers[0].mlp.up_proj.weight.requires_grad_(False)
+        mark_packed(weight, Packing(weight.numel(), weight.numel()))
+    x, settings = torch.ones(1, 4096, dtype=torch.long), {"kwargs": {"use_cache": False}, "gpu": "a100-80gb"}
+    found = plan(model, x, gpus=2, global_batch=2, training=Training(checkpoint=True), **settings)
+    for each in found:
+        rerun = estimate(model, x, parallel=each.parallel, training=each.training, **settings)
+        assert each.extrapolated == bool(rerun.time.extrapolated)
+    assert {each.parallel.shard for each in found if not each.extrapolated} == (set() if is_quantized else {"full"})
+
+
+@needs_dtensor
+def test_the_table_says_which_times_are_checked_and_what_a_job_costs(plans):
+    first = replace(plans[0], ms=1000.0, tokens_per_second=1e6, extrapolated=True)
+    two = replace(plans, plans=(first, replace(first, ms=1012.0, extrapolated=False)))
+    table = two.table(tokens="3.6T", price=2.5)  # 1,000 hours on 4 GPUs
+    header, _, *rows = table.split("\n\n")[1].splitlines()
+    assert len(header) <= 100 and [row[header.index("Checked") :].split()[0] for row in rows] == ["no", "yes"]
+    assert rows[0].endswith(" 10,000") and "is number 2, 1.2% slower" in table
+    frame = two.to_pandas(tokens="3.6T", price=2.5)
+    assert list(frame["extrapolated"]) == [1, 0] and frame["predicted_cost"][0] == pytest.approx(10_000)
+    for options in ({"price": 2}, *({"tokens": 9, "price": price} for price in (0, True, "2", float("nan")))):
+        with pytest.raises(AnalysisError, match="price="):
+            two.table(**options)
 
 
 def test_a_plan_on_one_gpu_is_the_plain_estimate():
@@ -174,6 +210,7 @@ def test_plans_are_saved_and_pickled(plans, tmp_path):
     assert list(frame) == list(rows[0]) and list(frame["predicted_ms"]) == [found.ms for found in plans]
     assert replace(plans, plans=(), smallest=plans[0]).to_pandas().empty
     assert repr(plans.table()) == repr(plans)
+    assert html.escape(plans.table(width=None)) in plans._repr_html_()
     assert "Days" in (tmp_path / "plans.md").read_text(encoding="utf-8")
     assert pickle.loads(pickle.dumps(plans)) == plans
 

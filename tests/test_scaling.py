@@ -139,3 +139,4 @@ def test_a_frame_has_a_row_for_each_point():
     found = scale(lambda batch: analyze(torch.nn.Linear(7, 5), torch.ones(batch, 7)), {"batch": [2, 3]})
     assert found.to_pandas()[["batch", "macs"]].values.tolist() == [[2, 2 * 7 * 5], [3, 3 * 7 * 5]]
     assert repr(found.table()) == repr(found)
+    assert found.table(width=None) in found._repr_html_()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from importlib import resources
 from typing import Any
 
@@ -41,6 +42,25 @@ def page(counts: Counts, timings: Timings | None = None, *, convention: str = "m
 
 def fill_template(template: str, counts: Counts, **values: Any) -> str:
     """page.html, or a template that extends it, with the style, the scripts and the heading that all pages have."""
+    kind = counts.modules[0].kind
+    return (
+        _environment()
+        .get_template(template)
+        .render(
+            kind=kind,
+            subtitle=title(counts).removeprefix(f"{kind}, "),
+            incomplete=bool(counts.unknown),
+            tracer=counts.tracer_used,
+            ties=_describe_ties(counts),
+            style=_asset("page.css"),
+            script="\n".join(map(_asset, _SCRIPTS)),
+            **values,
+        )
+    )
+
+
+@functools.cache
+def _environment() -> Any:
     import jinja2  # here, because most uses of a Report never make a page
 
     environment = jinja2.Environment(
@@ -52,17 +72,7 @@ def fill_template(template: str, counts: Counts, **values: Any) -> str:
     )
     environment.filters["printable"] = printable
     environment.policies["json.dumps_kwargs"] = {"separators": (",", ":")}
-    kind = counts.modules[0].kind
-    return environment.get_template(template).render(
-        kind=kind,
-        subtitle=title(counts).removeprefix(f"{kind}, "),
-        incomplete=bool(counts.unknown),
-        tracer=counts.tracer_used,
-        ties=_describe_ties(counts),
-        style=_asset("page.css"),
-        script="\n".join(map(_asset, _SCRIPTS)),
-        **values,
-    )
+    return environment
 
 
 def _asset(name: str) -> str:

@@ -55,7 +55,9 @@ def with_time(data: dict[str, Any], prediction: Prediction) -> dict[str, Any]:
     totals = rolled_up(counts, own)
     metric = metric_data("time", "Predicted time", "ms", list(map(milliseconds, totals)), list(map(milliseconds, own)))
     metric["phases"] = _phase_metrics(counts, time)
-    categories = {entry.operator: entry.category for entry in counts.entries}
+    # A product may run under a name that the counts lack, as linear does under addmm.
+    categories = {entry.operator: "matmul" for entry in time.entries if entry.flops}
+    categories |= {entry.operator: entry.category for entry in counts.entries}
     operators = {name: at for at, name in enumerate(dict.fromkeys(entry.operator for entry in time.entries))}
     predicted = {
         "bounds": list(map(bound_cell, totals)),

@@ -3,6 +3,7 @@ import shutil
 import pytest
 
 QUIET = ["--disable-gpu", "--disable-quic", "--disable-background-networking", "--disable-component-update"]
+DESKTOP = {"width": 1280, "height": 900}
 
 
 @pytest.fixture(scope="module")
@@ -17,20 +18,32 @@ def browser():
         launched.close()
 
 
-@pytest.fixture
-def open_page(browser, tmp_path):
-    """Opens a page's text offline. A script error, or a request for anything but the file itself, fails the test."""
-    context = browser.new_context(viewport={"width": 1280, "height": 900}, offline=True)
-    tab, faults, path = context.new_page(), [], tmp_path / "page.html"
-    tab.on("pageerror", faults.append)
-    tab.on("console", lambda message: message.type == "error" and faults.append(message.text))
-    tab.on("request", lambda request: request.url != path.as_uri() and faults.append(request.url))
+@pytest.fixture(scope="module")
+def shared_tab(browser):
+    """Starting a tab costs more than most tests do, so a file's tests take turns in one."""
+    return browser.new_context(viewport=DESKTOP, offline=True).new_page()
 
-    def opened(text):
+
+@pytest.fixture
+def open_page(shared_tab, tmp_path):
+    """Opens a page's text offline. A script error, or a request for anything but the file itself, fails the test."""
+    tab, faults, path = shared_tab, [], tmp_path / "page.html"
+    listeners = {
+        "pageerror": lambda error: faults.append(error),
+        "console": lambda message: message.type == "error" and faults.append(message.text),
+        "request": lambda request: request.url != path.as_uri() and faults.append(request.url),
+    }
+
+    def opened(text, screen=DESKTOP):
         path.write_text(text, encoding="utf-8")
+        tab.set_viewport_size(screen)
         tab.goto(path.as_uri())
         return tab
 
+    for event, listener in listeners.items():
+        tab.on(event, listener)
     yield opened
-    context.close()
+    tab.emulate_media(media="null", color_scheme="light")
+    for event, listener in listeners.items():
+        tab.remove_listener(event, listener)
     assert not faults

@@ -72,9 +72,9 @@ def test_the_optimizers_step_can_be_seen_after_a_long_pass(show):
 
 
 @pytest.mark.parametrize("memory", ["256MiB", "3.9GiB", "4.1GiB", "80GiB"])
-def test_nothing_leaves_a_phones_screen(show, memory):
-    tab = show(replace(awkward_estimate(), gpu=replace(CARD, name="W" * 60, memory=memory)), ASKED)
-    tab.set_viewport_size({"width": 390, "height": 800})
+def test_nothing_leaves_a_phones_screen(open_page, memory):
+    estimate = replace(awkward_estimate(), gpu=replace(CARD, name="W" * 60, memory=memory))
+    tab = open_page(estimate_page(estimate, ASKED), {"width": 390, "height": 800})
     label = tab.locator("#limit span").bounding_box()
     assert 0 < label["x"] < label["x"] + label["width"] < 390
     assert tab.evaluate("document.documentElement.scrollWidth") == 390
@@ -110,6 +110,11 @@ def test_the_phases_follow_the_chosen_metric_and_say_when_they_are_predicted(sho
     tab.click("#metrics >> text=FLOPs")
     assert list(zip(names(tab), column(tab, "Backward FLOPs")))[:2] == [("stem", "4.000K"), ("layers.0.up", "4.800K")]
     assert "Predicted forward time" not in tab.inner_text("#head")
+
+
+def test_a_product_has_its_colour_under_a_name_that_the_counts_lack(show):
+    product = timed().time.entries[0]._replace(operator="addmm")
+    assert "--matmul" in show(timed(entries=(product,))).get_attribute("#time-operators i", "style")
 
 
 def test_the_roofline_has_each_modules_products(show):

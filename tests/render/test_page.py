@@ -200,6 +200,7 @@ def test_a_filtered_profile_has_the_shares_of_its_printed_table(show):
     assert tab.inner_text("#tip").endswith(f"0.250 ms ({stem})")
     tab.click("#ranking")
     assert names(tab) == ["layers.0.up", "stem"]
+    assert tab.inner_text("#listed").startswith("Every layer that has a time")
 
 
 def test_a_time_of_zero_is_never_made_up(show):

@@ -14,12 +14,13 @@ from tests.render.test_page import column, names
 
 PHONE, DESKTOP = {"width": 390, "height": 800}, {"width": 1280, "height": 900}
 SHORT, LONG = 40, 400  # blocks: a table that is drawn whole, and one that is drawn as it comes into sight
+PRINTED = 140  # blocks: just too many to be drawn whole on a screen
 FRAME = "() => new Promise((done) => requestAnimationFrame(() => requestAnimationFrame(done)))"
 
 
 @pytest.fixture
 def show(open_page):
-    return lambda report: open_page(page(report))
+    return lambda report, screen=DESKTOP: open_page(page(report), screen)
 
 
 def transformer(blocks):
@@ -68,8 +69,7 @@ def test_the_phases_follow_the_chosen_metric_and_name_it(show):
 
 @pytest.mark.parametrize("screen", [PHONE, DESKTOP], ids=["phone", "desktop"])
 def test_names_are_whole_and_stay_in_view_beside_the_last_figures(show, screen):
-    tab = show(transformer(2))
-    tab.set_viewport_size(screen)
+    tab = show(transformer(2), screen)
     tab.check("#exact")
     faults = """() => [...document.querySelectorAll("#rows .label")].filter((label) => {
         const text = new Range(), row = label.closest("tr"), grid = $("grid").getBoundingClientRect();
@@ -90,7 +90,21 @@ def test_a_phone_has_the_chosen_figure_next_to_the_names(show):
     tab = show(stack())
     tab.set_viewport_size(PHONE)
     tab.click("#metrics >> text=Params")
-    assert headings(tab)[:3] == ["Module", "Share", "Params"]
+    assert headings(tab)[:3] == ["Module", "Params", "Share"]
+
+
+def test_a_phone_shows_every_digit_of_the_chosen_figure_and_the_heading_in_focus(show):
+    tab = show(report_of(module(""), module("attention_output_projection", macs=10**11)), PHONE)
+    tab.check("#exact")
+    in_view = """(id) => {
+        const [cell, name, grid] = [$(id), $("head").firstChild, $("grid")].map((part) => part.getBoundingClientRect());
+        return cell.left >= name.right && cell.right <= grid.right;
+    }"""
+    assert tab.evaluate(in_view, "sort-macs")
+    tab.focus("#sort-output")
+    for key in ("shape", "type", "params", "flops"):
+        tab.keyboard.press("Shift+Tab")
+        assert tab.evaluate(in_view, f"sort-{key}")
 
 
 def test_the_ranking_orders_all_layers_by_their_own_cost(show):
@@ -115,8 +129,7 @@ def test_own_rows_are_sorted_with_their_siblings(show):
 @pytest.mark.parametrize("blocks", [SHORT, LONG])
 def test_a_new_order_starts_at_the_top_and_other_changes_keep_the_place(show, blocks):
     first_in_sight = "table.lines[currentPlace().at].index"
-    tab = show(transformer(blocks))
-    tab.set_viewport_size(PHONE)  # where names wrap, and rows differ in height
+    tab = show(transformer(blocks), PHONE)  # where names wrap, and rows differ in height
     tab.click("#expand")
     for control in ("#sort-share", "#ranking"):
         scroll(tab, top=1500)
@@ -178,8 +191,10 @@ def test_all_rows_are_copied_although_few_are_drawn(show):
     tab.click("#expand")
     rows, _ = copied(tab, lambda: tab.click("#copy"))
     assert (rows[0], len(rows), rows[-1][0]) == (headings(tab), 1 + 3 * LONG + 3, "lm_head")
-    tab.locator("#grid").press("ControlOrMeta+a")
+    tab.keyboard.press("ControlOrMeta+a")
     assert copied(tab, lambda: tab.keyboard.press("ControlOrMeta+c"))[0] == rows
+    tab.evaluate("getSelection().setBaseAndExtent($('label-2'), 0, document.querySelector('footer'), 1)")
+    assert copied(tab, lambda: tab.keyboard.press("ControlOrMeta+c"))[0] == rows[3:]  # a drag that ran past the end
 
 
 def test_a_copied_name_is_no_formula_and_no_markup(show):
@@ -189,17 +204,27 @@ def test_a_copied_name_is_no_formula_and_no_markup(show):
     assert "<td>&lt;b&gt;\\t</td>" in markup
 
 
+def test_the_print_layout_draws_every_row_within_the_width(show):
+    tab = show(transformer(PRINTED), {"width": 700, "height": 900})
+    tab.click("#expand")
+    tab.check("#exact")
+    tab.emulate_media(media="print")
+    tab.evaluate(FRAME)
+    assert len(names(tab)) == 3 * PRINTED + 3
+    beyond = tab.evaluate("[$('grid').scrollHeight - $('grid').clientHeight, $('rows').offsetWidth - innerWidth]")
+    assert max(beyond) <= 0
+
+
 @pytest.mark.skipif(not shutil.which("pdftotext"), reason="pdftotext is not on PATH")
 def test_paper_has_every_row_and_every_column(show, tmp_path):
-    blocks = 140
-    tab = show(transformer(blocks))
+    tab = show(transformer(PRINTED))
     tab.click("#expand")
     tab.check("#exact")
     tab.click("#theme")
     tab.pdf(path=tmp_path / "page.pdf", format="A4")
     text = subprocess.check_output(["pdftotext", "-layout", tmp_path / "page.pdf", "-"], text=True)
     rows = [line.split() for line in text.splitlines() if "attention_c_proj" in line and "Conv1D" in line]
-    assert len(rows) == blocks
+    assert len(rows) == PRINTED
     assert all(row[-3:] == ["2x3", "24", "B"] for row in rows)
     assert all("Backward" in sheet for sheet in text.split("\f") if "Conv1D" in sheet)
     assert len(names(tab)) < 50 and tab.inner_text("#theme") == "Light"  # the screen is as it was

@@ -92,12 +92,13 @@ function metricColumns() {
   ]);
 }
 
-// A phone has room for two columns beside the names, and gives it to the chosen metric.
+// A phone may have room for only one column beside the names, and gives it to the chosen metric.
 function chooseColumns() {
   const name = { key: "name", label: "Module", text: titleOf, value: titleOf, content: nameContent };
   const type = textColumn("type", "Type", ({ index, own, flat }) => (own && !flat ? "" : modules.kind[index]));
   const shares = shareColumn(state.metric), amounts = metricColumns();
   if (!narrow.matches || table.printing) return [name, type, shares, ...amounts, ...outputColumns()];
   const before = amounts.splice(0, amounts.findIndex(({ metric }) => metric === state.metric));
-  return [name, shares, ...amounts, ...before, type, ...outputColumns()];
+  const [chosen, ...after] = amounts;
+  return [name, chosen, shares, ...after, ...before, type, ...outputColumns()];
 }

@@ -14,10 +14,11 @@ function putOnClipboard(event, lines, withHeader) {
   event.preventDefault();
 }
 
-// Text within one cell is copied as it is. So is a selection that reaches beyond the table's card.
+// Text within one cell is copied as it is. So is a selection with neither end in the table's card, such as the page.
 function copySelection(event) {
   const selection = getSelection(), range = selection.isCollapsed ? null : selection.getRangeAt(0);
-  if (!range?.intersectsNode($("rows")) || !$("modules").contains(range.commonAncestorContainer)) return;
+  if (!range?.intersectsNode($("rows"))) return;
+  if (![range.startContainer, range.endContainer].some((end) => $("modules").contains(end))) return;
   const touched = [...$("rows").querySelectorAll("#head, .row")].filter((row) => range.intersectsNode(row));
   const cells = touched.flatMap((row) => [...row.cells]).filter((cell) => hasSelectedText(range, cell));
   if (cells.length < 2) return;
@@ -45,8 +46,8 @@ function copyAll() {
 
 document.oncopy = copySelection;
 $("copy").onclick = copyAll;
-$("grid").onkeydown = (event) => {
-  if (event.key !== "a" || !(event.ctrlKey || event.metaKey)) return;
+$("modules").onkeydown = (event) => {
+  if (event.key !== "a" || !(event.ctrlKey || event.metaKey) || event.target === $("search")) return;
   getSelection().selectAllChildren($("rows"));
   event.preventDefault();
 };

@@ -9,19 +9,27 @@ function sortBy(column) {
   drawTable(TOP);
 }
 
+// The browser takes a heading that has scrolled under the names to be in view, and would leave the focus hidden there.
+function uncover(cell) {
+  const covered = $("head").firstChild.getBoundingClientRect().right - cell.getBoundingClientRect().left;
+  if (cell.cellIndex && covered > 0) $("grid").scrollLeft -= covered;
+}
+
 function heading(column) {
   const button = element("button", { id: `sort-${column.key}`, onclick: () => sortBy(column) }, column.label);
   const cell = element("th", { className: column.numeric ? "number" : "", scope: "col" }, button);
+  button.addEventListener("keyup", ({ key }) => key === "Tab" && uncover(cell));
   if (column.key === table.sort) cell.setAttribute("aria-sort", table.descending ? "descending" : "ascending");
   return cell;
 }
 
 function describeLines(outOf) {
   const search = searchWords().join(" "), isTree = !table.ranking && !search;
+  const onlyTimed = data.profile && state.metric.key === "time";
   $("found").textContent = search ? `${exact(table.lines.length)} of ${exact(outOf)}` : exact(outOf);
   $("listed").textContent = [
     search && `Matching “${search}”.`,
-    table.ranking && "Every layer, without its children.",
+    table.ranking && `Every ${onlyTimed ? "layer that has a time" : "layer"}, without its children.`,
     isTree && table.sort && "Sorted within each parent; Ranking sorts all layers.",
     `Share is of the whole model's ${inSentence(state.metric.label)}.`,
     table.lines.some(({ own }) => own) && "(own) is the part of a module that is in none of its children.",
