@@ -12,14 +12,13 @@ from analyzer.render.page_data import script_data
 from analyzer.render.profile_page import roof_text, time_caveats, time_tiles, with_times
 from analyzer.render.profile_table import setting
 from analyzer.render.summary import caveats, headline, left_out_sentence, memory_parts, title
-from analyzer.render.table import count_cell
+from analyzer.render.table import count_cell, describe_ties
 from analyzer.render.text import printable
 from analyzer.render.units import format_bytes
 
 _CHARTS = ("icicle.js", "charts.js", "predicted.js")
 _TABLE = ("columns.js", "lines.js", "rows.js", "table.js", "copy.js", "print.js")
 _SCRIPTS = ("core.js", *_CHARTS, *_TABLE, "start.js")
-_TIES_NAMED = 5
 
 
 def page(counts: Counts, timings: Timings | None = None, *, convention: str = "macs") -> str:
@@ -51,7 +50,7 @@ def fill_template(template: str, counts: Counts, **values: Any) -> str:
             subtitle=title(counts).removeprefix(f"{kind}, "),
             incomplete=bool(counts.unknown),
             tracer=counts.tracer_used,
-            ties=_describe_ties(counts),
+            ties=describe_ties(counts),
             style=_asset("page.css"),
             script="\n".join(map(_asset, _SCRIPTS)),
             **values,
@@ -95,13 +94,3 @@ def _describe_peak(memory: Memory) -> str:
     highest = max(memory.timeline, key=lambda moment: moment.bytes, default=None)
     phase = f"in the {highest.phase} pass, " if highest else ""
     return f"peak {phase}in {memory.peak_module or 'the root module'} · {memory.device} kernels"
-
-
-def _describe_ties(counts: Counts) -> str:
-    """Why a module that has weights may show few or none. Empty if no weights are tied."""
-    named = [
-        f"{tie.module} shares {count_cell(tie.params)} parameters with {tie.counted_in or 'the root module'}."
-        for tie in counts._ties[:_TIES_NAMED]
-    ]
-    more = [f"{rest:,} more ties are marked in the table."] if (rest := len(counts._ties) - len(named)) else []
-    return " ".join(["Tied weights count once, in the first module that holds them.", *named, *more]) if named else ""

@@ -29,6 +29,7 @@ GROUPINGS = ("module", "operator", "category")
 _SIZE_COLUMNS = ("Params", "Active", "Trainable", "Output shape", "Output", "Saved")
 _NOTHING = frozenset({"", "0", "0%", "0 B"})
 _UNCALLED = "uncalled"
+_TIES_NAMED = 3
 
 
 @dataclass(frozen=True)
@@ -84,6 +85,7 @@ def tabulate(counts: Counts, view: View) -> Table:
     align = "".join("l" if name in (view.by.capitalize(), "Type", "Output shape") else "r" for name in columns)
     body = Sheet(list(columns), list(zip(*columns.values())), align, [1] if "Type" in columns else [])
     remarks = _legend(rows, columns, LABELS[metric], phases)
+    remarks += [describe_ties(counts)] if counts._ties and view.by == "module" and view.max_depth != 0 else []
     remarks += memory_sentences(counts) if view.shows_memory(counts) else cache_sentences(counts)
     figures = Sheet(["", "", ""], [[name, count_cell(n), f"{n:,}"] for name, n in facts], "lrr")
     return Table(title(counts), figures, body, remarks + caveats(counts))
@@ -163,6 +165,16 @@ def _legend(rows: Sequence[Row], columns: dict[str, list[str]], label: str, phas
     if _UNCALLED in columns[label]:
         legend.append(f"{_UNCALLED}: never entered; any use of its weights counts where it was made.")
     return legend
+
+
+def describe_ties(counts: Counts) -> str:
+    """Why a module that has weights may show few or none. Empty if no weights are tied."""
+    named = [
+        f"{tie.module} shares {count_cell(tie.params)} parameters with {tie.counted_in or 'the root module'}."
+        for tie in counts._ties[:_TIES_NAMED]
+    ]
+    more = [f"{rest:,} more are tied."] if (rest := len(counts._ties) - len(named)) else []
+    return " ".join(["Tied weights count once, in the first module that holds them.", *named, *more]) if named else ""
 
 
 def count_cell(amount: int) -> str:

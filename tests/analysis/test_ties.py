@@ -26,6 +26,7 @@ def test_a_tied_weight_names_the_module_that_counts_it(tracer):
     report = analyze(tied_pair(), torch.ones(3, 5), tracer=tracer)
     assert report._ties == (("2", "0", 5 * 5),)
     assert report.total("params", module="2") == 5
+    assert "2 shares 25 parameters with 0." in report.table(width=None)
 
 
 def test_a_module_that_two_parents_hold_is_a_tie_of_the_second():
