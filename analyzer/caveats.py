@@ -82,6 +82,11 @@ def why_unlike_measured(job: Job, graph: Graph, notes: list[Note]) -> Iterator[s
     yield from (f"no {rank}-D convolution was measured" for rank in sorted(ranks - {2}))
 
 
+def has_quantized_weights(job: Job) -> bool:
+    weights = list(_weights(job))
+    return any(is_bitsandbytes(type(weight)) for weight in weights) or bool(packings_of(weights))
+
+
 def _ways_to_multiply(graph: Graph, chip: Chip) -> list[str]:
     """What the time assumes of the products with quantized weights, each way once."""
     kernels = {kernel.op: kernel for node in graph.lifetimes.nodes for kernel in node.kernels}

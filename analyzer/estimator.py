@@ -12,7 +12,7 @@ import torch
 from torch import nn
 
 from analyzer.api import report_of, split_handles
-from analyzer.caveats import notes_on_loop, notes_on_time, why_unlike_measured
+from analyzer.caveats import has_quantized_weights, notes_on_loop, notes_on_time, why_unlike_measured
 from analyzer.errors import AnalysisError
 from analyzer.estimates import Estimate, as_gpu
 from analyzer.graph import Graph
@@ -111,6 +111,7 @@ def estimate(
         if time is not None:
             notes += notes_on_time(job, graph, time, replica.cost_of)
             time = replace(time, extrapolated=(*time.extrapolated, *why_unlike_measured(job, graph, notes)))
+        quantized = has_quantized_weights(job)
         needs_remedies = memory.reserved > gpu.memory and not parallel
         remedies = remedies_for(job, graph, own_gpu, training, memory, compiled) if needs_remedies else ()
     return Estimate(
@@ -123,6 +124,7 @@ def estimate(
         compiled=compiled or graph.compiles_decoding,
         parallel=parallel and replace(parallel, tensor_plan=None),
         remedies=remedies,
+        _quantized=quantized,
         notes=(
             *report.notes,
             *notes_on_split(job),

@@ -12,6 +12,7 @@ from typing import Any
 import torch
 
 from analyzer.batches import batch_of, is_batch_first, with_batch
+from analyzer.caveats import notes_on_loop, notes_on_time, why_unlike_measured
 from analyzer.errors import AnalysisError, ModelError
 from analyzer.estimates import as_gpu
 from analyzer.estimator import check_choices, checkpointed, job_for
@@ -21,7 +22,7 @@ from analyzer.predict.parallel import Parallel, whole_number
 from analyzer.predict.plans import Plan, RankBytes, divisors, layouts, leanest_layouts
 from analyzer.predict.ranks.memory import RankMemory
 from analyzer.predict.ranks.replica import Replica
-from analyzer.predict.ranks.timing import RankTime
+from analyzer.predict.ranks.timing import RankTime, why_engine
 from analyzer.predict.speed.chip import has_rates
 from analyzer.predict.speed.links import links_of
 from analyzer.predict.training import Training
@@ -237,7 +238,7 @@ class _Search:
         if (reason := why_no_pipeline(replica)) and self._most_stages > 1:
             self.notes[f"No pipeline was tried, since {reason}."] = None
         most_stages = 1 if reason else len(replica.called_blocks)  # some blocks may never be called
-        return _Trial(replica, batch, self._global_batch, training, most_stages)
+        return _Trial(sized, replica, batch, self._global_batch, training, most_stages)
 
 
 def _key(way: Parallel) -> tuple:
@@ -253,7 +254,10 @@ def _overhead(smaller: Plan, larger: Plan) -> float:
 class _Trial:
     """One traced replica, and the plans that can be made of it."""
 
-    def __init__(self, replica: Replica, batch: int, global_batch: int, training: Training, most_stages: int) -> None:
+    def __init__(
+        self, job: Job, replica: Replica, batch: int, global_batch: int, training: Training, most_stages: int
+    ) -> None:
+        self._job = job
         self.batch, self.most_stages, self._global_batch, self._training = batch, most_stages, global_batch, training
         self._replica, self._memory, self.time = replica, RankMemory(replica), RankTime(replica)
 
@@ -274,7 +278,17 @@ class _Trial:
                 samples_per_second=per_second,
                 tokens_per_second=tokens and per_second * tokens / self.batch,
                 mfu=self.time.mfu(training, parallel),
+                extrapolated=self._is_extrapolated(training, parallel),
             )
+
+    def _is_extrapolated(self, training: Training, parallel: Parallel) -> bool:
+        """As the plan's estimate would say. The layout alone settles it for most, and that takes no work."""
+        if any(why_engine(training, parallel)) or (time := self.time.of(training, parallel)).extrapolated:
+            return True
+        job, replica, graph = self._job, self._replica, self._replica.graph
+        notes = [*notes_on_loop(job, graph, replica.gpu, training, replica.compiled)]
+        notes += notes_on_time(job, graph, time, replica.cost_of)
+        return any(why_unlike_measured(job, graph, notes))
 
     def first_to_fit(self, ways: list[Parallel]) -> Plan | None:
         """``ways`` are from the fewest GPUs up. If none with the most replicas or the most stages fits, none does."""

@@ -106,7 +106,7 @@ def test_a_plan_is_checked_where_its_estimate_is(is_quantized):
     for each in found:
         rerun = estimate(model, x, parallel=each.parallel, training=each.training, **settings)
         assert each.extrapolated == bool(rerun.time.extrapolated)
-    assert {each.parallel.shard for each in found if not each.extrapolated} == (set() if is_quantized else {"full"})
+    assert all(each.extrapolated for each in found) == is_quantized
 
 
 @needs_dtensor

@@ -29,6 +29,7 @@ from analyzer.render.estimate_table import estimate_text
 from analyzer.render.estimate_view import EstimateView
 from analyzer.render.formats import format_among
 from analyzer.render.gpu_comparison import Failure, OnGpu
+from analyzer.render.sheet import text_paragraph
 
 if TYPE_CHECKING:
     from analyzer.cli.search import Runner
@@ -91,7 +92,9 @@ def _show(
     noted = replace(estimate, notes=(*estimate.notes, finding)) if finding else estimate
     for path in args.output:  # before printing, which a closed pipe would cut short
         save_estimate(noted, path, view)
-    print(*filter(None, [heading, finding, estimate_text(estimate, terminal.width(), view)]), sep="\n\n")
+    width = terminal.width()
+    texts = heading, text_paragraph(finding, width=width), estimate_text(estimate, width, view)
+    print(*filter(None, texts), sep="\n\n")
     return strict_status(args.strict, [estimate.report])
 
 

@@ -36,25 +36,32 @@ class Loop(NamedTuple):
     parallel: Parallel | None = None
 
 
-def add_arguments(parser: argparse.ArgumentParser, *, several_gpus: bool = False) -> None:
+def add_arguments(parser: argparse.ArgumentParser, *, several_gpus: bool = False, plans: bool = False) -> None:
+    """A command that ``plans`` always trains, and chooses the accumulation itself."""
     add = parser.add_argument_group("the GPU").add_argument
     described = f"such as h100 or rtx4090 (see {PROGRAM} gpus), or a file that describes one"
     more = f"; several, repeated or with commas, or {ALL}, give a row for each" if several_gpus else ""
     add("--gpu", action="append", metavar="NAME|FILE", help=described + more)
     add("--autocast", type=reader(_parse_autocast), metavar="DTYPE", help="run under autocast to bfloat16 or float16")
-    described = "fuse the kernels that torch.compile would; with --generate, over a static cache"
+    described = "fuse the kernels that torch.compile would" + (
+        "" if plans else "; with --generate, over a static cache"
+    )
     add("--compile", action="store_true", default=None, help=described)
     add("--tf32", action="store_true", default=None, help="let matrix products in float32 run in TF32")
     add("--channels-last", action="store_true", default=None, help="put 4-d weights and inputs in that layout")
-    add = parser.add_argument_group("the training loop on that GPU (each option implies --train)").add_argument
+    title = "the training loop" if plans else "the training loop on that GPU (each option implies --train)"
+    add = parser.add_argument_group(title).add_argument
     add(
         "--optimizer",
         type=reader(_parse_optimizer),
         metavar="NAME",
         help=f"{', '.join(OPTIMIZERS)} or {_NO_OPTIMIZER} (default: {_DEFAULT_OPTIMIZER})",
     )
-    add("--accumulate", type=reader(parse_whole), metavar="N", help="micro-batches in a step, each of --batch")
-    add("--checkpoint", action="store_true", default=None, help="activation checkpointing of the repeated blocks")
+    described = argparse.SUPPRESS if plans else "micro-batches in a step, each of --batch"
+    add("--accumulate", type=reader(parse_whole), metavar="N", help=described)
+    described = "activation checkpointing of the repeated blocks"
+    described += ", in every plan (default: plans with it and without)" if plans else ""
+    add("--checkpoint", action="store_true", default=None, help=described)
     add(
         "--checkpoint-modules",
         action="extend",

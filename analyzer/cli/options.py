@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import argparse
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, fields
 from functools import partial
 from typing import Any
@@ -136,7 +136,10 @@ def add_model_arguments(parser: argparse.ArgumentParser) -> None:
     add_input_arguments(parser)
 
 
-def add_input_arguments(parser: argparse.ArgumentParser, *, searches: bool = False) -> None:
+def add_input_arguments(
+    parser: argparse.ArgumentParser, *, searches: bool = False, hidden: Collection[str] = ()
+) -> None:
+    """The ``hidden`` sizes are left out of the help. They are still read, so that an error can say why not."""
     add = parser.add_argument_group("the model").add_argument
     add(
         "--arg",
@@ -157,6 +160,7 @@ def add_input_arguments(parser: argparse.ArgumentParser, *, searches: bool = Fal
     for option, (least, described) in SEARCHABLE.items():
         if searches:
             described += f"; {LARGEST} finds the largest that fits"
+        described = argparse.SUPPRESS if option in hidden else described
         parse = partial(_size_or_largest if searches else parse_whole, least=least)
         add(flag(option), type=reader(parse), metavar=f"N|{LARGEST}" if searches else "N", help=described)
     described = "the size of an image or a frame; alone, it gives a vision-language model one image"
@@ -164,7 +168,8 @@ def add_input_arguments(parser: argparse.ArgumentParser, *, searches: bool = Fal
     add("--images", type=reader(parse_whole), metavar="N", help="the images in each prompt of a vision-language model")
     add("--seconds", type=reader(parse_seconds), metavar="S", help="the length of the audio, such as 30 or 2.5")
     add("--frames", type=reader(parse_whole), metavar="N", help="the frames of a video, for a model that takes one")
-    add("--steps", type=reader(parse_whole), metavar="N", help="the denoising steps of a diffusion pipeline")
+    described = argparse.SUPPRESS if "steps" in hidden else "the denoising steps of a diffusion pipeline"
+    add("--steps", type=reader(parse_whole), metavar="N", help=described)
     add("--dtype", type=reader(_float_dtype), help=f"of weights and inputs: {', '.join(FLOAT_DTYPES)}")
     described = f"store the layers' weights in fewer bits: {', '.join(SCHEMES)}; int4:32 sets the group size"
     add("--quantize", type=reader(parse_scheme), metavar="SCHEME[:GROUP]", help=described)

@@ -21,19 +21,22 @@ from analyzer.render.formats import format_among
 from analyzer.render.plan_table import FORMATS, PlanView, plans_text
 
 _SEARCHED = {"batch": "--global-batch is the batch of a step", "accumulate": "it follows from --global-batch"}
+_FOR_INFERENCE = ("generate", "past", "steps")
 # Options that an estimate of one plan does not take. Each has a value.
 _NOT_FOR_AN_ESTIMATE = ("--gpus", "--global-batch", "--top", "--output", "-o")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    options.add_model_arguments(parser)
+    parser.add_argument("model", metavar="MODEL", help=options.MODEL_HELP)
+    options.add_input_arguments(parser, hidden=(*_SEARCHED, *_FOR_INFERENCE))
     cluster = parser.add_argument_group("the cluster and the job")
     whole = {"type": options.reader(parse_whole), "metavar": "N"}
     cluster.add_argument("--gpus", required=True, help="how many there are; every plan uses all", **whole)  # type: ignore[arg-type]
     cluster.add_argument("--global-batch", required=True, help="the samples in a step, over all GPUs", **whole)  # type: ignore[arg-type]
     ranks.add_cluster_arguments(cluster)
     questions.add_job_arguments(cluster, "the days")
-    loop.add_arguments(parser)
+    questions.add_price_argument(cluster, "PRICE", "of a GPU-hour, to give the cost of those days")
+    loop.add_arguments(parser, plans=True)
     view = parser.add_argument_group("the result")
     described = "the plans to show, or 'all' (default: 10)"
     view.add_argument("--top", type=options.reader(_parse_top), default=10, metavar="N", help=described)
@@ -45,10 +48,14 @@ def run(args: argparse.Namespace) -> int:
     for option, why in _SEARCHED.items():
         if getattr(args, option):
             raise AnalysisError(f"plan chooses --{option} itself, and {why}; leave it out")
+    for option in _FOR_INFERENCE:
+        if getattr(args, option) is not None:
+            raise AnalysisError(f"--{option} is inference, and plan is for training; use estimate")
     if saved_format(args.model):
         raise AnalysisError(f"{args.model} is a saved result, from which no plan can be made; name the model")
     if len(gpus := read_gpus(args.gpu) if args.gpu else []) != 1:
         raise AnalysisError(f"give --gpu one GPU, such as --gpu h100, from {terminal.PROGRAM} gpus")
+    [price] = questions.prices_of(args, gpus)
     request, settings = loop.read(argparse.Namespace(**vars(args), train=True), gpus[0])
     from analyzer.cli.models import Loader
 
@@ -57,7 +64,7 @@ def run(args: argparse.Namespace) -> int:
     if args.tokens and any(found.tokens_per_second is None for found in plans):
         raise AnalysisError(questions.NO_TOKENS.format(args.model))
     command = shlex.join([terminal.PROGRAM, "estimate", *_for_an_estimate(args.words), "--train"])
-    view = PlanView(args.top, questions.work_of(args), command)
+    view = PlanView(args.top, questions.work_of(args), command, price)
     for path in args.output:  # before printing, which a closed pipe would cut short
         write_atomically(path, FORMATS[format_among(path, FORMATS)](plans, view))
     print(heading, plans_text(plans, view, terminal.width()), sep="\n\n")

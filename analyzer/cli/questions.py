@@ -32,13 +32,8 @@ class Price(NamedTuple):
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group("a whole job, and a real run")
     add_job_arguments(group, "the GPU-hours")
-    group.add_argument(
-        "--price",
-        action="extend",
-        type=reader(_parse_prices),
-        metavar="[GPU=]PRICE",
-        help="of a GPU-hour, to give their cost: one for all GPUs, one for each in order, or by name as in h100=2.5",
-    )
+    described = "of a GPU-hour, to give their cost: one for all GPUs, one for each in order, or by name as in h100=2.5"
+    add_price_argument(group, "[GPU=]PRICE", described)
     described = "the time of a real call or step, such as 850ms, to give its MFU and HFU"
     group.add_argument("--measured", type=reader(_parse_duration), metavar="TIME", help=described)
 
@@ -50,15 +45,23 @@ def add_job_arguments(group: Any, answer: str) -> None:
         add(f"--{unit}", type=reader(partial(_parse_amount, unit=unit)), metavar="N", help=described)
 
 
+def add_price_argument(group: Any, metavar: str, described: str) -> None:
+    group.add_argument("--price", action="extend", type=reader(_parse_prices), metavar=metavar, help=described)
+
+
+def prices_of(args: argparse.Namespace, gpus: Sequence[Gpu]) -> list[float | None]:
+    if args.price and work_of(args) is None:
+        raise AnalysisError("--price is that of a GPU-hour, and needs the size of the job; add --tokens or --samples")
+    return _prices(args.price or [], gpus)
+
+
 def work_of(args: argparse.Namespace) -> Work | None:
     return next((Work(getattr(args, unit), unit) for unit in ("tokens", "samples") if getattr(args, unit)), None)
 
 
 def read(args: argparse.Namespace, gpus: Sequence[Gpu]) -> list[EstimateView]:
     """What is asked for each GPU. All that can be refused without the model is refused here."""
-    work = work_of(args)
-    if args.price and work is None:
-        raise AnalysisError("--price is that of a GPU-hour, and needs the size of the job; add --tokens or --samples")
+    work, prices = work_of(args), prices_of(args, gpus)
     if args.measured and len(gpus) > 1:
         raise AnalysisError("--measured is the time on one GPU; give --gpu only that one")
     if args.measured and (option := searched(args)):
@@ -71,7 +74,7 @@ def read(args: argparse.Namespace, gpus: Sequence[Gpu]) -> list[EstimateView]:
     if (option := _asking(args)) and not any(gpu.peak_flops and gpu.bandwidth for gpu in gpus):
         raise AnalysisError(f"{option} needs a predicted time, and so the peak_flops and bandwidth of {gpus[0].name}")
     depth = getattr(args, "depth", AUTO)
-    return [EstimateView(depth, work, price, args.measured) for price in _prices(args.price or [], gpus)]
+    return [EstimateView(depth, work, price, args.measured) for price in prices]
 
 
 def check_answers(args: argparse.Namespace, prediction: Prediction, *, needs_time: bool = True) -> None:

@@ -18,6 +18,7 @@ from analyzer.predict.gpu import Gpu
 from analyzer.progress import progress_stage
 from analyzer.remedies import without_remedies
 from analyzer.render.units import format_bytes
+from analyzer.render.verdict import advice_on_room, is_close
 
 _SIZE_NAMES = {"batch": "batch", "seq": "text", "generate": "reply", "past": "context"}
 _LONGEST, _TOLERANCE = 2**20, 0.01  # for a number of tokens
@@ -89,6 +90,9 @@ def _at_largest(option: str, loader: Loader, request: Request, loop: Loop) -> Fo
     size = largest_batch(run) if option == "batch" else largest_size(run, _LONGEST, _TOLERANCE)
     estimate, heading = fitting[size] if size else at(min(misses))
     finding = _finding(what, size) if size else f"No {what} is predicted to fit; this is {option} {min(misses)}."
+    if size and is_close(estimate.memory.reserved, estimate.gpu):
+        spare = format_bytes(estimate.gpu.memory - estimate.memory.reserved)
+        finding += f" That leaves only {spare} spare. {advice_on_room(estimate)}"
     found = Found(estimate, heading, finding=finding)
     return found._replace(largest_batch=size) if option == "batch" else found._replace(most_tokens=size)
 

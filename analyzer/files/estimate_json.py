@@ -35,6 +35,7 @@ def encode(prediction: Prediction, view: EstimateView = PLAIN) -> dict[str, Any]
         "gpu": gpu_json.encode_record(prediction.gpu),
         "autocast": prediction.autocast,
         "compiled": prediction.compiled,
+        **({"quantized": True} if prediction._quantized else {}),
         "training": None if training is None else _encode_training(training),
         **({"parallel": _encode_parallel(prediction.parallel)} if prediction.parallel else {}),
         "remedies": [
@@ -91,6 +92,7 @@ def decode(data: Any) -> Prediction:
         compiled=compiled is not None and compiled.boolean(),
         parallel=_parallel(parallel) if (parallel := document.get("parallel")) else None,
         time=None if time is None else time_json.decode(time, index),
+        _quantized=(quantized := document.get("quantized")) is not None and quantized.boolean(),
     )
     if prediction.time and prediction.parallel and prediction.time.gpus != prediction.parallel.gpus:
         raise document["time"].damaged("is for another number of GPUs than parallel gives")

@@ -33,6 +33,7 @@ class Plan:
     samples_per_second: float
     tokens_per_second: float | None  # None where the inputs are not sequences of tokens
     mfu: float
+    extrapolated: bool  # no measurement stands behind its time; its estimate says why
 
     def days(self, *, tokens: float | None = None, samples: float | None = None) -> float | None:
         """For a job of so many tokens, or samples. None if the model takes no tokens."""

@@ -68,6 +68,7 @@ class Prediction:
     compiled: bool = False
     parallel: Parallel | None = None  # without its tensor_plan; ``memory`` is then the worst rank's
     time: Time | None = None  # None for a GPU whose rates are not given, and then a note says so
+    _quantized: bool = field(default=False, compare=False)  # some weights are; an older file does not say
 
     @property
     def fits(self) -> bool:

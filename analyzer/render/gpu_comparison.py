@@ -16,7 +16,7 @@ from analyzer.render.estimate_view import EstimateView
 from analyzer.render.sheet import Sheet
 from analyzer.render.summary import title
 from analyzer.render.units import format_bytes
-from analyzer.render.verdict import CLOSE_PERCENT, estimate_caveats, is_close, setting
+from analyzer.render.verdict import CLOSE_PERCENT, advice_on_room, estimate_caveats, is_close, setting
 
 _GPU = "Predicted on"  # the first column's heading, so that a table that is quoted alone still says so
 _LEFT_ALIGNED = (_GPU, "Fits", "Checked")
@@ -155,6 +155,9 @@ def _remarks(outcomes: Outcomes) -> list[str]:
         remarks.append("In brackets: the run does not fit, and the figure is as if the GPU had the memory.")
     if any(is_close(each.memory.reserved, each.gpu) for each in predictions):
         remarks.append(f"A need within {CLOSE_PERCENT}% of the GPU's memory (*) may go either way in a real run.")
+    largest = (each for each, view in runs if view.largest_batch or view.most_tokens)
+    if close := next((each for each in largest if is_close(each.memory.reserved, each.gpu)), None):
+        remarks.append(advice_on_room(close))
     if peaks := _gathered(runs, _peak):
         remarks += [*speed.dense_attention(predictions[0]), *peaks]
     if any(each.time for each in predictions):

@@ -16,11 +16,14 @@ from analyzer.render.spreadsheet import Cell, csv_text
 from analyzer.render.units import format_bytes
 from analyzer.render.verdict import CLOSE_PERCENT, is_close
 
+_HOURS_PER_DAY = 24
+
 
 class PlanView(NamedTuple):
     top: int | None = 10  # rows
     work: Work | None = None
     command: str = ""  # an estimate's, up to the options that a row adds
+    price: float | None = None  # of a GPU-hour, in any currency
 
 
 def _options_of(search: Search, plan: Plan) -> str:
@@ -66,29 +69,51 @@ def _fewest(search: Search) -> str:
 
 def _sheet(search: Search, plans: tuple[Plan, ...] | list[Plan], view: PlanView) -> Sheet:
     has_tokens = plans[0].tokens_per_second is not None
-    header = ["DP", "Shard", "TP", "PP", "Batch", "Accumulate", "Checkpoint", "Need", "Step"]
+    header = ["DP", "Shard", "TP", "PP", "Batch", "Accum", "Checkpoint", "Need", "Step", "Checked"]
     header += ["Tokens/s" if has_tokens else "Samples/s", "MFU", *(["Days"] if view.work else [])]
+    header += ["Cost"] if view.price else []
     rows = []
     for plan in plans:
         parallel, training, reserved = plan.parallel, plan.training, plan.memory.reserved
         row = [str(parallel.data), parallel.shard or "none", str(parallel.tensor), str(parallel.pipeline)]
         row += [str(plan.micro_batch), str(training.accumulate), "yes" if training.checkpoint else "no"]
         row += ["*" * is_close(reserved, search.gpu) + format_bytes(reserved), speed.duration(plan.ms)]
+        row += ["no" if plan.extrapolated else "yes"]
         row += [speed.rough(plan.tokens_per_second or plan.samples_per_second), speed.percent(plan.mfu)]
-        rows.append([*row, *([speed.rough(_days(plan, view) or 0)] if view.work else [])])
-    return Sheet(header, rows, "llrrrrl" + "r" * (len(header) - 7))
+        row += [speed.rough(_days(plan, view) or 0)] if view.work else []
+        rows.append([*row, *([speed.rough(_cost(plan, view) or 0)] if view.price else [])])
+    mfu = header.index("MFU")  # it and the rate before it follow from the step's time
+    return Sheet(header, rows, "llrrrrlrrl".ljust(len(header), "r"), spare=(mfu, mfu - 1))
 
 
 def _days(plan: Plan, view: PlanView) -> float | None:
     return view.work and plan.days(**{view.work.unit: view.work.amount})
 
 
+def _cost(plan: Plan, view: PlanView) -> float | None:
+    days = _days(plan, view)
+    return days and view.price and days * _HOURS_PER_DAY * plan.parallel.gpus * view.price
+
+
+def _fastest_checked(search: Search) -> list[str]:
+    """Said only if it is not the first. It may be below the rows that are shown."""
+    rank, plan = next(((at, plan) for at, plan in enumerate(search.plans, 1) if not plan.extrapolated), (0, None))
+    if plan is None or rank == 1:
+        return []
+    slower = speed.percent(plan.ms / search.plans[0].ms - 1)
+    return [f"The fastest checked plan is number {rank}, {slower} slower than the first."]
+
+
 def _remarks(search: Search, view: PlanView) -> list[str]:
     shown = search.plans[: view.top] or tuple(filter(None, [search.smallest]))
     legend = "All figures are predicted. Need is the fullest GPU's, and Batch one replica's micro-batch."
-    remarks = [legend, "A row's estimate has the range of its time, and says if that is extrapolated."] if shown else []
+    checked = "Checked: against measured runs of this kind. Otherwise the time is extrapolated."
+    ranges = "A row's estimate has its time's range. Plans within a few percent are a tie: prefer a checked one."
+    remarks = [legend, checked, ranges, *_fastest_checked(search)] if shown else []
     if shown and view.work:
         remarks.append(f"Days are for {speed.work_text(*view.work)}, without data loading or restarts.")
+    if shown and view.price:
+        remarks.append(f"Cost is for those days, at {speed.price_text(view.price)} a GPU-hour.")
     if any(is_close(plan.memory.reserved, search.gpu) for plan in shown):
         remarks.append(f"A need within {CLOSE_PERCENT}% of the GPU's memory (*) may go either way in a real run.")
     if any(plan.training.accumulate < plan.parallel.pipeline for plan in shown):
@@ -100,7 +125,7 @@ def plan_rows(search: Search, view: PlanView) -> tuple[list[str], list[list[Cell
     """The CSV's header and rows: every plan that fits, or the smallest one that would."""
     header = """model gpu gpus data shard tensor pipeline micro_batch accumulate checkpoint predicted_peak
         predicted_reserved predicted_ms predicted_samples_per_second predicted_tokens_per_second predicted_mfu
-        predicted_days notes""".split()
+        extrapolated predicted_days price predicted_cost notes""".split()
     rows: list[list[Cell | None]] = []
     for plan in search.plans or filter(None, [search.smallest]):
         parallel, training = plan.parallel, plan.training
@@ -108,7 +133,8 @@ def plan_rows(search: Search, view: PlanView) -> tuple[list[str], list[list[Cell
         row += [parallel.data, parallel.shard or "none"]
         row += [parallel.tensor, parallel.pipeline, plan.micro_batch, training.accumulate]
         row += [int(bool(training.checkpoint)), *plan.memory, plan.ms, plan.samples_per_second]
-        row += [plan.tokens_per_second, plan.mfu, _days(plan, view)]
+        row += [plan.tokens_per_second, plan.mfu, int(plan.extrapolated)]
+        row += [_days(plan, view), view.price, _cost(plan, view)]
         said = [*_blocks(search, view._replace(top=None))[0], *_remarks(search, view)] if not rows else []
         rows.append([*row, " | ".join(map(str, said))])
     return header, rows

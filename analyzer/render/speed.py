@@ -184,9 +184,10 @@ def _job_sentences(prediction: Prediction, time: Time, view: EstimateView) -> li
         figures = f"{least}{rough(cost.value)} (range {span_range(cost)})"
         sentences.append(f"Predicted cost at {price_text(view.price)} a GPU-hour: {figures}.")
     if time.gpus > 1:
-        each = hours.value / time.gpus
-        length = f"{rough(each)} hours" if each < _HOURS_PER_DAY else f"{rough(each / _HOURS_PER_DAY)} days"
-        sentences.insert(1, f"On {time.gpus:,} GPUs they take {least}{length}.")
+        unit, size = ("hours", 1) if hours.value / time.gpus < _HOURS_PER_DAY else ("days", _HOURS_PER_DAY)
+        length = hours.times(1 / (time.gpus * size))
+        figures = f"{least}{rough(length.value)} {unit} (range {span_range(length)})"
+        sentences.insert(1, f"On {time.gpus:,} GPUs they take {figures}.")
     return [*sentences, job_proviso(prediction)]
 
 

@@ -37,6 +37,12 @@ def is_close(reserved: int, gpu: Gpu) -> bool:
     return 100 * abs(reserved - gpu.memory) <= CLOSE_PERCENT * gpu.memory
 
 
+def advice_on_room(prediction: Prediction) -> str:
+    """For the largest size that fits, where it is close. The shares follow from the errors in docs/benchmarks.md."""
+    share = "a fifth" if prediction.compiled and prediction.report.generation is None else "a tenth"
+    return f"For a real run choose a smaller size that leaves {share} of the memory spare."
+
+
 def verdict(prediction: Prediction) -> str:
     """The margin is in a unit of its own, so that a narrow one does not round to nothing."""
     gpu, reserved = prediction.gpu, prediction.memory.reserved
@@ -57,10 +63,18 @@ def findings(prediction: Prediction) -> list[str]:
     """The sentences that follow the verdict: whether it is close, where the peak is, and the size of a cache."""
     memory = prediction.memory
     close = f"That is close, within {CLOSE_PERCENT}% of the GPU's memory, so a real run may go either way."
-    module = "" if memory.peak_phase == "optimizer" else f", in {memory.peak_module or 'the root module'}"
-    peak = f"The peak is in {_PHASES[memory.peak_phase]}{module}."
+    peak = f"The peak is in {_PHASES[memory.peak_phase]}{_place_of_peak(prediction)}."
     cache = [f"The KV cache or recurrent state ends at {format_bytes(memory.cache)}."] if memory.cache else []
     return [*([close] if is_close(memory.reserved, prediction.gpu) else []), peak, *cache]
+
+
+def _place_of_peak(prediction: Prediction) -> str:
+    memory = prediction.memory
+    if memory.peak_phase == "optimizer" or len(prediction.report.modules) == 1:
+        return ""
+    if memory.peak_module:
+        return f", in {memory.peak_module}"
+    return f", in the model's own code outside its layers{', such as its loss' if prediction.training else ''}"
 
 
 def parts(prediction: Prediction) -> list[Part]:
@@ -119,8 +133,31 @@ def no_remedy_sentence(prediction: Prediction) -> str:
     if prediction.parallel and prediction.training:
         return "For the ways to train on these GPUs that do fit, or the fewest GPUs that would do, use plan."
     if prediction.remedies:
-        return f"None of these remedies would make it fit on {gpu.name}."
-    return "No remedy was found for this run."
+        return f"None of these remedies would make it fit on {gpu.name}. {_untried(prediction)}"
+    return f"No remedy was found for this run. {_untried(prediction)}"
+
+
+def _untried(prediction: Prediction) -> str:
+    """The larger changes that the run does not have already, and that bear on what it lacks."""
+    memory, report, gpu = prediction.memory, prediction.report, prediction.gpu
+    lacking = min(run.reserved for run in (memory, *prediction.remedies)) - gpu.memory
+    for_weights = memory.params + memory.gradients + memory.optimizer
+    trains_most = prediction.training is not None and 2 * report.trainable_params > report.params
+    changes = []
+    if for_weights >= lacking and trains_most:
+        changes.append("LoRA (--lora)")
+    if for_weights >= lacking and not _is_quantized(prediction):
+        changes.append(f"{'LoRA on ' if trains_most else ''}quantized weights (--quantize)")
+    if for_weights + memory.context < gpu.memory:
+        changes.append("a smaller input")
+    changes.append("more GPUs (see plan)" if prediction.training else "more GPUs (--tp or --pp)")
+    return f"Not tried: {', '.join(changes)}."
+
+
+def _is_quantized(prediction: Prediction) -> bool:
+    """An older file does not say. Under two bytes for each parameter shows it too."""
+    gpus = prediction.parallel.gpus if prediction.parallel else prediction.report.world_size
+    return prediction._quantized or gpus * prediction.memory.params < 2 * prediction.report.params
 
 
 def estimate_caveats(prediction: Prediction) -> list[str]:

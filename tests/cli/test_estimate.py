@@ -92,7 +92,7 @@ def test_the_largest_batch_fits_and_the_next_does_not(cli, predict):
     found = predict(f"{MODEL} --gpu small.json --train --batch max")
     batch = found.report.inputs[0].shape[0]
     assert batch > 2 and found.fits and cli.last.out.count(f"is predicted to fit is {batch}.") == 1
-    assert found.notes[-1] == f"The largest batch that is predicted to fit is {batch}."
+    assert found.notes[-1].startswith(f"The largest batch that is predicted to fit is {batch}.")
     assert not predict(f"{MODEL} --gpu small.json --train --batch {batch + 1}").fits
 
 
@@ -168,3 +168,43 @@ def test_a_model_of_transformers_computes_its_own_loss(cli, predict, head, given
     found = predict(f"bert --gpu t4 --train --batch 3 --seq 9 {options}")
     assert given in cli.last.out and "is given no" not in cli.last.err
     assert any("loss" in name or "entropy" in name for name in found.report.by_operator("flops"))
+
+
+@pytest.mark.parametrize(
+    ("options", "untried"),
+    [
+        ("--train", "LoRA (--lora), LoRA on quantized weights (--quantize), more GPUs (see plan)"),
+        ("", "quantized weights (--quantize), more GPUs (--tp or --pp)"),
+        ("--quantize int8", "more GPUs (--tp or --pp)"),
+        ("--lora 2", "quantized weights (--quantize), more GPUs (see plan)"),
+        ("--lora 2 --quantize nf4", "more GPUs (see plan)"),
+        ("--input 1x2000000:int64", "more GPUs (--tp or --pp)"),  # the activations alone are too large
+    ],
+)
+def test_a_misfit_names_what_was_not_tried(cli, predict, options, untried):
+    """The embedding stays in float32, so the weights' bytes do not show that the Linear is quantized."""
+    if "--lora" in options:
+        pytest.importorskip("peft")
+    cli.write("wide.py", "from torch import nn\nmodel = nn.Sequential(nn.Embedding(2**17, 256), nn.Linear(256, 256))")
+    cli.write("card.json", {"name": "card", "memory": "60MiB", "context": 0})
+    given = "" if "--input" in options else "--input 1x4:int64"
+    assert f"Not tried: {untried}." in predict(f"wide.py:model --gpu card.json {given} {options}").table(width=None)
+
+
+def test_a_smaller_input_is_named_where_the_weights_fit(predict):
+    assert "Not tried: a smaller input, more GPUs" in predict("nets.py:blocks --seq 16384 --gpu tiny.json").table(
+        width=None
+    )
+
+
+@pytest.mark.parametrize(("spare", "is_close"), [(2**20, True), (2**24, False)])
+def test_a_largest_batch_that_is_close_gets_advice(cli, predict, spare, is_close):
+    model = "nets.py:blocks --seq 4096"  # a sample takes over 64 MiB
+    memory = predict(f"{model} --gpu h100").memory
+    cli.write(
+        "card.json",
+        {"name": "card", "memory": memory.reserved - memory.context + spare, "context": 0, "capability": 9.0},
+    )
+    advice = "choose a smaller size that leaves a tenth of the memory spare"
+    assert (advice in predict(f"{model} --gpu card.json --batch max").notes[-1]) == is_close
+    assert (advice in cli(f"estimate {model} --gpu card.json,tiny.json --batch max").out) == is_close

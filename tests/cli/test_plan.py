@@ -17,10 +17,14 @@ def llama(cli):
 
 
 def test_each_row_can_be_run_as_an_estimate(cli):
-    out = cli(f"{PLAN} --tokens 1T --master-weights --dtype bf16 --top=3 -o plans.csv").out
+    out = cli(f"{PLAN} --tokens 1T --price 2.5 --master-weights --dtype bf16 --top=3 -o plans.csv").out
     with open("plans.csv", encoding="utf-8-sig") as file:
         rows = list(csv.DictReader(file))
-    assert "Days" in out and "fastest 3" in out
+    assert "fastest 3" in out and any(
+        {"DP", "Checked", "Days", "Cost"} <= set(line.split()) for line in out.splitlines()
+    )
+    hours = 2 * 1e12 / float(rows[0]["predicted_tokens_per_second"]) / 3600
+    assert float(rows[0]["predicted_cost"]) == pytest.approx(2.5 * hours)
     lines = {next(line for line in out.splitlines() if "flop-analyzer estimate" in line).split(maxsplit=1)[1]: rows[0]}
     for row in {(row["shard"], row["tensor"], row["pipeline"]): row for row in rows}.values():
         sizes = (
@@ -74,6 +78,9 @@ def test_a_plan_for_tensor_parallelism_of_ones_own(cli):
         (f"{PLAN} --batch 2", "chooses --batch itself"),
         (f"{PLAN} --accumulate 2", "chooses --accumulate itself"),
         (f"{PLAN} --generate 2", "--generate is inference"),
+        (f"{PLAN} --past 0", "plan is for training"),
+        (f"{PLAN} --price 2", "add --tokens"),
+        (f"{PLAN} --tokens 1B --price 2,3", "2 prices for 1 GPU"),
         (f"{PLAN} --gpu l4", "one GPU"),
         (f"{PLAN} -o plans.json", ".csv"),
         ("plan llama --gpu h100 --gpus 2", "--global-batch"),
@@ -87,3 +94,8 @@ def test_a_plan_for_tensor_parallelism_of_ones_own(cli):
 )
 def test_refusals(cli, line, said):
     assert said in cli.error(line)
+
+
+def test_the_help_names_no_option_that_plan_refuses(cli):
+    words = set(cli("plan --help").out.replace(",", " ").replace(")", " ").split())
+    assert "--price" in words and not words & {"--train", "--batch", "--accumulate", "--generate", "--past", "--steps"}

@@ -64,7 +64,7 @@ def test_the_first_lines_give_the_margin_and_say_if_it_is_close(memory, verdict,
     ("phase", "module", "place"),
     [
         ("backward", "head", "the backward pass, in head"),
-        ("forward", "", "the forward pass, in the root module"),
+        ("forward", "", "the forward pass, in the model's own code outside its layers, such as its loss"),
         ("recompute", "stem", "the recomputation for the backward pass, in stem"),
         ("optimizer", "", "the optimizer's step"),
     ],
@@ -72,6 +72,11 @@ def test_the_first_lines_give_the_margin_and_say_if_it_is_close(memory, verdict,
 def test_where_the_peak_is(phase, module, place):
     estimate = replace(misfit(), memory=replace(misfit().memory, peak_phase=phase, peak_module=module))
     assert lines(estimate)[1] == f"The peak is in {place}."
+
+
+def test_inference_has_no_loss_for_the_peak_to_be_in():
+    estimate = replace(fitting(), memory=replace(fitting().memory, peak_module=""))
+    assert lines(estimate)[1] == "The peak is in the forward pass, in the model's own code outside its layers."
 
 
 def test_the_printed_sizes_add_up():
@@ -100,7 +105,7 @@ def test_it_says_when_no_remedy_fits(extension):
     render = FORMATS.get(extension, repr)
     none_fits, none_found = (replace(misfit(), remedies=misfit().remedies[:n]) for n in (1, 0))
     assert "None of these remedies would make it fit on my card." in render(none_fits)
-    assert "No remedy was found" in render(none_found)
+    assert "No remedy was found for this run. Not tried: LoRA" in render(none_found)
     assert not re.search("None of these|No remedy", render(misfit()) + render(fitting()))
 
 

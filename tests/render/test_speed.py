@@ -65,3 +65,11 @@ def test_a_measured_time_beyond_the_peak_is_pointed_out(ms, impossible, over):
     """At the peak, the FLOPs that are counted take 480 ms, and the 690 * 40G that really run take 389."""
     text = asked(measured_ms=ms)
     assert ("impossible" in text, "over the peak, but possible" in text) == (impossible, over)
+
+
+@pytest.mark.parametrize(
+    ("tokens", "length"),
+    [(18 * 10**6, "1.00 hours (range 0.875 to 1.25)"), (864 * 10**6, "2.00 days (range 1.75 to 2.50)")],
+)
+def test_the_length_of_a_job_on_many_gpus_has_a_range(tokens, length):
+    assert f"On 4 GPUs they take {length}." in asked(timed(gpus=4), work=Work(tokens, "tokens"))

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import logging
 import re
 import textwrap
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 from weakref import WeakSet
 
@@ -14,11 +16,26 @@ from torch import nn
 from analyzer.cli.models.source import Source, require
 from analyzer.cli.options import Request
 from analyzer.errors import AnalysisError, unknown_name
+from analyzer.trace.torch_internals.objects import PYTREE_LOGGER
 
 _ALL_LINEAR = "all-linear"  # peft's own word
 _adapted: WeakSet[nn.Module] = WeakSet()  # a factory may return the same model each time
 
 
+@contextmanager
+def _quiet() -> Iterator[None]:
+    """peft imports bitsandbytes and torchao if it can. Their warnings are about kernels that no analysis runs."""
+    levels = {logger: logger.level for logger in map(logging.getLogger, ("bitsandbytes", "kernels", PYTREE_LOGGER))}
+    for logger in levels:
+        logger.setLevel(logging.ERROR)
+    try:
+        yield
+    finally:
+        for logger, level in levels.items():
+            logger.setLevel(level)
+
+
+@_quiet()
 def add_adapters(source: Source, model: nn.Module, request: Request) -> None:
     """peft changes the model in place. Its wrapper only hands calls on, so the model goes on being used without it."""
     peft = require("peft", "lora", "--lora")

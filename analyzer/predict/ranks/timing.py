@@ -97,7 +97,7 @@ class RankTime:
             extrapolated=(
                 *evidence.why_extrapolated(gpu, workload),
                 *evidence.why_links(gpu, workload, links, groups, waiting),
-                *_why_engine(training, parallel),
+                *why_engine(training, parallel),
             ),
         )
 
@@ -223,7 +223,7 @@ def _exchanges_data(training: Training | None, parallel: Parallel) -> bool:
     return parallel.data > 1 and (training is not None or parallel.shard == "full")
 
 
-def _why_engine(training: Training | None, parallel: Parallel) -> Iterator[str]:
+def why_engine(training: Training | None, parallel: Parallel) -> Iterator[str]:
     """The published times that the model matches are all of FSDP without a pipeline."""
     kinds = ["pipelines"] * (parallel.pipeline > 1)
     kinds += ["DDP and ZeRO-1"] * (_exchanges_data(training, parallel) and parallel.shard != "full")

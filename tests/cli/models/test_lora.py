@@ -1,3 +1,5 @@
+import logging
+
 import pytest
 
 from analyzer.estimates import Estimate
@@ -57,3 +59,29 @@ def test_what_cannot_be_adapted(cli, predict, line, said):
     adapted = "peft.get_peft_model(nn.Sequential(nn.Linear(7, 5)), peft.LoraConfig(target_modules=['0']))"
     cli.write("tuned.py", f"import peft\nfrom torch import nn\nbuild = lambda: {adapted}")
     assert said in cli.error(f"estimate {line} --gpu h100 --lora 3")
+
+
+@pytest.mark.parametrize(
+    ("options", "is_said"),
+    [("--quantize nf4", True), ("--quantize nf4 --dtype float32", False), ("--quantize gptq", False), ("", False)],
+)
+def test_a_note_says_that_peft_may_cast_the_other_weights(predict, options, is_said):
+    assert ("--dtype float32 --autocast bfloat16" in " ".join(predict(f"llama --seq 4 {options}").notes)) == is_said
+
+
+def test_warnings_of_what_peft_imports_are_not_shown(predict, monkeypatch, caplog):
+    """They come with the first import alone, so they are given again here."""
+    import peft
+
+    loggers = [logging.getLogger(name) for name in ("bitsandbytes.backends.cpu.ops", "kernels.hf_hub")]
+    adapt = peft.get_peft_model
+
+    def warn():
+        for logger in loggers:
+            logger.warning("no kernel")
+
+    monkeypatch.setattr(peft, "get_peft_model", lambda *args: warn() or adapt(*args))
+    predict("models.py:mlp")
+    assert "no kernel" not in caplog.text
+    warn()
+    assert caplog.text.count("no kernel") == 2

@@ -23,12 +23,13 @@ def quantize(source: Source, built: Built, request: Request, *, is_run: bool) ->
     obstacle = _obstacle(request, is_run)
     if request.quantize is None:
         for name, config in built.quantization.items():
-            _as_configured(source, built.model.get_submodule(name), config, obstacle, f"{name} " if name else "")
+            model = built.model.get_submodule(name)
+            _as_configured(source, model, config, request, obstacle, f"{name} " if name else "")
     elif request.quantize != NONE:
         if obstacle:
             source.refuse(request, "quantize", why=obstacle)
         weights = weights_of(built.model)
-        if not _mark(source, method_of_scheme(request.quantize, weights), weights):
+        if not _mark(source, method_of_scheme(request.quantize, weights), weights, request):
             source.refuse(request, "quantize", why="it has no plain Linear layer that this scheme takes")
 
 
@@ -42,7 +43,9 @@ def _obstacle(request: Request, is_run: bool) -> str | None:
     return None
 
 
-def _as_configured(source: Source, model: nn.Module, config: Any, obstacle: str | None, part: str) -> None:
+def _as_configured(
+    source: Source, model: nn.Module, config: Any, request: Request, obstacle: str | None, part: str
+) -> None:
     subject = f"has its {part}built" if part else "is built"
     try:
         method = method_of_config(config)
@@ -56,11 +59,11 @@ def _as_configured(source: Source, model: nn.Module, config: Any, obstacle: str 
         return
     if obstacle:
         source.note(f"{subject} unquantized in spite of its config's {method.name}, since {obstacle}")
-    elif not _mark(source, method, weights_of(model), part):
+    elif not _mark(source, method, weights_of(model), request, part):
         source.note(f"{subject} unquantized, since its config's {method.name} takes none of its layers")
 
 
-def _mark(source: Source, method: Method, weights: list[Weight], part: str = "") -> bool:
+def _mark(source: Source, method: Method, weights: list[Weight], request: Request, part: str = "") -> bool:
     """Whether the method takes any of the weights."""
     taken = [(weight, stored) for weight in weights if (stored := method.format_of(weight))]
     for weight, stored in taken:
@@ -68,6 +71,12 @@ def _mark(source: Source, method: Method, weights: list[Weight], part: str = "")
         mark_packed(weight.tensor, packing)
     for fact in _facts(method, weights, taken, part) if taken else ():
         source.note(fact)
+    dtype = str(taken[0][0].tensor.dtype).removeprefix("torch.") if taken else None
+    if request.lora and dtype in ("float16", "bfloat16") and method.name != "GPTQ":  # which peft does not cast
+        source.note(
+            "needs more memory if your script calls peft's prepare_model_for_kbit_training, which casts the other "
+            f"weights to float32; to match that, give --dtype float32 --autocast {dtype}"
+        )
     return bool(taken)
 
 
