@@ -539,6 +539,7 @@ NOT_TORCHS = {
     "_apply",  # the method that a style of tensor parallelism has to have
     "_active_params",
     "_ties",
+    "_quantized",
     "_replace",
     "_fields",
     "_asdict",
@@ -651,3 +652,11 @@ def test_the_body_of_fsdps_compiled_copy_does_what_it_does(second):
     if hasattr(torch.ops.fsdp, "chunk_cat_mixed_dtype"):  # in an older torch, FSDP itself calls _chunk_cat
         torch.ops.fsdp.chunk_cat_mixed_dtype(gradients, 0, 2, out=out.zero_())
         assert out.tolist() == expected
+
+
+def test_a_collectives_result_is_wrapped_by_an_operator_or_in_python():
+    from torch.distributed import _functional_collectives as collectives
+
+    names = collectives._maybe_wrap_tensor.__code__.co_names
+    assert ("_wrap_tensor_autograd" in names) != ("AsyncCollectiveTensor" in names)
+    assert ("_wrap_tensor_autograd" in names) == hasattr(collectives, "_wrap_tensor_autograd")

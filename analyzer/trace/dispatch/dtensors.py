@@ -11,6 +11,7 @@ import torch
 from analyzer.trace.devices.carriers import carried_by
 from analyzer.trace.dispatch.recorder import Recorder
 from analyzer.trace.isolation.patches import Patch, PatchSet
+from analyzer.trace.isolation.process import SharedByThreads
 from analyzer.trace.operators import Operator, operator_of
 from analyzer.trace.torch_internals import dtensor
 from analyzer.trace.torch_internals.clues import is_asked_past_function_modes
@@ -25,7 +26,7 @@ class DTensorRecorder(Recorder):
     def active(self) -> Iterator[None]:
         self._dtensor = dtensor.dtensor_class()
         device_type = "cuda" if self.executor.is_on_gpu else "" if self.executor.is_real else "cpu"
-        with _PATCHES.applied(device_type), super().active():
+        with _DEVICE_TYPE_PROPERTY, _PATCHES.applied(device_type), super().active():
             yield
 
     def __torch_dispatch__(self, func: Any, types: Any, args: tuple = (), kwargs: Any = None) -> Any:
@@ -43,6 +44,7 @@ class DTensorRecorder(Recorder):
 def _patches() -> Iterator[Patch]:
     yield from ((*place, _as_in_a_real_run) for place in dtensor.planning_functions())
     yield from ((*place, lambda *_: False) for place in dtensor.shared_randomness())
+    yield from ((*place, lambda _, __, result: result) for place in dtensor.result_wrappers())  # nothing is in flight
     # DTensor moves a tensor to its mesh's device, and has no all-to-all on the CPU.
     yield from ((*place, lambda kind, original, mesh: kind or original(mesh)) for place in dtensor.mesh_device_types())
     yield dtensor.dtensor_class(), "device", _device
@@ -62,4 +64,5 @@ def _as_in_a_real_run(_: str, original: Any, *args: Any, **kwargs: Any) -> Any:
         return original(*args, **kwargs)
 
 
+_DEVICE_TYPE_PROPERTY = SharedByThreads(dtensor.mesh_device_type_as_property)
 _PATCHES = PatchSet(_patches)

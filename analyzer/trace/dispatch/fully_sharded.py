@@ -82,7 +82,7 @@ def _resize(allocates: bool, tracker: StorageTracker, original: Any, tensor: Any
 @contextmanager
 def _cpu_streams_completed() -> Iterator[None]:
     """FSDP uses more of a GPU's stream than the CPU's streams have. Which parts are missing depends on the torch."""
-    idle: dict[str, Any] = dict.fromkeys(("record_event", "wait_event"), lambda *args: None)
+    idle: dict[str, Any] = {"record_event": lambda *_: torch.cpu.Event(), "wait_event": lambda *_: None}
     idle |= dict.fromkeys(("stream_id", "device_index", "device_type"), 0)
     missing = [name for name in idle if not hasattr(torch.cpu.Stream, name)]
     for name in missing:

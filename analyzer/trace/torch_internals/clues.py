@@ -127,10 +127,14 @@ def decorated_by_autocast() -> Any:
 
 def is_asked_past_function_modes(beyond: int = 0) -> bool:
     """Whether the caller's caller is one of the Python functions inside which torch has the function modes off."""
-    module = sys._getframe(2 + beyond).f_globals.get("__name__")
-    # All of DTensor but its public functions runs within an operator's dispatch.
-    is_dtensor = str(module).startswith("torch.distributed.tensor.") and module != "torch.distributed.tensor._api"
-    return is_dtensor or module in _OVERRIDABLE_MODULES
+    frame = sys._getframe(2 + beyond)
+    module = frame.f_globals.get("__name__")
+    if (
+        module == "torch.distributed.tensor._api"
+    ):  # an older torch makes a DTensor in Python, past the modes
+        return frame.f_code.co_name == "__new__"
+    # All of DTensor but those public functions runs within an operator's dispatch.
+    return str(module).startswith("torch.distributed.tensor.") or module in _OVERRIDABLE_MODULES
 
 
 def is_flex_device_check(frame: FrameType) -> bool:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import sys
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -72,6 +73,29 @@ def shared_randomness() -> Iterator[tuple[Any, str]]:
 
 def mesh_device_types() -> Iterator[tuple[Any, str]]:
     return _loaded({(_MESHES, "DeviceMesh"): ("device_type",)})
+
+
+@contextmanager
+def mesh_device_type_as_property() -> Iterator[None]:
+    """An older torch keeps it as an attribute of each mesh, which cannot be replaced for all of them at once."""
+    lacking = [(cls, name) for cls, name in mesh_device_types() if not hasattr(cls, name)]
+    for cls, name in lacking:
+        setattr(cls, name, _property_for_attribute(name))
+    try:
+        yield
+    finally:
+        for cls, name in lacking:
+            delattr(cls, name)
+
+
+def _property_for_attribute(name: str) -> property:
+    return property(lambda item: vars(item)[name], lambda item, value: vars(item).update({name: value}))
+
+
+def result_wrappers() -> Iterator[tuple[Any, str]]:
+    """What wraps a collective's result until it is waited for. A newer torch has an operator for that instead."""
+    found = _loaded({("torch.distributed._functional_collectives", ""): ("_maybe_wrap_tensor",)})
+    return ((module, name) for module, name in found if not hasattr(module, "_wrap_tensor_autograd"))
 
 
 def _loaded(table: dict[tuple[str, str], Any]) -> Iterator[tuple[Any, str]]:

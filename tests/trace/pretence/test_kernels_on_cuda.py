@@ -1,6 +1,7 @@
 """The kernels that ``detail`` lists for CUDA, beside the operators that torch runs on a GPU or on the mock one."""
 
 import copy
+from unittest.mock import ANY
 
 import pytest
 import torch
@@ -231,7 +232,7 @@ def test_transfers_are_kernels_and_what_runs_nothing_is_none():
         ("max", "cuda:0", "cuda:0"),
         ("_local_scalar_dense", "cuda:0"),
         ("mul", "cuda:0", "cuda:0"),
-        ("fill_", "cpu", "cuda:0"),
+        ("fill_", ANY, "cuda:0"),  # the value is a tensor on the host, or in a newer torch a number
         ("_to_copy", "cuda:0", "cpu"),
     ]
 

@@ -1,5 +1,6 @@
 import csv
 import gc
+import inspect
 import json
 import pickle
 import re
@@ -37,6 +38,9 @@ from tests.trace.sharded.models import (
 )
 
 STREAM = 4 * TOKENS * WIDTH  # the bytes of the residual stream
+runs_on_a_cpu = pytest.mark.skipif(
+    not hasattr(torch.cpu.Stream, "record_event"), reason="in this torch, FSDP2 itself runs only on a GPU"
+)
 
 
 @pytest.fixture
@@ -48,6 +52,14 @@ def mesh():
 def on_meta(**options):
     with torch.device("meta"):
         return Decoder(**options)
+
+
+def divided_and_sharded(mesh):
+    model = divided(on_meta(), mesh["inner"])
+    try:
+        return sharded(model, mesh["outer"])
+    except NotImplementedError as error:  # an older torch's, for rows that do not divide among all the ranks
+        pytest.skip(str(error))
 
 
 def sent(report, phase=None, module=""):
@@ -68,7 +80,9 @@ def test_tensor_parallelism(mesh, make, device):
     assert (report.unknown_ops, report.notes) == ({}, ())
 
 
-def test_a_mesh_of_gpus_is_analysed_as_on_cuda_with_its_fused_kernels():
+def test_a_mesh_of_gpus_is_analysed_as_on_cuda_with_its_fused_kernels(monkeypatch):
+    # An older torch starts the GPUs' random state as it divides a weight.
+    monkeypatch.setattr("torch.distributed.tensor._api.is_rng_supported_mesh", lambda mesh: False, raising=False)
     with fake_job("cuda") as mesh, loss_parallel():
         model = divided(on_meta(), mesh["inner"], sequence=True, loss=True, local_heads=False)
         report = analyze(model, IDS, backward=True)
@@ -103,6 +117,10 @@ def test_an_input_may_be_a_dtensor(mesh):
 
 @pytest.mark.parametrize(("reshards", "gathered_again"), [(False, 0), (True, PARAMS), (None, LAYERS * BLOCK_PARAMS)])
 def test_fully_shard(mesh, reshards, gathered_again):
+    if inspect.signature(fully_shard).parameters["reshard_after_forward"].default is True:
+        if reshards:
+            pytest.skip("in this torch, the root never reshards")
+        reshards = reshards is None  # which is what True means there
     model = sharded(on_meta(), mesh["inner"], reshard_after_forward=reshards)
     report = analyze(model, IDS, backward=True)
     assert (report.params, report.active_params) == (PARAMS, PARAMS)
@@ -147,7 +165,7 @@ def test_a_rank_with_fewer_rows_holds_as_much_as_the_others():
 
 
 def test_both_together_under_an_estimate(mesh):
-    model = sharded(divided(on_meta(), mesh["inner"]), mesh["outer"])
+    model = divided_and_sharded(mesh)
     found = estimate(model, IDS, gpu="h100", training=Training("adamw", checkpoint=True))
     held = 4 * ((PARAMS - 2 * LAYERS * WIDTH) // 4 + 2 * LAYERS * WIDTH) // 2
     held += 4 * WIDTH  # the embedding and the head have 7 rows on two ranks, so each is padded by half a row
@@ -158,8 +176,11 @@ def test_both_together_under_an_estimate(mesh):
 
 @pytest.mark.parametrize(("tensor", "shards", "groups"), [(1, True, 1), (4, True, 2), (4, False, 2)])
 def test_an_estimate_is_of_one_replica_and_has_room_for_nccl(mesh, tensor, shards, groups):
-    model = divided(on_meta(), mesh["inner"]) if tensor > 1 else on_meta()
-    found = estimate(sharded(model, mesh["outer"]) if shards else model, IDS, gpu="h100")
+    if tensor == 1:
+        model = sharded(on_meta(), mesh["outer"])
+    else:
+        model = divided_and_sharded(mesh) if shards else divided(on_meta(), mesh["inner"])
+    found = estimate(model, IDS, gpu="h100")
     assert (found.time.tokens, found.time.gpus) == (TOKENS, tensor)  # which the GPU-hours go by
     assert found.memory.context == found.gpu.context + groups * 2**29
     assert f"{tensor} of the 8 GPUs" in found.notes[-1]
@@ -193,6 +214,7 @@ def test_active_parameters_are_the_whole_models(mesh, divides, shards):
     assert analyze(model, torch.ones(3, 6)).active_params == 6 * 4 + 6 * 20
 
 
+@runs_on_a_cpu
 def test_a_function_of_a_sharded_model_and_a_block_of_one(mesh):
     model = sharded(Decoder(), mesh["inner"])
     model(IDS)  # the root keeps its weights gathered after this
@@ -237,6 +259,7 @@ def test_gradients_that_are_views_of_the_buckets_take_no_room_of_their_own(mesh)
     assert (peak(), peak(gradient_as_bucket_view=True)) == (5 + 5 + 5, 5 + 5 + 1)
 
 
+@runs_on_a_cpu
 def test_a_step_between_two_micro_batches_is_a_whole_one(mesh):
     model = sharded(Decoder(), mesh["inner"])
     before = analyze(model, IDS, backward=True, optimizer="adamw")
