@@ -140,7 +140,7 @@ def no_remedy_sentence(prediction: Prediction) -> str:
 def _untried(prediction: Prediction) -> str:
     """The larger changes that the run does not have already, and that bear on what it lacks."""
     memory, report, gpu = prediction.memory, prediction.report, prediction.gpu
-    lacking = min(run.reserved for run in (memory, *prediction.remedies)) - gpu.memory
+    lacking = min([memory.reserved, *(remedy.reserved for remedy in prediction.remedies)]) - gpu.memory
     for_weights = memory.params + memory.gradients + memory.optimizer
     trains_most = prediction.training is not None and 2 * report.trainable_params > report.params
     changes = []
