@@ -11,6 +11,7 @@ import torch
 from torch import nn, rand
 
 from analyzer import analyze
+from analyzer.trace.torch_internals.gpu_state import open_autocast_blocks
 from tests.nets import Net, dense
 from tests.trace.test_detours import MACS, RUNS, X
 
@@ -30,6 +31,7 @@ def process():
         gc.isenabled(),
         torch.is_grad_enabled(),
         torch.is_autocast_enabled("cpu"),
+        (torch.autocast_increment_nesting(), torch.autocast_decrement_nesting()),
         torch._C._get_tracing_state(),
         torch._C._len_torch_dispatch_stack(),
         torch._C._len_torch_function_stack(),
@@ -71,6 +73,19 @@ def test_at_random_moments(how):
             RUNS[how](model, X)
         assert process() == before
     assert (RUNS[how](model, X), analyze(model, X)) == (MACS, expected)
+
+
+def test_counting_the_open_autocast_blocks_leaves_none_open():
+    def interrupt(frame, event, function):
+        if event == "c_return" and function is torch.autocast_increment_nesting:
+            raise KeyboardInterrupt
+
+    before = process()
+    with contextlib.suppress(KeyboardInterrupt):
+        sys.setprofile(interrupt)
+        open_autocast_blocks()
+    sys.setprofile(None)
+    assert process() == before
 
 
 class Finalized:

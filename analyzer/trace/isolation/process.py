@@ -16,6 +16,7 @@ from typing import Any
 import torch
 
 from analyzer.trace.devices import DEVICES
+from analyzer.trace.torch_internals.gpu_state import open_autocast_blocks, set_open_autocast_blocks
 from analyzer.trace.torch_internals.modes import function_modes_restored, no_dispatch_modes
 from analyzer.trace.torch_internals.objects import caches_restored, compiler_stance
 
@@ -82,6 +83,7 @@ def _flags(paths: str) -> Iterator[Setting]:
 
 
 _THREAD_SETTINGS: list[Setting] = [
+    (open_autocast_blocks, set_open_autocast_blocks),
     (torch.is_autocast_cache_enabled, torch.set_autocast_cache_enabled),
     *(
         (functools.partial(torch.get_autocast_dtype, name), functools.partial(torch.set_autocast_dtype, name))

@@ -7,6 +7,7 @@ analysis, around it or as a decorator, is therefore judged by the source code th
 from __future__ import annotations
 
 import ast
+import functools
 import gc
 import inspect
 import linecache
@@ -91,13 +92,18 @@ def dropped_autocast() -> bool | None:
 
 def _enclosing_with_items(frame: FrameType) -> list[ast.expr]:
     """What the ``with`` statements around a frame's line enter, from the outermost in."""
-    try:
-        tree = ast.parse("".join(linecache.getlines(frame.f_code.co_filename, frame.f_globals)))
-    except SyntaxError:
-        return []
-    blocks = (node for node in ast.walk(tree) if isinstance(node, ast.With))
+    blocks = _with_statements("".join(linecache.getlines(frame.f_code.co_filename, frame.f_globals)))
     around = (node for node in blocks if node.lineno <= frame.f_lineno <= (node.end_lineno or 0))
     return [item.context_expr for node in around for item in node.items]
+
+
+@functools.lru_cache(maxsize=64)
+def _with_statements(source: str) -> list[ast.With]:
+    """Remembered, since parsing every file on the stack takes longer than a small analysis."""
+    try:
+        return [node for node in ast.walk(ast.parse(source)) if isinstance(node, ast.With)]
+    except SyntaxError:
+        return []
 
 
 def _switch_in(expressions: Iterable[ast.expr], names: dict[str, Any]) -> bool | str | None:

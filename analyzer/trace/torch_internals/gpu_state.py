@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from operator import methodcaller
 from typing import Any
 
 import torch
@@ -25,9 +26,20 @@ def is_enabled(autocast: Any) -> bool:
 
 
 def open_autocast_blocks() -> int:
-    """How many blocks this thread is inside, enabled or not."""
-    torch.autocast_increment_nesting()
-    return torch.autocast_decrement_nesting()
+    """How many blocks this thread is inside, enabled or not.
+
+    Torch tells only as it changes the count. No Python runs between the two changes, so Ctrl-C cannot part them.
+    """
+    _, count = map(methodcaller("__call__"), (torch.autocast_increment_nesting, torch.autocast_decrement_nesting))
+    return count
+
+
+def set_open_autocast_blocks(count: int) -> None:
+    """Torch drops its casts of weights as the last block ends. With a count that is off, it would use stale ones."""
+    while (now := open_autocast_blocks()) != count:
+        (torch.autocast_decrement_nesting if now > count else torch.autocast_increment_nesting)()
+    if not count:
+        torch.clear_autocast_cache()
 
 
 def is_view(tensor: torch.Tensor) -> bool:

@@ -370,9 +370,8 @@ def test_the_process_is_as_before(fails):
         analyze(*call(body), device="cuda")
     except AnalysisError:
         assert fails
-    finally:
-        torch.autocast_decrement_nesting()
     assert process_state() == before
+    assert (torch.autocast_increment_nesting(), torch.autocast_decrement_nesting()) == (1, 0)
     assert remembered_capability.cache_info().currsize == 0
 
 
