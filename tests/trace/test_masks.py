@@ -240,7 +240,8 @@ def test_a_mask_that_cannot_be_counted_is_dense_with_a_note(mask, n, reason):
         lambda scores: scores[..., 3:].masked_fill_(~MASKS["tril"](5)[:, 3:], -INF),
         lambda scores: scores[..., 3:].add_(torch.full((5, 2), -INF).triu()),
         lambda scores: assigned(scores, (..., slice(3, None))),
-        lambda scores: assigned(scores, (slice(None), slice(None), torch.arange(5) > 3)),
+        lambda scores: assigned(scores, (slice(None), slice(None), torch.tensor([4]))),
+        lambda scores: scores.index_fill_(-1, torch.tensor([4]), -INF),
     ],
 )
 def test_a_mask_on_a_part_of_the_scores_is_dense_with_a_note(apply):
@@ -250,6 +251,14 @@ def test_a_mask_on_a_part_of_the_scores_is_dense_with_a_note(apply):
 
     report = analyze(Attend(attend, 5))
     assert report.total("effective_macs") == report.macs and "a part of the scores" in " ".join(report.notes)
+
+
+def test_an_assignment_to_whole_rows_is_counted_or_dense_with_a_note():
+    """A newer torch makes a masked fill of it."""
+    rows = (slice(None), slice(None), torch.arange(5) > 3)
+    report = analyze(Attend(lambda q, k, v: assigned(q @ k.mT, rows).softmax(-1) @ v, 5))
+    is_dense = "a part of the scores" in " ".join(report.notes)
+    assert report.total("effective_macs") == (report.macs if is_dense else report.macs * 4 // 5)
 
 
 @pytest.mark.parametrize(("queries", "keys"), [(300, 900), (900, 300)])

@@ -43,7 +43,7 @@ _PRODUCTS = _names("matmul bmm baddbmm mm einsum")
 _SOFTMAXES = _names("softmax _softmax _safe_softmax special_softmax")
 _DIFFERENCES, _SCALINGS = _names("sub"), _names("mul")
 _SUMS, _FILLS, _SCATTERS = _names("add") | _DIFFERENCES, _names("masked_fill"), _names("scatter")
-_ASSIGNMENTS = _names("index_put fill")  # scores[where] = value
+_ASSIGNMENTS = _names("index_put index_fill fill")  # scores[where] = value
 _CASTS = _names("to _to_copy type_as")
 # What else may be done to scores or to a mask on the way, and leaves each pair in its place.
 _PASS_ON = _names("""
@@ -220,6 +220,8 @@ class MaskWatch:
                 if is_new and (found := self._as_mask(term, shape, effect)) is not _NO_TRAIL:
                     trail = _joined(trail, found)
             return trail
+        if name.startswith("aten::index_fill"):  # which a newer torch makes of an assignment to listed rows
+            return _Trail(unknown=_IN_PARTS) if len(args) > 3 and rules_out(args[3]) else _NO_TRAIL
         if name in _ASSIGNMENTS:
             return self._assigned(args, shape)
         if name in _FILLS:
