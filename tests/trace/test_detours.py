@@ -255,7 +255,7 @@ def test_what_another_thread_does_to_the_model_is_kept():
         m.steps += 1
         if threading.current_thread() is threading.main_thread():
             inside.set()
-            assert done.wait(60)
+            done.wait(60)  # no assert, or the search for what this code can reach would go through all of pytest
         return m.layer(x)
 
     def train(model):
@@ -268,6 +268,7 @@ def test_what_another_thread_does_to_the_model_is_kept():
     thread = threading.Thread(target=train, args=(model,))
     thread.start()
     analyze(model, X)
+    assert done.is_set()
     thread.join()
     assert (model.steps, model.training, model.layer.weight.unique().tolist()) == (1, False, [7])
 
