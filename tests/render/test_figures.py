@@ -41,7 +41,8 @@ def test_the_headline(extension):
     text = FORMATS[extension](generated(), View())
     names = ("Effective MACs", "Prefill MACs", "Decode MACs per token", "Active params")
     assert all(name in text for name in names) and "4 KiB" in text
-    assert "generating 4 tokens for each of 2 sequences" in text and "forward pass" not in text
+    assert "generating 4 tokens for each of 2 sequences" in text
+    assert text.count("forward pass") == text.count("in the forward pass")  # which only places the peak
 
 
 def test_the_table():
