@@ -129,9 +129,7 @@ def is_asked_past_function_modes(beyond: int = 0) -> bool:
     """Whether the caller's caller is one of the Python functions inside which torch has the function modes off."""
     frame = sys._getframe(2 + beyond)
     module = frame.f_globals.get("__name__")
-    if (
-        module == "torch.distributed.tensor._api"
-    ):  # an older torch makes a DTensor in Python, past the modes
+    if module == "torch.distributed.tensor._api":  # an older torch makes a DTensor in Python, past the modes
         return frame.f_code.co_name == "__new__"
     # All of DTensor but those public functions runs within an operator's dispatch.
     return str(module).startswith("torch.distributed.tensor.") or module in _OVERRIDABLE_MODULES
