@@ -2,6 +2,8 @@
 
 A ``python`` block is executed. A ``console`` block is run if a ``text`` block follows it. Otherwise only its options
 are read, since its model may be on a hub. In a ``text`` block, ``...`` stands for whatever is left out.
+
+A prediction follows the kernels of the installed torch. So a page's predictions are compared only on the pinned one.
 """
 
 import doctest
@@ -9,18 +11,23 @@ import importlib
 import re
 import shlex
 import sys
+from importlib import metadata
 from pathlib import Path
 
 import pytest
 
 from analyzer.cli import main
 from analyzer.cli.app import _COMMANDS
+from analyzer.trace.torch_internals.fake_mesh import why_no_fake_mesh
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 BLOCK = re.compile(r"^```(python|console)\n(.*?)^```\n(?:\n```text\n(.*?)^```)?", re.S | re.M)
 PROGRAM = re.compile(r"^(?:flop-analyzer|scripts/run|python -m analyzer) (.*)", re.M)
 FILE_NAME = re.compile(r"# ([\w-]+\.py)\n")
+PREDICTS = re.compile(r"\b(estimate|plan|largest_batch)\b|--gpu")
+SPLITS_TENSORS = re.compile(r"\btensor=|--tensor")
+IS_PINNED = f"torch=={metadata.version('torch').partition('+')[0]}" in (ROOT / "constraints.txt").read_text().split()
 
 
 def text_of(page):
@@ -55,8 +62,12 @@ def test_examples(page, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("COLUMNS", "100")
     monkeypatch.setattr(sys, "path", sys.path[:])
-    namespace = {"__name__": "example"}
+    namespace, is_exact = {"__name__": "example"}, True
     for language, code, shown in BLOCK.findall(text_of(page)):
+        if language == "python" or shown:
+            is_exact = is_exact and (IS_PINNED or not PREDICTS.search(code))
+            if SPLITS_TENSORS.search(code) and (reason := why_no_fake_mesh()):
+                pytest.skip(reason)
         capsys.readouterr()
         if language == "python":
             if named := FILE_NAME.match(code):  # a file that the page's commands go on to use
@@ -66,7 +77,9 @@ def test_examples(page, tmp_path, monkeypatch, capsys):
             for words in commands_in(code):
                 main(words)
         out, err = capsys.readouterr()
-        if shown:
+        if shown and not is_exact:
+            assert (out or err) and ("flop-analyzer: error:" in err) == ("flop-analyzer: error:" in shown), err
+        elif shown:
             assert_shows(shown, err + out if re.search(r"(?m)^flop-analyzer: ", shown) else out)
 
 
