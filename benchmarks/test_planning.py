@@ -5,11 +5,11 @@ import sys
 
 import pytest
 
-pytestmark = pytest.mark.timing
+pytestmark = [pytest.mark.timing, pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")]
 
-# In a process of its own, for the peak of its memory.
+# In a process of its own, for the peak of its memory. getrusage would give the parent's peak, which a child inherits.
 SEARCH = """
-import resource, sys, time
+import sys, time
 import torch
 from analyzer import analyze, plan
 from benchmarks import zoo
@@ -17,7 +17,7 @@ from benchmarks import zoo
 def measured(run):
     start = time.process_time()
     run()
-    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+    peak = 1024 * next(int(line.split()[1]) for line in open("/proc/self/status") if line.startswith("VmHWM"))
     return time.process_time() - start, peak
 
 model, ids = zoo.llama(zoo.LLAMA_70B, dtype=torch.bfloat16).train(), zoo.tokens(8192)["input_ids"]
