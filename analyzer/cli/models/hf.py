@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import copy
 import inspect
-import logging
 from collections.abc import Hashable, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -19,6 +18,7 @@ from analyzer.cli.models.hf_images import has_image_processor
 from analyzer.cli.models.hf_inputs import inputs_for
 from analyzer.cli.models.hf_processors import read_processor_files
 from analyzer.cli.models.hf_video import built_for_frames
+from analyzer.cli.models.quiet import errors_only
 from analyzer.cli.models.source import Built, Fit, Source, image_size, pair, require
 from analyzer.cli.models.tensors import Arguments, Maker
 from analyzer.cli.options import Request
@@ -133,16 +133,14 @@ class Transformers(Source):
     @contextmanager
     def _quiet(self) -> Iterator[None]:
         """Its warnings are about loading, generating and faster kernels, for which the command has no use."""
-        own = self._library.logging
-        pytree = logging.getLogger(PYTREE_LOGGER)  # torchao sets it off, and transformers imports that if it can
-        verbosity, level = own.get_verbosity(), pytree.level
-        own.set_verbosity_error()
-        pytree.setLevel(logging.ERROR)
+        logging = self._library.logging
+        before = logging.get_verbosity()
+        logging.set_verbosity_error()
         try:
-            yield
+            with errors_only(PYTREE_LOGGER):  # torchao sets it off, and transformers imports that if it can
+                yield
         finally:
-            own.set_verbosity(verbosity)
-            pytree.setLevel(level)
+            logging.set_verbosity(before)
 
 
 def _sized(config: Any) -> list[Any]:

@@ -2,17 +2,16 @@
 
 from __future__ import annotations
 
-import logging
 import re
 import textwrap
 import warnings
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from typing import Any
 from weakref import WeakSet
 
 from torch import nn
 
+from analyzer.cli.models.quiet import errors_only
 from analyzer.cli.models.source import Source, require
 from analyzer.cli.options import Request
 from analyzer.errors import AnalysisError, unknown_name
@@ -22,20 +21,8 @@ _ALL_LINEAR = "all-linear"  # peft's own word
 _adapted: WeakSet[nn.Module] = WeakSet()  # a factory may return the same model each time
 
 
-@contextmanager
-def _quiet() -> Iterator[None]:
-    """peft imports bitsandbytes and torchao if it can. Their warnings are about kernels that no analysis runs."""
-    levels = {logger: logger.level for logger in map(logging.getLogger, ("bitsandbytes", "kernels", PYTREE_LOGGER))}
-    for logger in levels:
-        logger.setLevel(logging.ERROR)
-    try:
-        yield
-    finally:
-        for logger, level in levels.items():
-            logger.setLevel(level)
-
-
-@_quiet()
+# peft imports bitsandbytes and torchao if it can. Their warnings are about kernels that no analysis runs.
+@errors_only("bitsandbytes", "kernels", PYTREE_LOGGER)
 def add_adapters(source: Source, model: nn.Module, request: Request) -> None:
     """peft changes the model in place. Its wrapper only hands calls on, so the model goes on being used without it."""
     peft = require("peft", "lora", "--lora")
