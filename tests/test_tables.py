@@ -1,8 +1,6 @@
 import csv
 import io
 import re
-import shutil
-import subprocess
 from dataclasses import replace
 
 import pytest
@@ -14,6 +12,7 @@ from analyzer.notes import Note, NoteKind
 from analyzer.predict.times import TimeEntry
 from handles import TensorSpec
 from tests.render.estimate_samples import CARD, GIB, fitting, timed
+from tests.render.pdflatex import compile_paper, needs_pdflatex
 from tests.render.samples import AWKWARD_NAMES, module, report_of, stack
 
 
@@ -252,7 +251,7 @@ def test_a_misspelt_option_of_a_method():
         side_by_side([model(1)]).table(units="G")
 
 
-@pytest.mark.skipif(not shutil.which("pdflatex"), reason="pdflatex is not on PATH")
+@needs_pdflatex
 @pytest.mark.parametrize("packages", ["booktabs", "booktabs,graphicx"])
 def test_the_latex_compiles(tmp_path, packages):
     names = [*AWKWARD_NAMES, "α=0.5 † ≥ µ λ² – “x” …"]
@@ -260,12 +259,8 @@ def test_the_latex_compiles(tmp_path, packages):
     results |= {name: model(at + 1) for at, name in enumerate(names)}
     side_by_side(results, memory=True, caption=" ".join(names)).save(tmp_path / "awkward.tex")
     side_by_side([model(n) for n in range(90)]).save(tmp_path / "long.tex")
-    (tmp_path / "paper.tex").write_text(
-        rf"\documentclass{{article}}\usepackage{{{packages}}}\begin{{document}}"
-        r"\listoftables\input{awkward}\input{long}\end{document}"
-    )
-    command = ["pdflatex", "-interaction=nonstopmode", "-halt-on-error", "-no-shell-escape", "paper.tex"]
-    done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, errors="replace", timeout=120)
+    body = r"\listoftables\input{awkward}\input{long}"
+    done = compile_paper(tmp_path, packages, body)
     assert done.returncode == 0, done.stdout
     assert "Float too large" not in done.stdout and ("graphicx" not in packages or "Overfull" not in done.stdout)
     assert r"\newlabel{tab:long}{{2}" in (tmp_path / "paper.aux").read_text()
